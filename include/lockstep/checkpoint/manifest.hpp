@@ -1,0 +1,137 @@
+#pragma once
+
+#include <lockstep/checkpoint/json.hpp>
+#include <lockstep/checkpoint/options.hpp>
+#include <lockstep/core/crc32c.hpp>
+
+#include <charconv>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace lockstep::detail {
+
+inline constexpr int checkpoint_format = 1;
+
+/// Not damage: passing over such a checkpoint would throw work away.
+class NewerFormatError : public FileError {
+ public:
+  using FileError::FileError;
+};
+
+struct FileChecksum {
+  std::int64_t bytes = 0;
+  std::uint32_t crc = 0;
+
+  void add(const void* data, std::size_t size) {
+    bytes += static_cast<std::int64_t>(size);
+    crc = crc32c(data, size, crc);
+  }
+  bool operator==(const FileChecksum&) const = default;
+};
+
+struct Manifest {
+  std::int64_t step = 0;
+  std::optional<double> score{};
+  RunSettings settings{};
+  FileChecksum tensors{};
+  Json objects = Json::object();
+};
+
+using SettingList = decltype(RunSettings::must_match);
+
+inline Json settings_to_json(const SettingList& settings) {
+  auto json = Json::object();
+  for (const auto& [name, value] : settings) json[name] = text_to_json(value);
+  return json;
+}
+
+inline SettingList parse_settings(const Json& json, std::string_view who) {
+  require<FileError>(json.is_object(), "{}: its settings are missing", who);
+  SettingList settings;
+  for (const auto& [name, value] : json.get_ref<const Json::object_t&>()) {
+    const auto text = json_text(value);
+    require<FileError>(text.has_value(), "{}: the setting '{}' is not text", who, name);
+    settings.emplace_back(name, *text);
+  }
+  return settings;
+}
+
+/// Opens the JSON object and holds the checksum of all later lines, in this and every later format.
+inline std::string manifest_first_line(std::string_view rest) {
+  return fmt::format("{{\"crc32c\": \"{:08x}\",\n", crc32c(rest.data(), rest.size()));
+}
+
+inline std::string encode_manifest(const Manifest& manifest, std::string_view who) {
+  Json json;
+  json["format"] = checkpoint_format;
+  json["step"] = manifest.step;
+  json["score"] = manifest.score ? number_to_json(*manifest.score) : Json();
+  json["must_match"] = settings_to_json(manifest.settings.must_match);
+  json["affect_bits"] = settings_to_json(manifest.settings.affect_bits);
+  json["tensors"]["bytes"] = manifest.tensors.bytes;
+  json["tensors"]["crc32c"] = fmt::format("{:08x}", manifest.tensors.crc);
+  json["objects"] = manifest.objects;
+  const auto rest = json.dump(1).substr(2) + '\n';
+  auto text = manifest_first_line(rest) + rest;
+  require_json_limits(text, who);
+  return text;
+}
+
+inline Manifest parse_manifest(std::string_view text, std::string_view who) {
+  auto json = parse_json_object(text, who);
+  const auto format = json_count(json["format"], who, "the format");
+  const auto versions =
+      fmt::format("it has format {}, and this release reads 1 to {}", format, checkpoint_format);
+  const bool known = format >= 1 && format <= checkpoint_format;
+  const auto rest = text.substr(text.find('\n') + 1);
+  require<FileError>(text.starts_with(manifest_first_line(rest)), "{}: its checksum is wrong{}", who,
+                     known ? "" : "; " + versions);
+  require<NewerFormatError>(known, "{}: {}; use the release that saved it", who, versions);
+
+  Manifest manifest{.step = json_count(json["step"], who, "the step"), .score = json_number(json["score"])};
+  require<FileError>(manifest.score || json["score"].is_null(), "{}: the score is not a number", who);
+  manifest.settings = {parse_settings(json["must_match"], who), parse_settings(json["affect_bits"], who)};
+  manifest.tensors.bytes = json_count(json_member(json["tensors"], "bytes"), who, "the size of the tensors");
+  const auto crc = json_text(json_member(json["tensors"], "crc32c")).value_or("");
+  const auto* end = crc.data() + crc.size();
+  require<FileError>(crc.size() == 8 && std::from_chars(crc.data(), end, manifest.tensors.crc, 16).ptr == end,
+                     "{}: the checksum of the tensors is not 8 hexadecimal digits", who);
+  require<FileError>(json["objects"].is_object(), "{}: its objects are missing", who);
+  manifest.objects = std::move(json["objects"]);
+  return manifest;
+}
+
+/// A setting that has another value now, or that only one side has.
+struct SettingChange {
+  std::string name;
+  std::optional<std::string> saved;
+  std::optional<std::string> current;
+
+  std::string describe() const {
+    return fmt::format("{} is {} in the checkpoint and {} here", name, saved.value_or("absent"),
+                       current.value_or("absent"));
+  }
+};
+
+inline std::vector<SettingChange> changed_settings(const SettingList& saved, const SettingList& current) {
+  const auto find = [](const SettingList& settings, const std::string& name) -> std::optional<std::string> {
+    for (const auto& setting : settings) {
+      if (setting.first == name) return setting.second;
+    }
+    return std::nullopt;
+  };
+  std::vector<SettingChange> changes;
+  for (const auto& [name, value] : current) {
+    if (const auto old = find(saved, name); old != value) changes.push_back({name, old, value});
+  }
+  for (const auto& [name, value] : saved) {
+    if (!find(current, name)) changes.push_back({name, value, std::nullopt});
+  }
+  return changes;
+}
+
+}  // namespace lockstep::detail
