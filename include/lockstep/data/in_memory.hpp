@@ -1,0 +1,48 @@
+#pragma once
+
+#include <lockstep/core/error.hpp>
+#include <lockstep/data/collate.hpp>
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <utility>
+
+namespace lockstep {
+
+/// The rows of a tensor, or of the tensors in a pair, tuple, map, Example or struct with fields().
+/// A batch has the same form: `InMemory dataset(std::pair(images, labels));` gives pairs.
+template <class Tensors>
+class InMemory {
+ public:
+  explicit InMemory(Tensors tensors) : tensors_(std::move(tensors)) {
+    std::optional<std::int64_t> rows;
+    detail::for_each_tensor(tensors_, [&](const at::Tensor& tensor) {
+      detail::require(tensor.dim() >= 1,
+                      "InMemory: a tensor has no dimensions; give one row for each sample");
+      if (!rows) rows = tensor.size(0);
+      detail::require(tensor.size(0) == *rows,
+                      "InMemory: tensors have {} and {} rows; give all the same number", *rows,
+                      tensor.size(0));
+    });
+    size_ = rows.value_or(0);
+  }
+
+  std::int64_t size() const { return size_; }
+
+  Tensors get_batch(std::span<const std::int64_t> indices) const {
+    const auto rows = detail::to_tensor(indices);
+    auto batch = tensors_;
+    detail::for_each_tensor(
+        batch, [&](at::Tensor& tensor) { tensor = tensor.index_select(0, rows.to(tensor.device())); });
+    return batch;
+  }
+
+ private:
+  Tensors tensors_;
+  std::int64_t size_ = 0;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,163 @@
+#pragma once
+
+#include <lockstep/comm/group.hpp>
+#include <lockstep/core/error.hpp>
+#include <lockstep/core/state.hpp>
+#include <lockstep/data/feed.hpp>
+#include <lockstep/data/loader_options.hpp>
+
+#include <cstdint>
+#include <iterator>
+#include <optional>
+#include <string>
+#include <utility>
+
+namespace lockstep {
+
+/// The options of `Run` that decide the batches, with the same meanings.
+struct BatchOptions {
+  std::uint64_t seed = 0;
+  BatchSchedule batch = 1;                    ///< Samples in a step, over all ranks.
+  std::optional<std::int64_t> micro_batch{};  ///< Left out: the largest batch, shared evenly among the ranks.
+  EpochEnd epoch_end = EpochEnd::short_step;
+  std::optional<std::int64_t> max_steps_per_epoch{};
+  LoaderOptions loader{};
+};
+
+namespace detail {
+
+/// Walks an owner whose `advance()` gives a pointer to the next value, or null.
+template <class Owner, class Value>
+class PullIterator {
+ public:
+  using value_type = Value;
+  using difference_type = std::ptrdiff_t;
+
+  explicit PullIterator(Owner& owner) : owner_(&owner), value_(owner.advance()) {}
+
+  Value& operator*() const { return *value_; }
+  PullIterator& operator++() {
+    value_ = owner_->advance();
+    return *this;
+  }
+  void operator++(int) { ++*this; }
+  bool operator==(std::default_sentinel_t /*end*/) const { return value_ == nullptr; }
+
+ private:
+  Owner* owner_;
+  Value* value_;
+};
+
+}  // namespace detail
+
+/// The batches that `Run` would take from a dataset or a stream, for a loop that does not use `Run`.
+/// One loop over it goes to the end of an epoch. The source must outlive it.
+template <class Source>
+class Loader {
+ public:
+  using Batch = typename detail::Feed<Source>::Batch;
+
+  /// One global batch. Iterate it for this rank's micro-batches, of which there may be none.
+  class Step {
+   public:
+    auto begin() {
+      next_ = 0;
+      return detail::PullIterator<Step, Batch>(*this);
+    }
+    std::default_sentinel_t end() const { return {}; }
+
+    std::int64_t size() const { return fed_.plan.size; }  ///< Its samples, over all ranks.
+    std::int64_t epoch() const { return fed_.plan.before.epoch; }
+    /// Samples that the epoch leaves unused, if this step ends it.
+    std::int64_t left_unused() const { return fed_.left_unused; }
+
+   private:
+    friend Loader;
+    friend detail::PullIterator<Step, Batch>;
+
+    Step(detail::Feed<Source>& feed, const detail::FedStep& fed) : feed_(&feed), fed_(fed) {}
+
+    Batch* advance() {
+      batch_.reset();
+      return next_ < fed_.present ? &batch_.emplace(feed_->batch(next_++)) : nullptr;
+    }
+
+    detail::Feed<Source>* feed_;
+    detail::FedStep fed_;
+    std::int64_t next_ = 0;
+    std::optional<Batch> batch_;
+  };
+
+  struct State {
+    int version = 1;
+    std::string settings{};  ///< What decides the order.
+    Progress progress{};
+
+    void fields(auto&& field) {
+      field("version", version);
+      field("settings", settings);
+      field("progress", progress);
+    }
+  };
+
+  Loader(Source& source, const BatchOptions& options, const Group& group = Group::single())
+      : feed_(source, group, feed_options(options, group)) {
+    state_.settings = fmt::format("seed: {}", options.seed);
+    for (const auto& [name, value] : feed_.identity())
+      state_.settings += fmt::format("; {}: {}", name, value);
+  }
+
+  auto begin() {
+    if (!started_) feed_.start(state_.progress);
+    started_ = true;
+    epoch_ = state_.progress.epoch;
+    return detail::PullIterator<Loader, Step>(*this);
+  }
+  std::default_sentinel_t end() const { return {}; }
+
+  /// Counts the steps that the loop was given, the current one too, and nothing that was loaded ahead.
+  State state() const { return state_; }
+  /// Between loops.
+  void restore(const State& state) {
+    detail::require_state_version("Loader", state.version, 1);
+    detail::require(
+        state.settings == state_.settings,
+        "Loader: the state was saved with ({}), but this loader has ({}); use the same data and options",
+        state.settings, state_.settings);
+    const auto& progress = state.progress;
+    detail::require(std::min({progress.steps, progress.samples, progress.position, progress.epoch}) >= 0,
+                    "Loader: the state holds a negative count; take it from state()");
+    state_.progress = progress;
+    started_ = false;
+  }
+
+ private:
+  friend detail::PullIterator<Loader, Step>;
+
+  static detail::FeedOptions feed_options(const BatchOptions& options, const Group& group) {
+    const auto even_share = detail::divide_up(options.batch.largest_size(), group.layout().replicas());
+    return {.seed = options.seed,
+            .batch = options.batch,
+            .micro_batch = options.micro_batch.value_or(even_share),
+            .epoch_end = options.epoch_end,
+            .max_steps_per_epoch = options.max_steps_per_epoch,
+            .loader = options.loader};
+  }
+
+  Step* advance() {
+    step_.reset();
+    if (state_.progress.epoch != epoch_) return nullptr;
+    const auto fed = feed_.next();
+    if (!fed) return nullptr;
+    state_.progress = fed->plan.after;
+    return &step_.emplace(Step(feed_, *fed));
+  }
+
+  detail::Feed<Source> feed_;
+  State state_;
+  bool started_ = false;
+  std::int64_t epoch_ = 0;
+  std::optional<Step> step_;
+};
+
+}  // namespace lockstep

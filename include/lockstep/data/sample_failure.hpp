@@ -1,0 +1,45 @@
+#pragma once
+
+#include <lockstep/core/error.hpp>
+
+#include <c10/util/Exception.h>
+
+#include <exception>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+namespace lockstep::detail {
+
+/// Carries what a dataset threw to the loop's thread, with the samples that it was reading.
+struct SampleFailure {
+  std::exception_ptr cause;
+  std::string samples;
+};
+
+/// Throws the very object that the dataset threw. The samples are added to its message, or are printed if
+/// its type leaves no way to do that.
+[[noreturn]] inline void rethrow_with_samples(const SampleFailure& failure) {
+  const auto note = "while loading " + failure.samples;
+  // Assigning to the standard base replaces the message and keeps the derived type.
+  const auto append = [&]<class Base>(Base& error) {
+    error = Base(fmt::format("{} ({})", error.Base::what(), note));
+    return std::string_view(error.what()).find(note) != std::string_view::npos;
+  };
+  bool noted = true;
+  try {
+    std::rethrow_exception(failure.cause);
+  } catch (c10::Error& error) {
+    error.add_context(note);
+  } catch (std::runtime_error& error) {
+    noted = append(error);
+  } catch (std::logic_error& error) {
+    noted = append(error);
+  } catch (...) {
+    noted = false;
+  }
+  if (!noted) warn("an exception was thrown {}", note);
+  std::rethrow_exception(failure.cause);
+}
+
+}  // namespace lockstep::detail

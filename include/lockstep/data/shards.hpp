@@ -1,0 +1,98 @@
+#pragma once
+
+#include <lockstep/core/error.hpp>
+#include <lockstep/core/layout.hpp>
+#include <lockstep/core/seed.hpp>
+
+#include <algorithm>
+#include <concepts>
+#include <cstdint>
+#include <limits>
+#include <string>
+#include <vector>
+
+namespace lockstep {
+
+/// How a dataset of many files is shuffled. Each file is cut into blocks, the blocks are put in a random
+/// order, and the samples of `blocks` blocks at a time are mixed. So only that many files are in use.
+struct BlockShuffle {
+  std::int64_t block_size = 512;  ///< Samples.
+  std::int64_t blocks = 32;
+};
+
+namespace detail {
+
+inline void validate(const BlockShuffle& shuffle) {
+  require(shuffle.block_size >= 1 && shuffle.blocks >= 1,
+          "BlockShuffle: block_size is {} and blocks is {}; give 1 or more of each", shuffle.block_size,
+          shuffle.blocks);
+}
+
+}  // namespace detail
+
+/// Where the samples of a dataset lie: numbered in a row, file after file. A dataset that has
+/// `const Shards& shards() const` is shuffled in blocks, and can be read one file per rank.
+class Shards {
+ public:
+  struct Place {
+    std::int64_t shard = 0;
+    std::int64_t row = 0;
+  };
+
+  /// `sizes` are the samples in each shard; any may be 0.
+  explicit Shards(const std::vector<std::int64_t>& sizes = {}, BlockShuffle shuffle = {})
+      : shuffle_(shuffle) {
+    detail::validate(shuffle);
+    for (const auto size : sizes) {
+      detail::require(size >= 0 && size <= std::numeric_limits<std::int64_t>::max() - total(),
+                      "Shards: shard {} has size {}; give 0 or more, and less than 2^63 in all", count(),
+                      size);
+      starts_.push_back(total() + size);
+    }
+  }
+
+  std::int64_t count() const { return std::ssize(starts_) - 1; }
+  std::int64_t total() const { return starts_.back(); }
+  /// The index of a shard's first sample.
+  std::int64_t start(std::int64_t shard) const { return starts_.at(static_cast<std::size_t>(shard)); }
+  std::int64_t size(std::int64_t shard) const { return start(shard + 1) - start(shard); }
+  const BlockShuffle& shuffle() const { return shuffle_; }
+
+  Place locate(std::int64_t index) const {
+    detail::require(index >= 0 && index < total(), "Shards: index is {}; give 0 to {}", index, total() - 1);
+    const auto next = std::upper_bound(starts_.begin(), starts_.end(), index);
+    return {.shard = next - starts_.begin() - 1, .row = index - next[-1]};
+  }
+
+ private:
+  std::vector<std::int64_t> starts_{0};
+  BlockShuffle shuffle_;
+};
+
+namespace detail {
+
+template <class T>
+concept HasShards = requires(const T& dataset) {
+  { dataset.shards() } -> std::convertible_to<const Shards&>;
+};
+
+/// The indices of each shard that has any.
+inline std::vector<Range> filled_shards(const Shards& shards) {
+  std::vector<Range> ranges;
+  for (std::int64_t shard = 0; shard < shards.count(); ++shard) {
+    if (shards.size(shard) > 0) ranges.push_back({shards.start(shard), shards.start(shard + 1)});
+  }
+  return ranges;
+}
+
+/// Equal for shards that are read in the same order.
+inline std::string describe(const Shards& shards) {
+  const auto ranges = filled_shards(shards);
+  std::uint64_t digest = 0;
+  for (const auto& range : ranges) digest = absorb(digest, static_cast<std::uint64_t>(range.size()));
+  return fmt::format("{} with lengths {:016x}, mixed {} blocks of {} at a time", ranges.size(), digest,
+                     shards.shuffle().blocks, shards.shuffle().block_size);
+}
+
+}  // namespace detail
+}  // namespace lockstep
