@@ -72,10 +72,12 @@ void short_run(const ReportOptions& options = {}) {
 
 TEST_CASE("a progress line shows everything when there is room", "[report]") {
   CHECK(progress_text(sample_record(), 1000, speed, 200) ==
-        "step 250/1000  [=======>                      ]  loss 2.500  lr 3.00e-04  batch 64  8.19k tokens/s  "
-        "6:15 left  accuracy 0.7500");
+        "250/1000  [======>                  ]  loss 2.500  lr 3.0e-04  batch 64  8.19k tokens/s  6:15 left  "
+        "accuracy 0.75");
+  CHECK(progress_text(sample_record(), 1000, speed, 79) ==
+        "250/1000  [=>   ]  loss 2.500  lr 3.0e-04  batch 64  8.19k tokens/s  6:15 left");
   CHECK(progress_text(sample_record(), std::nullopt, {.steps = 2, .samples = 128}, std::nullopt) ==
-        "step 250  loss 2.500  lr 3.00e-04  batch 64  128 samples/s  accuracy 0.7500");
+        "step 250  loss 2.500  lr 3.0e-04  batch 64  128 samples/s  accuracy 0.75");
 }
 
 TEST_CASE("a progress line fits any terminal, and keeps what matters most", "[report]") {
@@ -87,7 +89,7 @@ TEST_CASE("a progress line fits any terminal, and keeps what matters most", "[re
     REQUIRE(line.find_first_of("\n\x1b\x9B") == std::string::npos);
   }
   CHECK(detail::columns_of("aé損") == 4);
-  CHECK(progress_text(record, 1000, speed, 39) == "step 250/1000  loss 2.500  6:15 left");
+  CHECK(progress_text(record, 1000, speed, 39) == "250/1000  loss 2.500  6:15 left");
   CHECK_THAT(progress_text(record, 100, speed, 200), Says({"250/100", "=]"}) && !Says({"left"}));
 }
 
@@ -118,7 +120,7 @@ TEST_CASE("the speed counts only this process's steps, and follows a change of p
 
 TEST_CASE("off a terminal, progress is plain lines and a summary", "[report]") {
   const auto shown = shown_in_file([] { short_run(); });
-  CHECK(shown.starts_with("step 11/13  loss 1.000  lr 1.00e-01  batch 4\na note\n"));
+  CHECK(shown.starts_with("step 11/13  loss 1.000  lr 1.0e-01  batch 4\na note\n"));
   CHECK_THAT(shown, Says({"\nstep 13/13", "\n3 steps in ", "samples/s\n  data            1.00 s   10%\n",
                           "compute         6.00 s   60%", "communication", "checkpoint"}));
   CHECK(shown.find_first_of("\r\x1b") == std::string::npos);
@@ -128,9 +130,19 @@ TEST_CASE("off a terminal, progress is plain lines and a summary", "[report]") {
 
 TEST_CASE("on a terminal, the bar is redrawn in place and makes room for printed lines", "[report]") {
   const auto wide = shown_on_terminal(120, "xterm", [] { short_run(); });
-  CHECK_THAT(wide,
-             Says({"\rstep 11/13  [===", "\r\x1b[Ka note\r\n\rstep 11/13", "\rstep 13/13", "\n3 steps"}));
-  CHECK_THAT(shown_on_terminal(24, "xterm", [] { short_run(); }), Says({"\rstep 13/13  loss 1.000\x1b[K"}));
+  CHECK_THAT(wide, Says({"\r11/13  [===", "\r\x1b[Ka note\r\n\r11/13", "\r13/13", "\n3 steps"}));
+  CHECK_THAT(shown_on_terminal(20, "xterm", [] { short_run(); }), Says({"\r13/13  loss 1.000\x1b[K"}));
+}
+
+TEST_CASE("steps after a summary get progress and a summary of their own", "[report]") {
+  const auto shown = shown_in_file([] {
+    Reporter reporter({});
+    for (const std::int64_t step : {2, 5}) {
+      reporter.write({.step = step});
+      reporter.finish();
+    }
+  });
+  CHECK_THAT(shown, Says({"\n2 steps in", "\nstep 5 ", "\n3 steps in"}));
 }
 
 TEST_CASE("a run that ends early leaves the cursor on a new line", "[report]") {

@@ -18,7 +18,7 @@
 namespace lockstep::detail {
 
 /// The shortest text that reads back as the same double. JSON has only null for the non-finite ones.
-inline std::string json_number(double value) {
+inline std::string log_number(double value) {
   if (!std::isfinite(value)) return "null";
   auto text = fmt::format("{}", value);
   if (text.find_first_of(".e") == std::string::npos) text += ".0";
@@ -28,10 +28,10 @@ inline std::string json_number(double value) {
 inline std::string json_line(const StepRecord& record) {
   auto line = fmt::format(R"({{"step":{},"samples":{},"global_batch":{},"epoch":{},"lr":{},"loss":{})",
                           record.step, record.samples, record.global_batch, record.epoch,
-                          json_number(record.lr), json_number(record.loss));
+                          log_number(record.lr), log_number(record.loss));
   if (record.tokens > 0) line += fmt::format(R"(,"tokens":{})", record.tokens);
   for (const auto& [name, value] : record.metrics) {
-    line += fmt::format(",{}:{}", json_string(name), json_number(value));
+    line += fmt::format(",{}:{}", json_string(name), log_number(value));
   }
   return line + "}\n";
 }

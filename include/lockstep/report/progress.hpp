@@ -36,6 +36,8 @@ class Speedometer {
     last_ = now;
   }
 
+  void restart() { *this = Speedometer(memory_seconds_); }
+
   Speed speed() const {
     if (recent_.seconds <= 0) return {};
     return {recent_.steps / recent_.seconds, recent_.samples / recent_.seconds,
@@ -83,13 +85,21 @@ class ProgressDisplay {
   void finish(const TimeSpent& time) {
     if (!last_is_shown_) show();
     end_line();
-    if (last_) put(summary_text(last_->step - steps_before_, seconds(), overall_.speed(), time) + '\n');
+    if (!last_) return;
+    put(summary_text(last_->step - steps_before_, seconds(), overall_.speed(), time) + '\n');
+    steps_before_ = std::exchange(last_, std::nullopt)->step;
+    start_ = Clock::now();
+    next_showing_ = 0;
+    recent_.restart();
+    overall_.restart();
   }
 
  private:
+  /// Standard output counts too: through a pipe to `tee`, its lines would land in the middle of the bar.
   static bool is_terminal() {
     const char* kind = std::getenv("TERM");
-    return ::isatty(STDERR_FILENO) == 1 && (kind == nullptr || std::string_view(kind) != "dumb");
+    return ::isatty(STDERR_FILENO) == 1 && ::isatty(STDOUT_FILENO) == 1 &&
+           (kind == nullptr || std::string_view(kind) != "dumb");
   }
 
   /// Asked anew each time, as the window may be resized. The last column is the cursor's.

@@ -77,23 +77,25 @@ inline std::string bar_text(double done, std::size_t columns) {
 /// One line about a step. Given the columns of a terminal, it has a bar and sheds parts until it fits.
 inline std::string progress_text(const StepRecord& record, std::optional<std::int64_t> total_steps,
                                  const Speed& speed, std::optional<std::size_t> columns) {
-  constexpr std::size_t shortest_bar = 12;
-  constexpr std::size_t longest_bar = 32;
+  constexpr std::size_t shortest_bar = 7;
+  constexpr std::size_t longest_bar = 27;
   constexpr std::string_view gap = "  ";
   const auto total = total_steps.value_or(0);
   const auto left = static_cast<double>(total - record.step);
 
   enum Part : std::size_t { step, bar, loss, lr, batch, throughput, time_left, first_metric };
   std::vector<std::string> parts(first_metric);
-  parts[step] = fmt::format("step {}", record.step) + (total > 0 ? fmt::format("/{}", total) : "");
+  parts[step] = total > 0 ? fmt::format("{}/{}", record.step, total) : fmt::format("{}", record.step);
+  if (!columns || total <= 0) parts[step].insert(0, "step ");
   if (columns && total > 0) parts[bar].resize(shortest_bar);
   parts[loss] = fmt::format("loss {:#.4g}", record.loss);
-  parts[lr] = fmt::format("lr {:.2e}", record.lr);
+  if (parts[loss].ends_with('.')) parts[loss].pop_back();
+  parts[lr] = fmt::format("lr {:.1e}", record.lr);
   parts[batch] = fmt::format("batch {}", record.global_batch);
   parts[throughput] = throughput_text(speed);
   if (left > 0 && speed.steps > 0) parts[time_left] = clock_time(left / speed.steps) + " left";
   for (const auto& [name, value] : record.metrics) {
-    parts.push_back(fmt::format("{} {:#.4g}", without_controls(name), value));
+    parts.push_back(fmt::format("{} {:.4g}", without_controls(name), value));
   }
 
   if (columns) {

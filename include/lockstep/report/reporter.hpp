@@ -65,10 +65,10 @@ class Reporter {
     display_ ? display_->make_room_for(put) : put();
   }
 
-  /// Flushes, and ends the progress with the last step and a summary. Later records go to the files only.
+  /// Flushes, and ends the progress with the last step and a summary. Later records begin a new one.
   void finish(const TimeSpent& time = {}) {
     flush();
-    if (const auto display = std::move(display_)) display->finish(time);
+    if (display_) display_->finish(time);
   }
 
  private:
