@@ -1,0 +1,12 @@
+cmake_minimum_required(VERSION 3.25)
+project(gan CXX)
+
+if(NOT TARGET lockstep::lockstep)
+  find_package(lockstep REQUIRED)
+endif()
+if(NOT TARGET CLI11::CLI11)
+  find_package(CLI11 REQUIRED)
+endif()
+
+add_executable(gan gan.cpp)
+target_link_libraries(gan PRIVATE lockstep::lockstep CLI11::CLI11)

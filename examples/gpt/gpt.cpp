@@ -1,0 +1,118 @@
+// A byte-level GPT with dropout, a batch ramp, warmup and decay. It also takes files of tokens.
+#include <lockstep/lockstep.hpp>
+#include <lockstep/run/flags.hpp>
+
+#include "corpus.hpp"
+#include "model.hpp"
+
+namespace {
+
+struct Options {
+  lockstep::Flags flags{.run = {.seed = 42,
+                                .batch = lockstep::BatchSchedule::parse("0:16 1024:32"),
+                                .micro_batch = 8,
+                                .length = lockstep::steps(600)},
+                        .data = LOCKSTEP_DEFAULT_CORPUS};
+  GptOptions model{};
+  double lr = 3e-3;
+  int token_bits = 16;
+  std::int64_t sample_length = 200;
+};
+
+std::string generate(Gpt& model, const Options& options, torch::Device device) {
+  const torch::NoGradGuard no_grad;
+  model->eval();
+  auto tokens = torch::full({1, 1}, std::min<std::int64_t>('\n', options.model.vocabulary - 1), torch::kLong);
+  std::string text;
+  for (std::int64_t count = 0; count < options.sample_length; ++count) {
+    const auto logits = model->forward(tokens.slice(1, -options.model.context).to(device)).select(1, -1);
+    const auto next = torch::multinomial(torch::softmax(logits.cpu() / 0.7, -1), 1);
+    tokens = torch::cat({tokens, next}, 1);
+    const auto token = next.item<int>();
+    const bool printable =
+        options.model.vocabulary <= 256 && (token == '\n' || (token >= ' ' && token <= '~'));
+    text += printable ? std::string(1, static_cast<char>(token)) : fmt::format("<{}>", token);
+  }
+  return text;
+}
+
+template <lockstep::Dataset Windows>
+void train(const lockstep::Group& group, const Options& options, Windows windows) {
+  const auto held_out = std::clamp<std::int64_t>(windows.size() / 20, 1, 512);
+  auto [training, validation] = lockstep::hold_out(std::move(windows), held_out);
+  const auto context = options.model.context;
+
+  lockstep::Run run(group, options.flags.run);
+  Gpt model(options.model);
+  model->to(group.device());
+  const auto adamw = torch::optim::AdamWOptions(options.lr).betas({0.9, 0.95}).weight_decay(0.1);
+  lockstep::FusedAdamW optimizer(lockstep::weight_decay_groups(model->parameters(), adamw));
+  const auto schedule = lockstep::cosine({.warmup = lockstep::fraction(0.05), .min_factor = 0.1});
+  run.attach("gpt", model, optimizer, schedule, {.max_grad_norm = 1.0});
+
+  for (auto& step : run.steps(training)) {
+    for (auto& batch : step) {
+      step.backward_mean(model->loss(batch.to(torch::kLong)), batch.size(0) * context);
+    }
+    step.update();
+  }
+  if (run.ending() != lockstep::Ending::finished) return;
+  if (group.is_main() && !options.flags.export_file.empty()) {
+    lockstep::export_weights(*model, options.flags.export_file);
+  }
+
+  auto evaluation = run.evaluate(validation);
+  for (auto& batch : evaluation) {
+    evaluation.add_mean("loss", model->loss(batch.to(torch::kLong)), batch.size(0) * context);
+  }
+  run.print(fmt::format("validation loss {:.4f} nats a token", evaluation.finish().metrics["loss"]));
+  run.print(fmt::format("weights {:016x}", lockstep::weights_digest(model)));
+  if (group.is_main() && options.sample_length > 0)
+    run.print("sample:\n" + generate(model, options, group.device()));
+}
+
+void add_model_flags(CLI::App& app, Options& options) {
+  app.option_defaults()->always_capture_default();
+  const CLI::Range positive(1, 1 << 24);
+  app.add_option("--context", options.model.context, "Tokens that the model sees")->check(positive);
+  app.add_option("--width", options.model.width, "Of the embeddings")->check(positive);
+  app.add_option("--layers", options.model.layers, "Transformer blocks")->check(positive);
+  app.add_option("--heads", options.model.heads, "Attention heads; must divide the width")->check(positive);
+  app.add_option("--dropout", options.model.dropout, "Probability")->check(CLI::Range(0.0, 0.99));
+  app.add_option("--lr", options.lr, "Peak learning rate")->check(CLI::Range(0.0, 1e6));
+  app.add_option("--vocabulary", options.model.vocabulary, "For token files (.bin, .npy)")->check(positive);
+  app.add_option("--token-bits", options.token_bits, "Of a token in .bin files")
+      ->check(CLI::IsMember({16, 32}));
+  app.add_option("--sample-length", options.sample_length, "Tokens to generate")
+      ->check(CLI::Range(0, 1 << 20));
+  app.callback([&model = options.model] {
+    if (model.width % model.heads == 0) return;
+    throw CLI::ValidationError(
+        "--heads", fmt::format("the value is {}; give a divisor of the width, {}", model.heads, model.width));
+  });
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  Options options;
+  CLI::App app("Trains a small GPT on text or tokens.");
+  lockstep::add_flags(app, options.flags);
+  add_model_flags(app, options);
+  CLI11_PARSE(app, argc, argv);
+  const auto context = options.model.context;
+  options.flags.run.tokens_per_sample = context;
+
+  return lockstep::launch(argc, argv, options.flags.launch, [&](lockstep::Group& group) {
+    const auto& data = options.flags.data;
+    if (holds_tokens(data)) {
+      const auto raw = options.token_bits == 16 ? lockstep::RawTokens::uint16 : lockstep::RawTokens::uint32;
+      train(group, options,
+            lockstep::TokenFiles(data,
+                                 {.context = context, .raw = raw, .vocabulary = options.model.vocabulary}));
+    } else {
+      options.model.vocabulary = 256;
+      train(group, options, read_text(data, context));
+    }
+  });
+}
