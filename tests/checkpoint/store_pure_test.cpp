@@ -173,6 +173,17 @@ TEST_CASE("a damaged checkpoint is passed over, and never displaces a whole one"
   CHECK(steps_in(directory.path()) == Steps{15, 30, 40});
 }
 
+TEST_CASE("a save in the place of a damaged checkpoint that the user removed is kept", "[checkpoint]") {
+  const support::TempDir directory;
+  CheckpointStore store({.directory = directory.path(), .keep = 1});
+  save(store, 1);
+  fs::create_directory(directory / checkpoint_name(2));
+  CHECK(store.open_newest(detail::verify_checkpoint)->step == 1);
+  fs::remove(directory / checkpoint_name(2));
+  save(store, 2);
+  CHECK(steps_in(directory.path()) == Steps{2});
+}
+
 TEST_CASE("a newer format stops a resume, though an older checkpoint is whole", "[checkpoint]") {
   const support::TempDir directory;
   CheckpointStore store({.directory = directory.path()});

@@ -40,15 +40,11 @@ concept SavedMap = instance_of<T, std::map> && std::same_as<typename T::key_type
 
 template <class T>
 consteval bool is_saveable() {
-  if constexpr (std::is_const_v<T>) {
-    return false;
-  } else if constexpr (SavedScalar<T> || std::same_as<T, at::Tensor> || SavedModule<T> ||
-                       SavedModulePointer<T>) {
+  if constexpr (SavedScalar<T> || std::same_as<T, at::Tensor> || SavedModule<T> || SavedModulePointer<T> ||
+                (HasFields<T> && !Stateful<T>)) {
     return true;
   } else if constexpr (Stateful<T>) {
     return is_saveable<std::remove_cvref_t<decltype(std::declval<const T&>().state())>>();
-  } else if constexpr (HasFields<T>) {
-    return true;
   } else if constexpr (instance_of<T, std::vector> || instance_of<T, std::optional>) {
     return is_saveable<typename T::value_type>();
   } else if constexpr (SavedMap<T>) {
@@ -67,7 +63,7 @@ consteval bool is_saveable() {
 /// What a checkpoint can hold: a module, a tensor, a number, an enum, a string, a Stateful object, a struct
 /// that HasFields, or a vector, array, pair, tuple, optional or string-keyed map of those.
 template <class T>
-concept Saveable = detail::is_saveable<T>();
+concept Saveable = !std::is_const_v<T> && detail::is_saveable<T>();
 
 namespace detail {
 

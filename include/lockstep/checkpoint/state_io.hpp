@@ -5,6 +5,7 @@
 
 #include <c10/core/GradMode.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -134,6 +135,7 @@ class StateReader {
   std::vector<std::string> field_names() const {
     expect(node_->is_object(), "an object with fields");
     std::vector<std::string> names;
+    names.reserve(node_->size());
     for (const auto& member : node_->get_ref<const Json::object_t&>()) names.push_back(member.first);
     return names;
   }

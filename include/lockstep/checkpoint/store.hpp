@@ -39,6 +39,7 @@ class CheckpointStore {
   std::optional<CheckpointInfo> open_newest(const CheckpointOpener& open) {
     const auto folders = checkpoint_folders(directory_);
     auto newest = first_whole_checkpoint(folders, open);
+    if (newest) damaged_.erase(newest->path);
     for (const auto& folder : folders) {
       if (folder.path == newest->path) break;
       damaged_.insert(folder.path);
@@ -65,7 +66,7 @@ class CheckpointStore {
       throw;
     }
     sync_directory(directory_);
-    tidy([&] { apply_retention(manifest.step); });
+    tidy([&] { apply_retention(manifest.step, /*replaced=*/revision > 0); });
     if (revision > 0) tidy([&] { drop_revision(folder, manifest.step); });
   }
 
@@ -103,10 +104,13 @@ class CheckpointStore {
     return 0;
   }
 
-  void apply_retention(std::int64_t step) {
+  void apply_retention(std::int64_t step, bool replaced) {
+    const auto folders = checkpoint_folders(directory_);
+    if (!replaced && damaged_.empty() && std::ssize(folders) <= keep_)
+      return;  // Spares reading the manifests.
     std::vector<CheckpointInfo> sound;
     std::vector<std::filesystem::path> unwanted;
-    for (const auto& folder : checkpoint_folders(directory_)) {
+    for (const auto& folder : folders) {
       auto checkpoint = folder.step <= step ? describe_checkpoint(folder) : std::nullopt;
       if (!checkpoint) continue;
       if (damaged_.contains(folder.path) || (!sound.empty() && sound.back().step == folder.step)) {
@@ -122,7 +126,6 @@ class CheckpointStore {
     for (const auto& folder : unwanted) {
       if (!holds_only_our_files(folder)) continue;
       rename(folder, hidden(folder));
-      damaged_.erase(folder);
       remove(hidden(folder));
     }
   }
@@ -183,8 +186,10 @@ class CheckpointStore {
     File(path, File::Mode::directory).sync();
   }
 
-  void rename(const std::filesystem::path& from, const std::filesystem::path& to) const {
+  void rename(const std::filesystem::path& from, const std::filesystem::path& to) {
     perform("rename", from, [&] { return std::rename(from.c_str(), to.c_str()); });
+    damaged_.erase(from);
+    damaged_.erase(to);
   }
 
   void remove(const std::filesystem::path& folder) const {
