@@ -3,7 +3,10 @@
 #include <lockstep/data/padding.hpp>
 #include <lockstep/data/subset.hpp>
 
+#include <ATen/autocast_mode.h>
+
 #include <atomic>
+#include <random>
 #include <set>
 
 #include "support/errors.hpp"
@@ -133,10 +136,10 @@ TEST_CASE("a micro-batch may be asked for again, late or never", "[data]") {
     std::int64_t prepare(std::int64_t item, at::Generator& generator) const { return item ^ draw(generator); }
   } stream{{0, 1000}};
   Made dataset{1000, [](std::int64_t index, at::Generator& generator) { return index ^ draw(generator); }};
-  const detail::FeedOptions options{
+  const lockstep::detail::FeedOptions options{
       .batch = 6, .micro_batch = 2, .loader = {.workers = GENERATE(0, 2), .shuffle = false}};
-  const auto expected = detail::make_feed(dataset, Group::single(), options);
-  const auto feed = detail::make_feed(stream, Group::single(), options);
+  const auto expected = lockstep::detail::make_feed(dataset, Group::single(), options);
+  const auto feed = lockstep::detail::make_feed(stream, Group::single(), options);
   expected->start({});
   feed->start({});
   for (const auto& asked : std::vector<Numbers>{{0, 1, 2, 0, 1, 2}, {}, {1}, {2, 0}, {0, 0, 1, 2}}) {

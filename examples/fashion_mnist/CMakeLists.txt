@@ -1,0 +1,15 @@
+cmake_minimum_required(VERSION 3.25)
+project(fashion_mnist CXX)
+
+if(NOT TARGET lockstep::lockstep)
+  find_package(lockstep REQUIRED)
+endif()
+if(NOT TARGET CLI11::CLI11)
+  find_package(CLI11 REQUIRED)
+endif()
+if(NOT TARGET ZLIB::ZLIB)
+  find_package(ZLIB REQUIRED)
+endif()
+
+add_executable(fashion_mnist fashion_mnist.cpp)
+target_link_libraries(fashion_mnist PRIVATE lockstep::lockstep CLI11::CLI11 ZLIB::ZLIB)

@@ -1,0 +1,15 @@
+cmake_minimum_required(VERSION 3.25)
+project(hdf5_shards C CXX)
+
+if(NOT TARGET lockstep::lockstep)
+  find_package(lockstep REQUIRED)
+endif()
+if(NOT TARGET CLI11::CLI11)
+  find_package(CLI11 REQUIRED)
+endif()
+if(NOT TARGET HighFive::HighFive)
+  find_package(HighFive REQUIRED)
+endif()
+
+add_executable(hdf5_shards hdf5_shards.cpp)
+target_link_libraries(hdf5_shards PRIVATE lockstep::lockstep CLI11::CLI11 HighFive::HighFive)
