@@ -72,7 +72,8 @@ class BatchSchedule {
       const auto from = detail::parse_count(lone_size ? "0" : entry.substr(0, colon));
       const auto size = detail::parse_count(lone_size ? entry : entry.substr(colon + 1));
       detail::require((lone_size || colon != std::string_view::npos) && from && size && size->whole,
-                      R"(BatchSchedule: cannot read "{}" in "{}"; write "64" or "0:32 1.5M:64")", entry, text);
+                      R"(BatchSchedule: cannot read "{}" in "{}"; write "64" or "0:32 1.5M:64")", entry,
+                      text);
       stages.push_back({from->value, size->value});
     }
     return thresholds(std::move(stages), tokens_per_sample);

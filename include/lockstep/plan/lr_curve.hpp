@@ -76,18 +76,19 @@ class LrSchedule {
     using detail::require;
     validate("warmup", shape.warmup, true);
     if (shape.end) validate("end", *shape.end, false);
-    if (shape.span) validate(is(Kind::stable_decay) ? "decay" : "timescale", *shape.span, is(Kind::stable_decay));
+    if (shape.span)
+      validate(is(Kind::stable_decay) ? "decay" : "timescale", *shape.span, is(Kind::stable_decay));
     require(shape.min_lr >= 0, "{}: min_lr is {}; give 0 or more", shape.name, shape.min_lr);
     require(shape.min_factor >= 0 && shape.min_factor <= 1, "{}: min_factor is {}; give 0 to 1", shape.name,
             shape.min_factor);
     require(shape.min_lr == 0 || shape.min_factor == 0, "{}: min_lr is {} and min_factor is {}; give one",
             shape.name, shape.min_lr, shape.min_factor);
-    require(shape.warmup_from >= 0 && shape.warmup_from <= 1, "{}: warmup_from is {}; give 0 to 1", shape.name,
-            shape.warmup_from);
+    require(shape.warmup_from >= 0 && shape.warmup_from <= 1, "{}: warmup_from is {}; give 0 to 1",
+            shape.name, shape.warmup_from);
     if (shape.end && shape.end->unit == shape.warmup.unit) {
       require(shape.warmup.count < shape.end->count || shape.warmup.fraction < shape.end->fraction,
-              "{}: the warmup is {} and the end {}; end after the warmup", shape.name, to_string(shape.warmup),
-              to_string(*shape.end));
+              "{}: the warmup is {} and the end {}; end after the warmup", shape.name,
+              to_string(shape.warmup), to_string(*shape.end));
     }
   }
 
@@ -127,14 +128,16 @@ class LrSchedule {
     const bool needs_end = shape_.end || !(is(Kind::constant) || is(Kind::inverse_sqrt));
 
     const auto unknown = [&](const char* option, const Amount& amount) {
-      return fmt::format("{}: {} is {}, but the length of {} is unknown; give it in updates, samples or tokens",
-                         shape_.name, option, to_string(amount),
-                         amount.unit == Unit::epochs ? "an epoch" : "the run");
+      return fmt::format(
+          "{}: {} is {}, but the length of {} is unknown; give it in updates, samples or tokens", shape_.name,
+          option, to_string(amount), amount.unit == Unit::epochs ? "an epoch" : "the run");
     };
     if (shape_.end && !end) return unknown("the end", *shape_.end);
     if (needs_end && !end) {
-      return fmt::format("{}: the length of the run is unknown; give the schedule an end, as in .end = "
-                         "updates(1000), or the run a length that is known in advance", shape_.name);
+      return fmt::format(
+          "{}: the length of the run is unknown; give the schedule an end, as in .end = "
+          "updates(1000), or the run a length that is known in advance",
+          shape_.name);
     }
     if (!warmup) return unknown("the warmup", shape_.warmup);
     if (!span) return unknown("the decay", *shape_.span);
@@ -208,7 +211,8 @@ class LrSchedule {
     };
     if (now <= turn) return top;
     if (!shape_.three_phase) return descend(top, last, turn, end_->count);
-    return now <= 2 * turn ? descend(top, first, turn, 2 * turn) : descend(first, last, 2 * turn, end_->count);
+    return now <= 2 * turn ? descend(top, first, turn, 2 * turn)
+                           : descend(first, last, 2 * turn, end_->count);
   }
 
   detail::LrShape shape_;

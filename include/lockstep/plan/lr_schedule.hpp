@@ -132,7 +132,8 @@ inline LrSchedule inverse_sqrt(const InverseSqrtOptions& options = {}) {
 /// The rate of "Attention Is All You Need", times the optimizer's own, which is 1 in the paper.
 inline LrSchedule noam(const NoamOptions& options = {}) {
   detail::require_positive("noam", "model_size", static_cast<double>(options.model_size));
-  detail::require_positive("noam", "warmup", static_cast<double>(options.warmup.count) + options.warmup.fraction);
+  detail::require_positive("noam", "warmup",
+                           static_cast<double>(options.warmup.count) + options.warmup.fraction);
   return LrSchedule({.name = "noam",
                      .kind = detail::LrKind::inverse_sqrt,
                      .warmup = options.warmup,

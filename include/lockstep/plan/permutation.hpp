@@ -8,7 +8,9 @@
 #include <array>
 #include <bit>
 #include <cstdint>
+#include <cstring>
 #include <span>
+#include <utility>
 
 namespace lockstep {
 
@@ -41,7 +43,8 @@ class Permutation {
   std::int64_t at(std::int64_t position) const {
     detail::require(position >= 0 && position < size_, "Permutation: position is {}; give 0 to {}", position,
                     size_ - 1);
-    return size_ <= largest_traced ? trace(position) : walk(position);
+    const auto place = static_cast<std::uint64_t>(position);
+    return static_cast<std::int64_t>(size_ <= largest_traced ? trace(place) : walk(place));
   }
 
   /// out[i] = at(first_position + i * stride), several times faster.
@@ -51,41 +54,32 @@ class Permutation {
                         std::ssize(out) - 1 <= (size_ - 1 - first_position) / stride,
                     "Permutation: {} positions from {} in strides of {}; keep within 0 to {}", out.size(),
                     first_position, stride, size_ - 1);
-    std::int64_t done = 0;
-    const auto count = std::ssize(out);
-    const auto position = [&](std::int64_t offset) { return first_position + offset * stride; };
-    while (size_ > largest_traced && count - done >= lanes / 8) {
-      const auto used = std::min(lanes, count - done);
-      std::array<std::int64_t, lanes> cells{};
-      for (std::int64_t i = 0; i < used; ++i) cells[i] = position(done + i);
-      move_lanes(cells);
-      for (std::int64_t i = 0; i < used; ++i) out[done + i] = cells[i] < size_ ? cells[i] : walk(cells[i]);
-      done += used;
-    }
-    for (; done < count; ++done) out[done] = at(position(done));
+#if defined(__x86_64__)
+    if (__builtin_cpu_supports("avx2")) return fill_with_avx2(first_position, out, stride);
+#endif
+    fill_in_lanes(first_position, out, stride);
   }
 
  private:
   static constexpr std::int64_t largest_traced = 64;
-  static constexpr std::int64_t lanes = 64;
+  static constexpr std::size_t lanes = 32;
 
   std::uint64_t draw(std::uint64_t index) const {
     return detail::mix(key_ + (index + 1) * detail::golden_gamma);
   }
 
-  std::int64_t trace(std::int64_t position) const {
-    auto place = static_cast<std::uint64_t>(position);
+  std::uint64_t trace(std::uint64_t place) const {
     for (auto last = std::max<std::uint64_t>(place, 1); last < static_cast<std::uint64_t>(size_); ++last) {
       const auto partner = draw(last) % (last + 1);
       place = place == last ? partner : place == partner ? last : place;
     }
-    return static_cast<std::int64_t>(place);
+    return place;
   }
 
-  std::int64_t walk(std::int64_t position) const {
+  std::uint64_t walk(std::uint64_t position) const {
     std::array cell{position};
     do move(cell);
-    while (cell[0] >= size_);
+    while (cell[0] >= static_cast<std::uint64_t>(size_));
     return cell[0];
   }
 
@@ -97,13 +91,13 @@ class Permutation {
 
   /// Loops of a fixed length over 32-bit words, which compilers turn into vector code.
   template <std::size_t Count>
-  [[gnu::always_inline]] void move(std::array<std::int64_t, Count>& cells) const {
+  [[gnu::always_inline]] void move(std::array<std::uint64_t, Count>& cells) const {
     const auto rows = rows_;
     const auto bits = column_bits_;
     std::array<std::uint32_t, Count> row;
     std::array<std::uint32_t, Count> column;
     for (std::size_t i = 0; i < Count; ++i) {
-      row[i] = static_cast<std::uint32_t>(static_cast<std::uint64_t>(cells[i]) >> bits);
+      row[i] = static_cast<std::uint32_t>(cells[i] >> bits);
       column[i] = static_cast<std::uint32_t>(cells[i]) & ((1U << bits) - 1);
     }
     for (std::size_t pair = 0; pair < round_pairs_; ++pair) {
@@ -112,25 +106,43 @@ class Permutation {
       for (std::size_t i = 0; i < Count; ++i) {
         const auto shift = static_cast<std::uint32_t>(std::uint64_t{hash(column[i] ^ row_key)} * rows >> 32);
         const auto sum = row[i] + shift;
-        row[i] = sum >= rows ? sum - rows : sum;
-        column[i] ^= hash(row[i] ^ column_key) >> (32 - bits);
+        row[i] = std::min(sum, sum - rows);  // Modulo rows.
       }
+      for (std::size_t i = 0; i < Count; ++i) column[i] ^= hash(row[i] ^ column_key) >> (32 - bits);
     }
     for (std::size_t i = 0; i < Count; ++i) {
-      cells[i] = static_cast<std::int64_t>(std::uint64_t{row[i]} << bits | column[i]);
+      cells[i] = std::uint64_t{row[i]} << bits | column[i];
     }
   }
 
-#if defined(__x86_64__)
-  [[gnu::target("avx2")]] void move_with_avx2(std::array<std::int64_t, lanes>& cells) const { move(cells); }
-#endif
-
-  void move_lanes(std::array<std::int64_t, lanes>& cells) const {
-#if defined(__x86_64__)
-    if (__builtin_cpu_supports("avx2")) return move_with_avx2(cells);
-#endif
-    move(cells);
+  [[gnu::always_inline]] void fill_in_lanes(std::int64_t first, std::span<std::int64_t> out,
+                                            std::int64_t stride) const {
+    // Unsigned, since spare lanes run past the last position.
+    auto position = static_cast<std::uint64_t>(first);
+    const auto step = static_cast<std::uint64_t>(stride);
+    const auto last = static_cast<std::uint64_t>(size_ - 1);
+    while (size_ > largest_traced && out.size() >= lanes / 8) {
+      std::array<std::uint64_t, lanes> cells;
+      for (auto& cell : cells) cell = std::exchange(position, position + step);
+      move(cells);
+      std::uint64_t outside = 0;
+      for (const auto cell : cells) outside |= last - cell;
+      const auto used = std::min(lanes, out.size());
+      for (std::size_t i = 0; outside >> 63 != 0 && i < used; ++i) {
+        if (cells[i] > last) cells[i] = walk(cells[i]);
+      }
+      std::memcpy(out.data(), cells.data(), used * sizeof(cells[0]));
+      out = out.subspan(used);
+    }
+    for (auto& index : out) index = at(static_cast<std::int64_t>(std::exchange(position, position + step)));
   }
+
+#if defined(__x86_64__)
+  [[gnu::target("avx2")]] void fill_with_avx2(std::int64_t first, std::span<std::int64_t> out,
+                                              std::int64_t stride) const {
+    fill_in_lanes(first, out, stride);
+  }
+#endif
 
   std::int64_t size_;
   std::uint64_t key_;

@@ -59,7 +59,8 @@ struct PlateauState {
 
   /// True if the rate is reduced.
   bool observe(const PlateauOptions& options, double metric) {
-    const auto margin = options.threshold * (options.threshold_kind == Threshold::relative ? std::abs(best) : 1);
+    const auto margin =
+        options.threshold * (options.threshold_kind == Threshold::relative ? std::abs(best) : 1);
     const bool beats_best = options.better == Better::lower ? metric < best - margin : metric > best + margin;
     if (std::isfinite(metric) && (!has_best || beats_best)) {
       has_best = true;

@@ -93,10 +93,11 @@ class ScheduleClock {
   /// Returns how far the clock of updates moved.
   std::int64_t step(const AppliedWork& work, WorkOutcome outcome = WorkOutcome::applied) {
     require_placed();
-    require(work.samples >= 0 && work.tokens >= 0 && work.updates >= (outcome == WorkOutcome::applied ? 1 : 0),
-            "ProcessAwareScheduler: the work is {} updates, {} samples and {} tokens; give {{1, samples, "
-            "tokens}}",
-            work.updates, work.samples, work.tokens);
+    require(
+        work.samples >= 0 && work.tokens >= 0 && work.updates >= (outcome == WorkOutcome::applied ? 1 : 0),
+        "ProcessAwareScheduler: the work is {} updates, {} samples and {} tokens; give {{1, samples, "
+        "tokens}}",
+        work.updates, work.samples, work.tokens);
     const AppliedWork total{0, state_.pending.samples + work.samples, state_.pending.tokens + work.tokens};
     if (outcome != WorkOutcome::applied) {
       state_.pending = outcome == WorkOutcome::accumulating ? total : AppliedWork{};

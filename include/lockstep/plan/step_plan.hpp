@@ -144,7 +144,8 @@ class StepPlan {
     progress.steps_in_epoch += steps;
     progress.samples = detail::add_product(progress.samples, steps, size);
     progress.position = detail::add_product(progress.position, steps, size);
-    if (const auto& dataset = options_.dataset_size; dataset && progress.position / *dataset > progress.epoch) {
+    if (const auto& dataset = options_.dataset_size;
+        dataset && progress.position / *dataset > progress.epoch) {
       progress.epoch = progress.position / *dataset;
       progress.steps_in_epoch = progress.position % *dataset / size;
     }

@@ -38,7 +38,9 @@ concept WorkSchedule = std::is_invocable_r_v<double, S&, const AppliedWork&>;
 
 /// LibTorch's schedulers have no way to save or load their counter.
 struct TorchStepCount : torch::optim::LRScheduler {
-  static unsigned& of(torch::optim::LRScheduler& scheduler) { return scheduler.*&TorchStepCount::step_count_; }
+  static unsigned& of(torch::optim::LRScheduler& scheduler) {
+    return scheduler.*&TorchStepCount::step_count_;
+  }
 };
 
 inline void set_momentum(torch::optim::OptimizerOptions& options, double momentum) {
@@ -95,7 +97,8 @@ class ProcessAwareScheduler {
         peaks_(rates()) {
     detail::require(!peaks_.empty(), "ProcessAwareScheduler: the optimizer has no parameter group; add one");
     detail::require(
-        !detail::TorchSchedule<S> || options.clock == LrClock::updates || options.clock == LrClock::per_process,
+        !detail::TorchSchedule<S> || options.clock == LrClock::updates ||
+            options.clock == LrClock::per_process,
         "ProcessAwareScheduler: a LibTorch scheduler cannot count samples or tokens; use a callable");
     clock_.require_peak(*std::max_element(peaks_.begin(), peaks_.end()));
     apply();
@@ -168,9 +171,10 @@ class ProcessAwareScheduler {
                     "ProcessAwareScheduler: the state has {} parameter groups and the optimizers have {}; "
                     "build them as when it was saved",
                     state.peaks.size(), peaks_.size());
-    detail::require(state.rates.size() == (detail::TorchSchedule<S> ? peaks_.size() : 0),
-                    "ProcessAwareScheduler: only one of the state and the schedule is a LibTorch scheduler's; "
-                    "use the schedule that it was saved with");
+    detail::require(
+        state.rates.size() == (detail::TorchSchedule<S> ? peaks_.size() : 0),
+        "ProcessAwareScheduler: only one of the state and the schedule is a LibTorch scheduler's; "
+        "use the schedule that it was saved with");
     clock_.restore(state.clock);
     peaks_ = state.peaks;
     if constexpr (detail::TorchSchedule<S>) {

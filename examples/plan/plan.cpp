@@ -1,0 +1,102 @@
+// What will my run do? Takes the training examples' flags, and needs no LibTorch and no data:
+//   plan --dataset-size 60000 --steps 2000 --batch 256 --rampup 32:32:50000 --micro-batch 16 --nproc 3
+#include <lockstep/plan/describe.hpp>
+
+#include <CLI/CLI.hpp>
+
+#include <cmath>
+#include <cstdlib>
+#include <map>
+#include <string>
+
+namespace {
+
+using namespace lockstep;
+
+/// "200" is updates, "5%" a fraction of the run, and "2:epochs" says its unit.
+Amount parse_warmup(const std::string& text) {
+  const std::map<std::string, Unit> units{{"", Unit::updates},         {":updates", Unit::updates},
+                                          {":samples", Unit::samples}, {":tokens", Unit::tokens},
+                                          {":epochs", Unit::epochs},   {"%", Unit::fraction}};
+  char* rest = nullptr;
+  const double value = std::strtod(text.c_str(), &rest);
+  const auto unit = units.find(rest);
+  if (rest != text.c_str() && unit != units.end()) {
+    if (unit->second == Unit::fraction) return fraction(value / 100);
+    if (value == std::floor(value) && std::abs(value) < 1e18) return {unit->second, std::llround(value)};
+  }
+  throw OptionError("--warmup is \"" + text + "\"; write 200, 5%, 4096:samples, 1e6:tokens or 1:epochs");
+}
+
+LrSchedule make_schedule(const std::string& name, Amount warmup, double min_factor) {
+  if (name == "constant") return constant({.warmup = warmup});
+  if (name == "linear") return linear({.warmup = warmup, .min_factor = min_factor});
+  if (name == "inverse-sqrt") return inverse_sqrt({.warmup = warmup, .min_factor = min_factor});
+  if (name == "wsd") return warmup_stable_decay({.warmup = warmup, .min_factor = min_factor});
+  if (name == "one-cycle") return one_cycle({.warmup = warmup});
+  return cosine({.warmup = warmup, .min_factor = min_factor});
+}
+
+/// So that a training command can be pasted whole.
+void accept_flags_that_change_no_plan(CLI::App& app) {
+  for (const auto* name : {"--seed", "--workers", "--threads", "--device", "--backend", "--timeout",
+                           "--precision", "--data", "--checkpoint-dir", "--checkpoint-every", "--stop-after",
+                           "--time-limit", "--allow-change", "--log", "--tensorboard", "--export"}) {
+    app.add_option(name)->group("");
+  }
+  for (const auto* name : {"--full-determinism", "--checkpoint-in-background"}) app.add_flag(name)->group("");
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  DescribeOptions run{.micro_batch = 8, .lr = 3e-3};
+  std::optional<std::int64_t> step_count;
+  std::int64_t epoch_count = 1;
+  std::string batch = "32";
+  std::string rampup;
+  std::string epoch_end = "short";
+  std::string schedule = "cosine";
+  std::string warmup = "5%";
+  double min_factor = 0.1;
+  const std::map<std::string, EpochEnd> epoch_ends{
+      {"short", EpochEnd::short_step}, {"drop", EpochEnd::drop}, {"carry", EpochEnd::carry}};
+
+  CLI::App app("Prints what a run will do, without training");
+  app.option_defaults()->always_capture_default();
+  app.add_option("--dataset-size", run.plan.dataset_size,
+                 "Samples in an epoch; without it the data is endless");
+  auto* steps_flag = app.add_option("--steps", step_count, "Length of the run");
+  app.add_option("--epochs", epoch_count, "Length of the run")->excludes(steps_flag);
+  app.add_option("--batch", batch, "Global batch, as 64 or by samples consumed as \"0:16 4096:64\"");
+  app.add_option("--rampup", rampup, "START:INCREMENT:SAMPLES, a linear ramp up to --batch");
+  app.add_option("--micro-batch", run.micro_batch, "Samples in one forward and backward")->default_str("8");
+  app.add_option("--nproc", run.ranks, "Ranks");
+  app.add_option("--epoch-end", epoch_end, "The fate of a short last step")->check(CLI::IsMember(epoch_ends));
+  app.add_option("--tokens-per-sample", run.tokens_per_sample, "For counts in tokens");
+  app.add_option("--lr", run.lr, "Peak learning rate");
+  app.add_option("--schedule", schedule, "Of the learning rate")
+      ->check(CLI::IsMember({"constant", "linear", "cosine", "inverse-sqrt", "wsd", "one-cycle"}));
+  app.add_option("--warmup", warmup, "200 (updates), 5%, 4096:samples, 1e6:tokens or 1:epochs");
+  app.add_option("--min-factor", min_factor, "The last rate over the peak");
+  accept_flags_that_change_no_plan(app);
+  CLI11_PARSE(app, argc, argv);
+
+  try {
+    run.length = step_count ? steps(*step_count) : epochs(epoch_count);
+    if (!step_count && !run.plan.dataset_size)
+      throw OptionError("the run has no end; give --steps or --dataset-size");
+    run.plan.batch = BatchSchedule::parse(batch);
+    if (!rampup.empty()) {
+      if (run.plan.batch.stages().size() > 1)
+        throw OptionError("--rampup needs one size in --batch, not " + batch);
+      run.plan.batch = BatchSchedule::parse_ramp(rampup, run.plan.batch.largest_size());
+    }
+    run.plan.epoch_end = epoch_ends.at(epoch_end);
+    run.schedule = make_schedule(schedule, parse_warmup(warmup), min_factor);
+    fmt::print("{}", describe_run(run));
+  } catch (const Error& error) {
+    fmt::print(stderr, "plan: {}\n", error.what());
+    return 1;
+  }
+}
