@@ -1,0 +1,121 @@
+// Everything that names one of c10d's stores or backends, or differs between versions of LibTorch.
+#pragma once
+
+#include <lockstep/comm/environment.hpp>
+#include <lockstep/comm/sockets.hpp>
+
+#ifndef USE_C10D_GLOO
+#error "lockstep needs a LibTorch with Gloo. Link lockstep::torch, which defines USE_C10D_GLOO if it has it."
+#endif
+
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+#ifdef USE_C10D_NCCL
+#include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+#endif
+
+#include <chrono>
+
+namespace lockstep::detail {
+
+using StorePtr = c10::intrusive_ptr<c10d::Store>;
+using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
+using WorkPtr = c10::intrusive_ptr<c10d::Work>;
+using GlooDevice = std::shared_ptr<gloo::transport::Device>;
+
+/// The message, without the stack trace that LibTorch appends.
+inline std::string message_of(const std::exception& error) {
+  const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
+  return from_torch != nullptr ? from_torch->what_without_backtrace() : error.what();
+}
+
+/// Connects to the store at `point`, after starting it if `serve`. Port 0 then becomes the one taken.
+inline StorePtr open_store(MeetingPoint& point, bool serve, std::chrono::milliseconds timeout) {
+  c10d::TCPStoreOptions options;
+  options.isServer = serve;
+  options.waitWorkers = false;
+  options.timeout = timeout;
+  if (serve && point.one_host) {
+    const auto socket = listen_on_loopback(point.port);
+    options.masterListenFd = socket.descriptor;
+    point.port = socket.port;
+  }
+  options.port = static_cast<std::uint16_t>(point.port);
+  return c10::make_intrusive<c10d::TCPStore>(point.host, options);
+}
+
+inline StorePtr with_prefix(const std::string& prefix, const StorePtr& store) {
+  return c10::make_intrusive<c10d::PrefixStore>(prefix, store);
+}
+
+/// Gloo's end of the network, with its one thread. Without a named interface it takes the one that leads
+/// to the meeting point.
+inline GlooDevice open_gloo_device(const MeetingPoint& point, const std::string& network_interface) {
+  using Gloo = c10d::ProcessGroupGloo;
+  if (point.one_host) return Gloo::createDeviceForHostname(loopback_address);
+  if (!network_interface.empty()) return Gloo::createDeviceForInterface(network_interface);
+  const auto address = own_address_towards(point.host, point.port);
+  return address ? Gloo::createDeviceForHostname(*address) : Gloo::createDefaultDevice();
+}
+
+inline BackendPtr connect_gloo(const StorePtr& store, const Membership& member, const GlooDevice& device,
+                               std::chrono::milliseconds timeout) {
+  auto options = c10d::ProcessGroupGloo::Options::create(timeout);
+  options->devices = {device};
+  options->threads = 1;  // Keeps collectives in order, as on NCCL.
+  return c10::make_intrusive<c10d::ProcessGroupGloo>(store, member.rank, member.size, options);
+}
+
+inline BackendPtr connect_nccl([[maybe_unused]] const StorePtr& store,
+                               [[maybe_unused]] const Membership& member,
+                               [[maybe_unused]] std::chrono::milliseconds timeout) {
+#ifdef USE_C10D_NCCL
+  auto options = c10d::ProcessGroupNCCL::Options::create();
+  options->timeout = timeout;
+  return c10::make_intrusive<c10d::ProcessGroupNCCL>(store, member.rank, member.size, options);
+#else
+  fail("launch: this LibTorch has no NCCL; use one that has, or set backend to Backend::gloo");
+#endif
+}
+
+/// Blocks until the connection to `peer` closes, or `patience` ends. No rank ever sends what it asks for.
+inline void await_silence(c10d::Backend& gloo, int peer, std::chrono::milliseconds patience) noexcept {
+  try {
+    std::vector<at::Tensor> buffer{at::empty({1}, at::kByte)};
+    gloo.recv(buffer, peer, 0)->wait(patience);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the only way that the wait ends.
+  }
+}
+
+/// Closes a backend's connections, so that whatever waits on them, here or on other ranks, fails.
+inline void sever(c10d::Backend& backend) {
+  if (backend.getBackendName() != c10d::GLOO_BACKEND_NAME) return backend.abort();
+  // Gloo has no abort, but closes all its connections when a receive on an open one times out.
+  for (int peer = 0; peer < backend.getSize(); ++peer) {
+    if (peer != backend.getRank()) await_silence(backend, peer, std::chrono::milliseconds(1));
+  }
+}
+
+// These two collectives were renamed after 2.10. Templates, so that only the name in use must exist.
+
+template <class Backend>
+WorkPtr start_all_gather(Backend& backend, at::Tensor& out, at::Tensor& in) {
+  if constexpr (requires { backend.all_gather_single(out, in); }) {
+    return backend.all_gather_single(out, in);
+  } else {
+    return backend._allgather_base(out, in);
+  }
+}
+
+template <class Backend>
+WorkPtr start_all_to_all(Backend& backend, at::Tensor& out, at::Tensor& in,
+                         std::vector<std::int64_t>& out_splits, std::vector<std::int64_t>& in_splits) {
+  if constexpr (requires { backend.all_to_all_single(out, in, out_splits, in_splits); }) {
+    return backend.all_to_all_single(out, in, out_splits, in_splits);
+  } else {
+    return backend.alltoall_base(out, in, out_splits, in_splits);
+  }
+}
+
+}  // namespace lockstep::detail

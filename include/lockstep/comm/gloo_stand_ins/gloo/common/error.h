@@ -1,0 +1,2 @@
+// Stand-in: see ../context.h.
+#pragma once

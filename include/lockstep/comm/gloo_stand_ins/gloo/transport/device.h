@@ -1,0 +1,6 @@
+// Stand-in: see ../context.h.
+#pragma once
+
+namespace gloo::transport {
+class Device;
+}

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <lockstep/core/error.hpp>
+
+#include <chrono>
+#include <csignal>
+#include <string>
+#include <vector>
+
+namespace lockstep {
+
+/// The exit status of a job that stopped early in good order and can be resumed: EX_TEMPFAIL.
+inline constexpr int interrupted_status = 75;
+
+/// `automatic` is CUDA where LibTorch sees a GPU.
+enum class DeviceChoice { automatic, cpu, cuda };
+
+/// `automatic` is NCCL for CUDA and Gloo for the CPU. With Gloo, several ranks can share a GPU.
+enum class Backend { automatic, gloo, nccl };
+
+struct LaunchOptions {
+  /// Ranks to start on this host. Ignored under torchrun, mpirun and srun.
+  int nproc = 1;
+  DeviceChoice device = DeviceChoice::automatic;
+  Backend backend = Backend::automatic;
+  /// How long a rank waits for the others in a collective, and at the end of the job.
+  std::chrono::milliseconds timeout = std::chrono::minutes(10);
+  /// How long a rank waits for the others to start.
+  std::chrono::milliseconds start_timeout = std::chrono::minutes(5);
+  /// Gloo's interface between hosts. Empty: GLOO_SOCKET_IFNAME, or else the one that leads to MASTER_ADDR.
+  std::string network_interface{};
+  /// What the process that started local ranks passes on to them.
+  std::vector<int> forwarded_signals{SIGTERM, SIGINT, SIGUSR1};
+};
+
+namespace detail {
+
+inline void validate(const LaunchOptions& options) {
+  require(options.nproc >= 1 && options.nproc <= 1024, "launch: nproc is {}; give 1 to 1024", options.nproc);
+  for (const auto& [name, limit] :
+       {std::pair("timeout", options.timeout), std::pair("start_timeout", options.start_timeout)}) {
+    require(limit.count() > 0 && limit <= std::chrono::years(1),
+            "launch: {} is {} ms; give more than 0, and a year at most", name, limit.count());
+  }
+  require(options.device != DeviceChoice::cpu || options.backend != Backend::nccl,
+          "launch: backend is nccl but device is cpu; use Backend::gloo or DeviceChoice::cuda");
+}
+
+}  // namespace detail
+}  // namespace lockstep

@@ -1,0 +1,142 @@
+#pragma once
+
+#include <lockstep/comm/backend_channel.hpp>
+#include <lockstep/comm/group.hpp>
+#include <lockstep/comm/placement.hpp>
+#include <lockstep/comm/signals.hpp>
+
+#include <ATen/Parallel.h>
+#include <c10/core/DeviceGuard.h>
+#include <torch/cuda.h>
+
+namespace lockstep::detail {
+
+inline c10::Device choose_device(const LaunchOptions& options, const Membership& member) {
+  const int visible = options.device == DeviceChoice::cpu ? 0 : static_cast<int>(torch::cuda::device_count());
+  const auto gpu = choose_gpu(options, member, visible);
+  return gpu ? c10::Device(c10::kCUDA, static_cast<c10::DeviceIndex>(*gpu)) : c10::Device(c10::kCPU);
+}
+
+/// One rank's connections to a job of several, from meeting the others to leaving them.
+class Session {
+ public:
+  /// Collective. Connects the host channel and starts the watchdog, so any later failure reaches all ranks.
+  Session(const LaunchOptions& options, const Membership& member) : options_(options), member_(member) {
+    auto point = find_meeting_point(process_environment, member);
+    state_->rank = member.rank;
+    state_->size = member.size;
+    const BrokenPipeShield shield;
+    std::string_view advice = "check MASTER_ADDR and MASTER_PORT";
+    try {
+      const auto store = open_store(point, point.served_by_rank_0 && member.rank == 0, options.start_timeout);
+      advice = {};
+      board_ = Board::meet(store, member, options.start_timeout);
+      advice = "name an interface that reaches the other hosts in GLOO_SOCKET_IFNAME";
+      gloo_device_ = open_gloo_device(point, network_interface());
+      const auto host = connect_gloo(board_->section("host"), member, gloo_device_, backend_timeout());
+      watchdog_ = std::make_shared<Watchdog>(*board_, member, point, state_->whereabouts, options.timeout);
+      state_->host_channel = add_channel(host, Lane::host);
+      watchdog_->start(host);
+    } catch (const std::exception& error) {
+      fail<GroupError>("launch: rank {} of {} cannot join its job at {}:{}: {}{}{}", member.rank, member.size,
+                       point.host, point.port, message_of(error), advice.empty() ? "" : "; ", advice);
+    }
+  }
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+
+  ~Session() {
+    watchdog_->release(!finished_);
+    for (const auto& channel : channels_) channel->close();
+  }
+
+  /// Collective. Takes this rank's device and share of the cores, and connects the other channels.
+  Group open_group() {
+    auto group = make_group(state_);
+    const Place place(group, "launch");
+    const auto seats = group.all_gather(own_seat());
+    member_ = with_local_ranks(member_, seats);
+    state_->local_rank = *member_.local_rank;
+    state_->local_size = *member_.local_size;
+    if (!process_environment("OMP_NUM_THREADS")) {
+      at::set_num_threads(share_of_threads(at::get_num_threads(), member_.rank, seats));
+    }
+
+    state_->device = choose_device(options_, member_);
+    const bool nccl = state_->device.is_cuda() && options_.backend != Backend::gloo;
+    require_agreement(
+        group, {{"device", state_->device.is_cuda() ? "cuda" : "cpu"}, {"backend", nccl ? "nccl" : "gloo"}});
+    const BrokenPipeShield shield;
+    if (nccl) {
+      connect_gpus();
+    } else {
+      state_->device_channel = state_->host_channel;
+      state_->step_channel = add_channel(
+          connect_gloo(board_->section("step"), member_, gloo_device_, backend_timeout()), Lane::step);
+    }
+    return group;
+  }
+
+  /// Collective. Waits for the others to finish, and returns whether any was interrupted.
+  bool finish(bool interrupted) {
+    const Place place(make_group(state_), "launch");
+    const auto votes = exchange_payloads(*state_, "the end of the job", interrupted ? "interrupted" : "");
+    for (const auto& backend : nccl_backends_) backend->shutdown();
+    watchdog_->stop_watching();
+    // Nobody closes a connection until all have stopped taking that for a death.
+    try {
+      host_backend_->barrier()->wait(std::chrono::seconds(5));
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the first rank through hangs up.
+    }
+    finished_ = true;
+    return std::any_of(votes.begin(), votes.end(), [](const auto& vote) { return !vote.empty(); });
+  }
+
+  /// Ends the job on all ranks, and sees that its cause is printed.
+  void abandon(const std::string& failure) { watchdog_->report(failure); }
+
+ private:
+  /// Longer than the watchdog's, which can say who is missing.
+  std::chrono::milliseconds backend_timeout() const { return options_.timeout + std::chrono::minutes(1); }
+
+  std::string network_interface() const {
+    if (!options_.network_interface.empty()) return options_.network_interface;
+    const auto names = process_environment("GLOO_SOCKET_IFNAME").value_or("");
+    return names.substr(0, names.find(','));
+  }
+
+  std::shared_ptr<Channel> add_channel(const BackendPtr& backend, Lane lane) {
+    if (lane == Lane::host) host_backend_ = backend;
+    return channels_.emplace_back(std::make_shared<BackendChannel>(backend, lane, watchdog_));
+  }
+
+  void connect_gpus() {
+    // NCCL's own bootstrap would listen on another interface.
+    if (member_.launcher == Launcher::local) ::setenv("NCCL_SOCKET_IFNAME", "lo", 0);
+    const c10::DeviceGuard on_device(state_->device);
+    const auto connect = [&](const std::string& name, Lane lane) {
+      nccl_backends_.push_back(connect_nccl(board_->section(name), member_, backend_timeout()));
+      auto channel = add_channel(nccl_backends_.back(), lane);
+      // NCCL connects on first use, and blocks the caller where the watchdog does not time it.
+      const auto probe = at::zeros({1}, state_->device);
+      channel->all_reduce(probe).wait();
+      probe.cpu();
+      return channel;
+    };
+    state_->device_channel = connect("device", Lane::device);
+    state_->step_channel = connect("step", Lane::step);
+  }
+
+  LaunchOptions options_;
+  Membership member_;
+  std::shared_ptr<GroupState> state_ = std::make_shared<GroupState>();
+  std::optional<Board> board_;
+  GlooDevice gloo_device_;
+  BackendPtr host_backend_;
+  std::vector<BackendPtr> nccl_backends_;
+  std::shared_ptr<Watchdog> watchdog_;
+  std::vector<std::shared_ptr<BackendChannel>> channels_;
+  bool finished_ = false;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,198 @@
+#include <lockstep/comm/launch.hpp>
+
+#include "support/errors.hpp"
+#include "support/ranks.hpp"
+
+namespace group_test {
+using namespace lockstep;
+using support::Json;
+using support::Says;
+
+std::vector<double> values_of(const at::Tensor& tensor) {
+  const auto flat = tensor.detach().to(at::kCPU, at::kDouble).contiguous();
+  return {flat.const_data_ptr<double>(), flat.const_data_ptr<double>() + flat.numel()};
+}
+
+template <class Call>
+std::string error_of(const Call& call) {
+  try {
+    call();
+  } catch (const GroupError& error) {
+    return error.what();
+  }
+  return "no error";
+}
+
+Json use_tensors(const Group& group) {
+  const auto rank = group.rank();
+  const auto floats = at::TensorOptions(group.device()).dtype(at::kFloat);
+  Json result;
+  for (const auto type : {at::kFloat, at::kDouble, at::kBFloat16, at::kHalf, at::kLong, at::kShort}) {
+    for (const auto reduce : {Reduce::sum, Reduce::min, Reduce::max}) {
+      const auto tensor = at::full({}, rank + 1, floats.dtype(type));
+      group.all_reduce(tensor, reduce);
+      result["reduced"][c10::toString(type)].push_back(tensor.item<int>());
+    }
+  }
+  const auto grid = at::arange(4, floats).view({2, 2}) * (rank + 1);
+  group.all_reduce(grid.select(1, 1));
+  result["column"] = values_of(grid.select(1, 1));
+  result["other column"] = values_of(grid.select(1, 0) / (rank + 1));
+  group.all_reduce(at::empty({0}, floats));
+
+  const auto parameter = (at::arange(4, floats) + rank).view({2, 2}).t().requires_grad_();
+  group.broadcast(parameter, group.size() - 1);
+  result["parameter"] = values_of(parameter - (group.size() - 1));
+  const auto flag = at::full({1}, rank == 0, floats.dtype(at::kBool));
+  group.broadcast(flag);
+  result["flag"] = flag.item<bool>();
+
+  const auto rows = group.all_gather(at::full({rank, 2}, rank, floats));
+  result["rows"] = values_of(rows);
+  result["row shape"] = rows.sizes().vec();
+  result["no rows"] = group.all_gather(at::empty({0, 3}, floats)).sizes().vec();
+  result["scalars"] = values_of(group.all_gather(at::full({}, rank, at::kLong)));
+  return result;
+}
+
+Json use_values(const Group& group) {
+  const auto rank = group.rank();
+  const auto long_texts = group.all_gather(std::string(rank * 5000UL, 'x'));
+  return {{"sum", group.all_reduce(rank == 0 ? 1e16 : 1.0)},
+          {"min", group.all_reduce(rank - 1, Reduce::min)},
+          {"nan", std::isnan(group.all_reduce(rank == group.size() - 1 ? NAN : 1.0F, Reduce::max))},
+          {"seed", group.broadcast(~std::uint64_t{0} - rank)},
+          {"text", group.broadcast(fmt::format("from {}", rank), group.size() - 1)},
+          {"lists", group.all_gather(std::vector<int>(rank, rank))},
+          {"longest", long_texts.back() == std::string((group.size() - 1) * 5000UL, 'x')}};
+}
+
+Json use_step_channel(const Group& group) {
+  auto& channel = lockstep::detail::step_channel(group);
+  const auto floats = at::TensorOptions(group.device()).dtype(at::kFloat);
+  const auto rank = group.rank();
+  const auto sum = at::full({2}, rank, floats);
+  const auto copy = at::full({1}, rank, floats);
+  const auto all = at::arange(3, floats) * (rank + 1);
+  // Rank r gets r elements from each of ranks 1 and 2. Rank 0 neither sends nor gets any.
+  const auto sent = at::full({rank == 0 ? 0 : 3}, rank, floats);
+  const auto received = at::empty({2L * rank}, floats);
+  std::vector<lockstep::detail::Pending> pending(1);
+  pending.push_back(channel.all_reduce(sum));
+  pending.push_back(channel.broadcast(copy, 1));
+  pending.push_back(channel.all_gather(all, all.narrow(0, rank, 1)));
+  pending.push_back(
+      channel.all_to_all(received, sent, {0, rank, rank}, {0, rank == 0 ? 0 : 1, rank == 0 ? 0 : 2}));
+  group.barrier();
+  for (auto& collective : pending) collective.wait();
+  return {values_of(sum), values_of(copy), values_of(all), values_of(received)};
+}
+
+Json make_mistakes(const Group& group) {
+  const bool odd = group.rank() == 1;
+  lockstep::detail::note_step(group, 7);
+  return {{"shape", error_of([&] { group.all_reduce(at::ones({odd ? 400 : 3}, group.device())); })},
+          {"kind", error_of([&] { odd ? group.barrier() : static_cast<void>(group.all_reduce(1)); })},
+          {"place", error_of([&] {
+             const lockstep::detail::Place place(group, odd ? "checkpoint" : "update");
+             group.barrier();
+           })},
+          {"agreement", error_of([&] {
+             lockstep::detail::require_agreement(
+                 group, {{"seed", "1"}, {"dataset size", odd ? "99" : "100"}, {odd ? "a" : "b", ""}});
+           })},
+          {"agreed", error_of([&] { lockstep::detail::require_agreement(group, {{"seed", "1"}}); })}};
+}
+
+const support::RankProgram collectives("group collectives", [](Group& group, const Json& arguments) {
+  const std::filesystem::path cache = arguments.at("cache").get<std::string>();
+  const auto fill = [&](const char* name) {
+    if (std::filesystem::exists(cache / name)) return false;
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    support::write_file(cache / name, "");
+    return true;
+  };
+  Json result{
+      {"who", {group.rank(), group.size(), group.local_rank(), group.local_size()}},
+      {"tensors", use_tensors(group)},
+      {"values", use_values(group)},
+      {"filled",
+       {group.main_first([&] { return fill("a"); }), group.local_main_first([&] { return fill("b"); })}},
+      {"threads", at::get_num_threads()}};
+  result["channel"] = use_step_channel(group);
+  result["mistakes"] = make_mistakes(group);
+  group.print("{} ranks, said once", group.size());
+  return result;
+});
+
+TEST_CASE("three ranks get the same answers from every collective, and clear errors from mismatched ones",
+          "[comm][device]") {
+  const support::TempDir folder;
+  auto command = collectives.command(3, {{"cache", folder.path()}}, folder.path());
+  command.insert(command.begin(), {"env", "-u", "OMP_NUM_THREADS"});
+  const auto output = support::run_ok(command);
+  const auto said = output.find("3 ranks, said once\n");
+  CHECK(said != std::string::npos);
+  CHECK(said == output.rfind("3 ranks, said once\n"));
+
+  const auto results = support::RankProgram::read_results(3, folder.path());
+  for (int rank = 0; rank < 3; ++rank) {
+    CAPTURE(rank);
+    const auto& result = results[rank];
+    CHECK(result["who"] == Json{rank, 3, rank, 3});
+    CHECK(result["filled"] == Json{rank == 0, rank == 0});
+    CHECK(result["threads"] <= std::max(1U, std::thread::hardware_concurrency() / 3));
+
+    const auto& tensors = result["tensors"];
+    for (const auto& reduced : tensors["reduced"]) CHECK(reduced == Json{6, 1, 3});
+    CHECK(tensors["column"] == Json{6, 18});
+    CHECK(tensors["other column"] == Json{0, 2});
+    CHECK(tensors["parameter"] == Json{0, 2, 1, 3});
+    CHECK(tensors["flag"] == true);
+    CHECK(tensors["rows"] == Json{1, 1, 2, 2, 2, 2});
+    CHECK(tensors["row shape"] == Json{3, 2});
+    CHECK(tensors["no rows"] == Json{0, 3});
+    CHECK(tensors["scalars"] == Json{0, 1, 2});
+
+    CHECK(result["values"] == Json{{"sum", 1e16},  // Each 1 is lost only if they are added in rank order.
+                                   {"min", -1},
+                                   {"nan", true},
+                                   {"seed", ~std::uint64_t{0}},
+                                   {"text", "from 2"},
+                                   {"lists", Json::parse("[[], [1], [2, 2]]")},
+                                   {"longest", true}});
+    const auto received = Json::parse("[[], [1, 2], [1, 1, 2, 2]]")[rank];
+    CHECK(result["channel"] == Json{{3, 3}, {1}, {0, 2, 6}, received});
+
+    const auto mistake = [&](const char* name) { return result["mistakes"][name].get<std::string>(); };
+    CHECK_THAT(mistake("shape"),
+               Says({"ranks 0, 2: all_reduce(sum) of Float[3]", "rank 1: all_reduce(sum) of Float[400]"}));
+    CHECK_THAT(mistake("kind"), Says({"all_reduce(sum) of 4-byte integer", "rank 1: barrier"}));
+    CHECK_THAT(mistake("place"), Says({"in update at step 7", "rank 1: barrier, in checkpoint at step 7"}));
+    CHECK_THAT(mistake("agreement"),
+               Says({"dataset size differs", "ranks 0, 2: 100", "rank 1: 99", "rank 1: (absent)"}));
+    CHECK_THAT(mistake("agreement"), !Says({"seed"}));
+    CHECK(mistake("agreed") == "no error");
+  }
+}
+
+TEST_CASE("one process is an ordinary group", "[comm][device]") {
+  const auto group = Group::single(support::device());
+  CHECK(group.layout() == Layout{});
+  const auto tensors = use_tensors(group);
+  CHECK(tensors["reduced"]["Float"] == Json{1, 1, 1});
+  CHECK(tensors["parameter"] == Json{0, 2, 1, 3});
+  CHECK(tensors["scalars"] == Json::array({0}));
+  CHECK(use_values(group)["text"] == "from 0");
+  CHECK(group.main_first([] { return 5; }) == 5);
+  CHECK_NOTHROW(lockstep::detail::require_agreement(group, {{"seed", "1"}}));
+}
+
+TEST_CASE("a collective refuses a bad root or tensor", "[comm]") {
+  const auto group = Group::single();
+  CHECK_THROWS_MATCHES(group.broadcast(1, 1), OptionError, Says({"root is 1", "0 to 0"}));
+  CHECK_THROWS_MATCHES(group.all_reduce(at::Tensor()), OptionError, Says({"all_reduce", "undefined"}));
+  CHECK_THROWS_MATCHES(group.all_gather(at::ones({2}).to_sparse()), OptionError, Says({"sparse"}));
+}
+
+}  // namespace group_test
