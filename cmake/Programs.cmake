@@ -1,0 +1,41 @@
+# What the project's own programs share: examples, tests and benchmarks. None of it reaches users' targets.
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+add_compile_options(-Wall -Wextra $<$<BOOL:${LOCKSTEP_WERROR}>:-Werror>)
+
+find_program(LOCKSTEP_CCACHE ccache)
+if(LOCKSTEP_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${LOCKSTEP_CCACHE} sloppiness=pch_defines,time_macros)
+endif()
+
+lockstep_require(CLI11 2.1 CLI11::CLI11 CLIUtils/CLI11 v2.5.0)
+
+if(TARGET lockstep::lockstep)
+  enable_language(C) # for FindHDF5
+  find_package(ZLIB QUIET GLOBAL)
+  find_package(HDF5 QUIET GLOBAL COMPONENTS C)
+  if(HDF5_FOUND)
+    lockstep_require(HighFive "" HighFive::HighFive highfive-devs/highfive v3.1.1)
+    if(NOT TARGET HighFive::HighFive)
+      set(HDF5_FOUND FALSE)
+    endif()
+  endif()
+
+  # Headers are verified alone; the two opt-in ones need their libraries for that.
+  if(CMAKE_VERIFY_INTERFACE_HEADER_SETS)
+    target_link_libraries(lockstep_torch INTERFACE $<BUILD_INTERFACE:HighFive::HighFive>)
+    target_link_libraries(lockstep_lockstep INTERFACE $<BUILD_INTERFACE:CLI11::CLI11>)
+  endif()
+
+  # LibTorch's headers take most of a program's compile time, so all optimised programs share one copy.
+  file(CONFIGURE OUTPUT precompiled.cpp CONTENT "")
+  add_library(lockstep_precompiled OBJECT EXCLUDE_FROM_ALL ${PROJECT_BINARY_DIR}/precompiled.cpp)
+  target_link_libraries(lockstep_precompiled PRIVATE lockstep::lockstep)
+  target_precompile_headers(lockstep_precompiled PRIVATE <torch/torch.h> <lockstep/lockstep.hpp>)
+endif()
+
+function(lockstep_reuse_precompiled target)
+  target_precompile_headers(${target} REUSE_FROM lockstep_precompiled)
+  # GCC accepts macros that the header does not use; where it cannot, it reads the plain header instead.
+  target_compile_options(${target} PRIVATE -Wno-error=invalid-pch)
+endfunction()
