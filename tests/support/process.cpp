@@ -104,9 +104,8 @@ std::string example(const std::string& name) { return std::string(LOCKSTEP_EXAMP
 
 std::string peer(const std::string& name) {
   const char* folder = std::getenv("LOCKSTEP_PEERS");
-  if (folder != nullptr && std::filesystem::exists(std::filesystem::path(folder) / name)) {
-    return std::filesystem::path(folder) / name;
-  }
+  const auto program = std::filesystem::path(folder != nullptr ? folder : LOCKSTEP_PEERS) / name;
+  if (program.has_parent_path() && std::filesystem::exists(program)) return program;
   return name == "python" ? "python3" : name;
 }
 

@@ -1,0 +1,157 @@
+#include <catch2/generators/catch_generators.hpp>
+#include <nlohmann/json.hpp>
+
+#include <csignal>
+#include <sstream>
+
+#include "support/errors.hpp"
+#include "support/process.hpp"
+
+namespace training_test {
+using namespace support;
+using Json = nlohmann::json;
+
+Arguments operator+(Arguments first, const Arguments& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
+Arguments on(int ranks) { return {"--nproc", std::to_string(ranks)}; }
+
+Arguments small_gpt() {
+  return {example("gpt"),    "--device", "cpu",           "--width", "16", "--context", "16", "--layers", "1",
+          "--sample-length", "0",        "--micro-batch", "4"};
+}
+
+std::vector<Json> read_log(const std::filesystem::path& path) {
+  std::istringstream lines(read_file(path));
+  std::vector<Json> records;
+  for (std::string line; std::getline(lines, line);) records.push_back(Json::parse(line));
+  return records;
+}
+
+/// What must not depend on how a run was carried out.
+Json course_of(const std::filesystem::path& log) {
+  Json course;
+  for (const auto& record : read_log(log)) {
+    course.push_back(
+        {record["step"], record["samples"], record["global_batch"], record["lr"], record["loss"]});
+  }
+  return course;
+}
+
+std::string exported_by(const Arguments& command) {
+  const TempDir folder;
+  run_ok(command + Arguments{"--export", folder / "weights"});
+  return read_file(folder / "weights");
+}
+
+double number_after(const std::string& label, const std::string& output) {
+  INFO(output);
+  REQUIRE(output.find(label) != std::string::npos);
+  return std::stod(output.substr(output.find(label) + label.size()));
+}
+
+TEST_CASE("gpt learns its default corpus on two ranks", "[examples]") {
+  const auto output =
+      run_ok(Arguments{example("gpt"), "--device", "cpu"} + on(2), {.time_limit = std::chrono::minutes(10)});
+  CHECK(number_after("validation loss ", output) < 2.1);
+  CHECK_THAT(output, Says({"step 600/600", "sample:"}));
+}
+
+TEST_CASE("without full determinism, gpt takes the same course on any layout up to rounding", "[examples]") {
+  const TempDir folder;
+  const auto course_on = [&](int ranks) {
+    const auto log = folder / std::to_string(ranks);
+    run_ok(
+        Arguments{example("gpt"), "--device", "cpu", "--steps", "30", "--rampup", "8:8:400", "--log", log} +
+        on(ranks));
+    return course_of(log);
+  };
+  const auto alone = course_on(1);
+  REQUIRE(alone.size() == 30);
+  for (const int ranks : {2, 3}) {
+    const auto course = course_on(ranks);
+    REQUIRE(course.size() == 30);
+    for (std::size_t step = 0; step < 30; ++step) {
+      for (const int field : {0, 1, 2, 3}) CHECK(course[step][field] == alone[step][field]);
+      CHECK(std::abs(course[step][4].get<double>() - alone[step][4].get<double>()) < 1e-3);
+    }
+  }
+}
+
+TEST_CASE("gpt exports the same bytes on any number of ranks, and across stops and kills", "[examples]") {
+  const TempDir folder;
+  const auto command =
+      small_gpt() + Arguments{"--full-determinism", "--steps", "120", "--batch", "44", "--rampup", "4:8:900"};
+  const auto expected = exported_by(command + Arguments{"--log", folder / "unbroken"});
+  for (const int ranks : {2, 3, 4, 8}) {
+    CAPTURE(ranks);
+    CHECK((exported_by(command + on(ranks)) == expected));
+  }
+  CHECK((exported_by(command + Arguments{"--seed", "4294967338"}) != expected));
+
+  const auto log = folder / "broken";
+  const auto resumable =
+      command + Arguments{"--checkpoint-dir", folder / "saved", "--checkpoint-every", "7", "--log", log};
+  run_ok(resumable + on(3) + Arguments{"--stop-after", "10"});
+  CHECK(read_log(log).size() == 10);
+  for (const auto& [ranks, steps] : {std::pair{2, 25}, {4, 50}}) {
+    Process job(resumable + on(ranks));
+    const int enough = steps;
+    REQUIRE(job.wait_until([&] { return std::ranges::count(read_file(log), '\n') >= enough; }));
+    ::kill(job.id(), SIGKILL);
+    job.wait();
+  }
+  CHECK((exported_by(resumable + on(1)) == expected));
+  CHECK(course_of(log) == course_of(folder / "unbroken"));
+}
+
+TEST_CASE("gpt learns in half precision, with the same bytes on any number of ranks", "[examples]") {
+  const TempDir folder;
+  const std::string precision = GENERATE("bf16", "fp16");
+  const auto command = small_gpt() + Arguments{"--full-determinism", "--steps", "40", "--lr", "0.02",
+                                               "--precision",        precision};
+  const auto expected = exported_by(command + Arguments{"--log", folder / "log"});
+  const auto log = read_log(folder / "log");
+  CHECK(log.back()["loss"].get<double>() < log.front()["loss"].get<double>() - 1.5);
+  for (const int ranks : {2, 3}) CHECK((exported_by(command + on(ranks)) == expected));
+}
+
+TEST_CASE("gpt refuses a bad option by name, value and fix, before any training", "[examples]") {
+  const auto [flags, fix] = GENERATE(table<Arguments, std::string>({
+      {{"--nproc", "0"}, "from 1"},
+      {{"--seed", "-1"}, "18446744073709551615"},
+      {{"--steps", "ten"}, "whole number"},
+      {{"--precision", "fp8"}, "bf16"},
+      {{"--batch", "64:16"}, "0"},
+      {{"--rampup", "8:0:100"}, "increment"},
+      {{"--heads", "5"}, "divisor"},
+  }));
+  const auto outcome = run(Arguments{example("gpt")} + flags);
+  CHECK(outcome.status != 0);
+  CHECK_THAT(outcome.output, Says({flags[0], flags[1], fix}));
+  CHECK_THAT(outcome.output, !Says({"step 1"}));
+}
+
+TEST_CASE("the GAN learns, stops early, and resumes on other layouts to the same bytes", "[examples]") {
+  const TempDir folder;
+  const Arguments command{example("gan"), "--device", "cpu", "--full-determinism"};
+  const auto output = run_ok(command + Arguments{"--export", folder / "unbroken"});
+  CHECK(number_after("best distance ", output) < 0.2);
+  const auto steps = static_cast<int>(number_after(" after ", output));
+  CHECK(steps < 5000);
+
+  // The second stop falls where patience is already running out.
+  const auto resumable = command + Arguments{"--checkpoint-dir", folder / "saved"};
+  run_ok(resumable + on(3) + Arguments{"--stop-after", "60"});
+  run_ok(resumable + on(1) + Arguments{"--stop-after", std::to_string(steps - 120)});
+  CHECK((exported_by(resumable + on(2)) == read_file(folder / "unbroken")));
+}
+
+TEST_CASE("the minimal example learns", "[examples]") {
+  const auto output = run_ok({example("minimal")});
+  CHECK(number_after("step 300/300  loss ", output) < 0.05);
+}
+
+}  // namespace training_test

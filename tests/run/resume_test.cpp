@@ -1,0 +1,205 @@
+#include <sys/resource.h>
+
+#include "support/training.hpp"
+
+namespace resume_test {
+using namespace lockstep;
+using namespace support;
+
+/// Notes which samples are read.
+struct Watched {
+  std::int64_t length;
+  std::vector<std::int64_t> reads{};
+
+  std::int64_t size() const { return length; }
+  double get(std::int64_t index) { return static_cast<double>(reads.emplace_back(index)); }
+};
+
+RunOptions saving_to(const std::filesystem::path& directory, RunOptions options) {
+  options.checkpoints.directory = directory;
+  options.loader.shuffle = false;
+  return quiet(options);
+}
+
+/// Trains one weight to the end of the loop, calling `after_update` in each step.
+template <class AfterUpdate = void (*)(Run&, std::int64_t)>
+Progress train(
+    const Group& group, const RunOptions& options, Watched& dataset,
+    AfterUpdate after_update = [](Run&, std::int64_t) {}) {
+  Run run(group, options);
+  OneWeight model(group.device());
+  FusedAdamW optimizer(model.parameters(), 0.1);
+  run.attach("model", model, optimizer, cosine());
+  for (auto& step : run.steps(dataset)) {
+    for (auto& batch : step) step.backward_mean((model.weight * batch).mean(), batch.size(0));
+    step.update();
+    after_update(run, step.number());
+  }
+  return run.progress();
+}
+
+/// Rewrites a run's checkpoint as though it had come to `step`, which would take too long to train.
+void fast_forward(const RunOptions& options, std::int64_t dataset_size, std::int64_t step) {
+  lockstep::detail::RunLoop loop(Group::single(), options);
+  OneWeight model(torch::kCPU);
+  FusedAdamW optimizer(model.parameters(), 0.1);
+  const StepPlan plan({.dataset_size = dataset_size, .batch = options.batch});
+  lockstep::detail::Updater::State updater;
+  ProcessAwareScheduler scheduler(optimizer, cosine({.end = updates(2 * step)}));
+  scheduler.step({.updates = step});
+  loop.add_model("model", model);
+  loop.checkpointer.add("model/optimizer", model, optimizer);
+  loop.checkpointer.add("model/update", updater);
+  loop.checkpointer.add("model/scheduler", scheduler);
+
+  Watched dataset{dataset_size};
+  auto settings = lockstep::detail::deciding_settings(options);
+  const auto feed = lockstep::detail::make_feed(dataset, loop.group, lockstep::detail::feed_options(options));
+  for (const auto& setting : feed->identity()) settings.push_back(setting);
+  loop.checkpointer.resume(
+      {.must_match = settings, .affect_bits = lockstep::detail::rounding_settings(options, torch::kCPU)});
+  loop.state.progress = plan.at(step).before;
+  loop.checkpointer.save(step);
+}
+
+double cpu_seconds() { return static_cast<double>(std::clock()) / CLOCKS_PER_SEC; }
+
+TEST_CASE("a resume reads no consumed sample, and costs the same at any depth", "[run]") {
+  std::vector<double> seconds;
+  for (const std::int64_t step : {10, 90'000, 1'000'000'000}) {
+    const TempDir folder;
+    const auto options =
+        saving_to(folder.path(), {.batch = 10, .micro_batch = 10, .length = steps(step + 1)});
+    fast_forward(options, 1'000'000, step);
+    Watched dataset{1'000'000};
+    const double start = cpu_seconds();
+    CHECK(train(Group::single(), options, dataset).steps == step + 1);
+    seconds.push_back(cpu_seconds() - start);
+    REQUIRE(dataset.reads.size() == 10);
+    CHECK(dataset.reads.front() == step * 10 % 1'000'000);
+  }
+  // Even one nanosecond for each step passed over would show.
+  CHECK(seconds[2] < seconds[0] + 0.5);
+}
+
+const RankProgram read_until("read_until", [](Group& group, const Json& arguments) {
+  Watched dataset{48};
+  train(group,
+        saving_to(arguments["directory"], {.batch = 12,
+                                           .micro_batch = 1,
+                                           .length = steps(4),
+                                           .stop = {.after_steps = arguments["stop"].get<int>()}}),
+        dataset);
+  return Json(dataset.reads);
+});
+
+TEST_CASE("a run resumed on another number of ranks goes on at the same position", "[run][device]") {
+  const TempDir folder;
+  read_until.run(4, {{"directory", folder / "2"}, {"stop", 2}});
+  std::filesystem::copy(folder / "2", folder / "6", std::filesystem::copy_options::recursive);
+  for (const int ranks : {2, 6}) {
+    std::vector<double> reads;
+    for (const auto& rank :
+         read_until.run(ranks, {{"directory", folder / std::to_string(ranks)}, {"stop", 3}})) {
+      reads.insert(reads.end(), rank.begin(), rank.end());
+    }
+    CHECK(reads == values_of(torch::arange(24, 36)));
+  }
+}
+
+TEST_CASE("a resume with another seed, dataset or batch is refused unless that is allowed", "[run]") {
+  const TempDir folder;
+  const auto group = Group::single();
+  auto options = saving_to(folder.path(), {.seed = 71, .batch = 4, .micro_batch = 2, .length = steps(2)});
+  Watched dataset{40}, larger{41};
+  train(group, options, dataset);
+
+  CHECK_THROWS_MATCHES(train(group, options, larger), Error, Says({"dataset size", "40", "41"}));
+  options.seed = 72;
+  CHECK_THROWS_MATCHES(train(group, options, dataset), Error, Says({"seed", "71", "72"}));
+  options.seed = 71;
+  options.batch = 6;
+  options.length = steps(3);
+  CHECK_THROWS_MATCHES(train(group, options, dataset), Error, Says({"batch", "4", "6", "allow_changes"}));
+  options.checkpoints.allow_changes = {"batch"};
+  CHECK(train(group, options, dataset).samples == 4 + 4 + 6);
+}
+
+TEST_CASE("a run that was finished early stays so, until it is given another length", "[run]") {
+  const TempDir folder;
+  auto options = saving_to(folder.path(), {.micro_batch = 1, .length = steps(9)});
+  Watched dataset{40};
+  const auto finish_at_3 = [](Run& run, std::int64_t step) {
+    if (step == 3) run.finish();
+  };
+  CHECK(train(Group::single(), options, dataset, finish_at_3).steps == 3);
+  CHECK(train(Group::single(), options, dataset).steps == 3);
+  options.length = steps(10);
+  CHECK(train(Group::single(), options, dataset).steps == 10);
+}
+
+TEST_CASE("a save holds what was done after the update, and break saves nothing", "[run]") {
+  const TempDir folder;
+  const auto leave_at = [&](std::int64_t last) {
+    Run run(Group::single(),
+            saving_to(folder.path(), {.micro_batch = 1, .checkpoints = {.every = steps(2)}}));
+    OneWeight model(torch::kCPU);
+    torch::optim::SGD optimizer(model.parameters(), 0.1);
+    std::vector<std::int64_t> done;
+    run.attach("model", model, optimizer);
+    run.add("done", done);
+    for (auto& step : run.steps()) {
+      for ([[maybe_unused]] auto& batch : step) step.backward_sum(model.weight * 1, 1);
+      step.update();
+      done.push_back(step.number() * last);
+      if (step.number() == last) break;
+    }
+    CHECK(run.progress().steps == last);
+    return done;
+  };
+  CHECK(leave_at(4) == std::vector<std::int64_t>{4, 8, 12, 16});
+  CHECK(leave_at(3) == std::vector<std::int64_t>{4, 8, 9});
+}
+
+const RankProgram half_precision("half_precision", [](Group& group, const Json& arguments) {
+  Run run(group, saving_to(arguments["directory"], {.batch = 2,
+                                                    .micro_batch = 1,
+                                                    .length = steps(100),
+                                                    .precision = Precision::fp16,
+                                                    .stop = {.after_steps = arguments["stop"].get<int>()}}));
+  torch::nn::Linear model(512, 512);
+  model->to(group.device());
+  FusedAdamW optimizer(model->parameters(), 1e-3);
+  const auto trainee =
+      run.attach("model", model, optimizer, constant(), {.loss_scaler = {.initial_scale = 1024}});
+  Json seen{{"skipped", Json::array()}};
+  for (auto& step : run.steps()) {
+    seen["scales"].push_back(trainee.loss_scale());
+    for ([[maybe_unused]] auto& batch : step) {
+      const double size = group.rank() == 1 && step.number() == 3 ? 1e4 : 1;
+      step.backward_mean(model(torch::full({1, 512}, size, group.device())).to(torch::kFloat).square().mean(),
+                         1);
+    }
+    if (!step.update().applied()) seen["skipped"].push_back(step.number());
+    rusage usage{};
+    ::getrusage(RUSAGE_SELF, &usage);
+    seen["peak KiB"].push_back(usage.ru_maxrss);
+  }
+  return seen;
+});
+
+TEST_CASE("an overflow on one rank is skipped by all, its scale survives a restart, and memory is flat",
+          "[run][device]") {
+  const TempDir folder;
+  for (const auto& rank : half_precision.run(2, {{"directory", folder.path()}, {"stop", 5}})) {
+    CHECK(rank["skipped"] == Json::array({3}));
+    CHECK(rank["scales"] == Json{1024, 1024, 1024, 512, 512});
+  }
+  for (const auto& rank : half_precision.run(2, {{"directory", folder.path()}, {"stop", 100}})) {
+    CHECK(rank["scales"] == Json(std::vector(95, 512)));
+    // A cast weight or a gradient kept for each step would add 35 MiB or more.
+    CHECK(rank["peak KiB"][94].get<int>() - rank["peak KiB"][24].get<int>() < 16 * 1024);
+  }
+}
+
+}  // namespace resume_test

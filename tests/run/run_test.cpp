@@ -1,0 +1,276 @@
+#include "support/training.hpp"
+
+namespace run_test {
+using namespace lockstep;
+using namespace support;
+
+/// A run around one weight, whose loss is the weight times `factor`.
+struct Toy {
+  explicit Toy(const Group& group, const RunOptions& options, const LrSchedule& schedule = constant(),
+               const UpdateOptions& update = {})
+      : run(group, quiet(options)),
+        model(group.device()),
+        optimizer(model.parameters(), 1.0),
+        trainee(run.attach("toy", model, optimizer, schedule, update)) {}
+
+  void backward(auto& step, double factor = 1) {
+    for ([[maybe_unused]] auto& batch : step) step.backward_mean(model.weight * factor, 1);
+  }
+  UpdateResult train(auto& step, double factor = 1) {
+    backward(step, factor);
+    return step.update();
+  }
+
+  Run run;
+  OneWeight model;
+  torch::optim::SGD optimizer;
+  Trainee trainee;
+};
+
+const RankProgram warm_up("warm_up", [](Group& group, const Json&) {
+  Toy toy(group, {.batch = 16, .micro_batch = 2, .length = steps(40)}, linear({.warmup = updates(8)}));
+  Json rates;
+  for (auto& step : toy.run.steps()) rates.push_back(toy.train(step).lr);
+  return rates;
+});
+
+TEST_CASE("in a run the rate peaks after the warmup's updates, on any number of ranks", "[run]") {
+  const auto rates = agreed(warm_up.run(4));
+  REQUIRE(rates.size() == 40);
+  CHECK(std::max_element(rates.begin(), rates.end()) - rates.begin() == 8);
+  CHECK(rates == warm_up.run(1)[0]);
+}
+
+TEST_CASE("in a run the schedule ends with the data, whatever the accumulation", "[run]") {
+  Toy toy(Group::single(), {.batch = 12, .micro_batch = GENERATE(12, 3), .length = epochs(1)}, linear());
+  std::vector<double> rates;
+  for (auto& step : toy.run.steps(numbers(96))) rates.push_back(toy.train(step).lr);
+  CHECK(rates == std::vector{1.0, 0.875, 0.75, 0.625, 0.5, 0.375, 0.25, 0.125});
+  CHECK(toy.run.ending() == Ending::finished);
+}
+
+TEST_CASE("a run's length counts in any unit", "[run]") {
+  const auto [length, expected] = GENERATE(table<Amount, int>(
+      {{steps(5), 5}, {updates(5), 6}, {samples(17), 5}, {tokens(120), 3}, {epochs(2), 10}}));
+  Toy toy(Group::single(), {.batch = 4, .micro_batch = 4, .length = length, .tokens_per_sample = 10});
+  for (auto& step : toy.run.steps(numbers(20))) {
+    if (step.number() == 2) step.skip_update();
+    toy.train(step);
+  }
+  CHECK(toy.run.progress().steps == expected);
+}
+
+TEST_CASE("a step that overflows consumes its data and moves no schedule", "[run][device]") {
+  Toy toy(Group::single(device()),
+          {.batch = 2, .micro_batch = 2, .length = steps(6), .precision = Precision::fp16},
+          linear({.end = updates(8)}));
+  Json skips;
+  for (auto& step : toy.run.steps()) skips.push_back(toy.train(step, step.number() <= 2 ? INFINITY : 1).skip);
+  CHECK(skips == Json{Skip::non_finite, Skip::non_finite, Skip::none, Skip::none, Skip::none, Skip::none});
+  CHECK(toy.run.progress().samples == 12);
+  CHECK(toy.trainee.applied().updates == 4);
+  CHECK(toy.optimizer.param_groups()[0].options().get_lr() == 0.5);
+  CHECK(toy.model.weight.item<double>() == 1 - (1 + 0.875 + 0.75 + 0.625));
+}
+
+TEST_CASE("a run that stays non-finite ends with an error and its weights intact", "[run]") {
+  Toy toy(Group::single(), {.micro_batch = 1}, constant(), {.max_non_finite = 2});
+  const auto loop = [&] {
+    for (auto& step : toy.run.steps()) toy.train(step, NAN);
+  };
+  CHECK_THROWS_MATCHES(loop(), NumericError, Says({"toy", "3 updates in a row", "learning rate"}));
+  CHECK(toy.model.weight.item<double>() == 1);
+}
+
+const RankProgram one_rank_objects("one_rank_objects", [](Group& group, const Json&) {
+  Toy toy(group, {.batch = 3, .micro_batch = 1, .length = steps(20)});
+  Json skips;
+  for (auto& step : toy.run.steps()) {
+    const auto objects_at = [&](int number) { return group.rank() == 1 && step.number() == number; };
+    toy.backward(step, objects_at(4) ? NAN : 1);
+    if (objects_at(2)) step.skip_update();
+    if (objects_at(6)) toy.run.request_stop();
+    if (step.number() == 5) step.reduce();
+    if (objects_at(5)) step.skip_update();
+    skips.push_back(step.update().skip);
+  }
+  return Json{skips, toy.model.weight.item<double>(), toy.run.ending()};
+});
+
+TEST_CASE("what one rank sees or asks for is decided by all, at the same step", "[run][device]") {
+  const Json skips{Skip::none, Skip::requested, Skip::none, Skip::non_finite, Skip::requested, Skip::none};
+  CHECK(agreed(one_rank_objects.run(3)) == Json{skips, -2, Ending::stopped});
+}
+
+const RankProgram preempted("preempted", [](Group& group, const Json& arguments) {
+  Toy toy(group, {.batch = 3,
+                  .micro_batch = 1,
+                  .length = steps(20),
+                  .checkpoints = {.directory = arguments["directory"]},
+                  .stop = {.time_limit = std::chrono::duration<double>(
+                               group.is_main() ? arguments.value("limit", 1e6) : 1e6)}});
+  for (auto& step : toy.run.steps()) {
+    if (group.rank() == 2 && step.number() == 7) std::raise(SIGTERM);
+    toy.train(step);
+  }
+  return Json{toy.run.progress().steps, toy.run.ending()};
+});
+
+TEST_CASE("a signal to one rank, or its time limit, stops all at one step with one checkpoint", "[run]") {
+  const auto [limit, last_step] = GENERATE(table<double, int>({{1e6, 7}, {1e-9, 1}}));
+  const TempDir folder;
+  const Json arguments{{"directory", folder / "saved"}, {"limit", limit}};
+  CHECK(run(preempted.command(3, arguments, folder / "results")).status == interrupted_status);
+  CHECK(agreed(RankProgram::read_results(3, folder / "results")) == Json{last_step, Ending::interrupted});
+  const auto saved = list_checkpoints(folder / "saved");
+  REQUIRE(saved.size() == 1);
+  CHECK(saved[0].step == last_step);
+}
+
+const RankProgram disagree("disagree", [](Group& group, const Json&) {
+  const int rank = group.rank();
+  Json errors;
+  const auto expect_refusal = [&](const std::function<void()>& attempt) {
+    try {
+      attempt();
+    } catch (const GroupError& error) {
+      errors.push_back(error.what());
+    }
+  };
+  expect_refusal([&] { const Toy toy(group, {.seed = 70U + rank, .micro_batch = 1}); });
+  expect_refusal([&] { (void)Toy(group, {.micro_batch = 1}).run.steps(numbers(50 + rank)); });
+  expect_refusal([&] {
+    Run run(group, {.micro_batch = 1});
+    torch::nn::Linear model(3, 4 + rank);
+    torch::optim::SGD optimizer(model->parameters(), 1.0);
+    run.attach("head", model, optimizer);
+  });
+  return errors;
+});
+
+TEST_CASE("ranks that disagree at the start are refused, with the difference", "[run]") {
+  const auto errors = agreed(disagree.run(2)).get<std::vector<std::string>>();
+  REQUIRE(errors.size() == 3);
+  CHECK_THAT(errors[0], Says({"seed", "70", "71"}));
+  CHECK_THAT(errors[1], Says({"dataset size", "50", "51"}));
+  CHECK_THAT(errors[2], Says({"head.weight", "[4, 3]", "[5, 3]"}));
+}
+
+const RankProgram saves_alone("saves_alone", [](Group& group, const Json& arguments) {
+  Toy toy(group, {.batch = 2,
+                  .micro_batch = 1,
+                  .length = steps(9),
+                  .checkpoints = {.directory = arguments["directory"]}});
+  for (auto& step : toy.run.steps()) {
+    toy.train(step);
+    if (group.is_main() && step.number() == 3) toy.run.checkpoint();
+  }
+  return Json();
+});
+
+TEST_CASE("a checkpoint that only one rank of a run reaches is reported with the places", "[run]") {
+  const TempDir folder;
+  const auto outcome =
+      run(saves_alone.command(2, {{"directory", folder / "saved"}, {"timeout_ms", 10'000}}, folder.path()));
+  CHECK(outcome.status != 0);
+  CHECK_THAT(outcome.output, Says({"checkpoint", "update", "step 3", "step 4"}));
+}
+
+TEST_CASE("bad options of a run are refused by name, value and fix", "[run]") {
+  const auto [options, name, fix] = GENERATE(table<RunOptions, std::string, std::string>({
+      {{}, "micro_batch is 0", "1 or more"},
+      {{.micro_batch = 1, .length = steps(-3)}, "length is steps(-3)", "1 or more"},
+      {{.micro_batch = 1, .length = fraction(0.5)}, "length is fraction(0.5)", "epochs"},
+      {{.micro_batch = 1, .threads = 0}, "threads is 0", "1 or more"},
+      {{.micro_batch = 1, .checkpoints = {.every = steps(5)}},
+       "checkpoints.every is steps(5)",
+       "checkpoints.directory"},
+      {{.micro_batch = 1, .reduction = {.bucket_bytes = 0}}, "bucket_bytes is 0", "1 or more"},
+  }));
+  CHECK_THROWS_MATCHES(Run(Group::single(), options), OptionError, Says({name, fix}));
+}
+
+TEST_CASE("attach refuses what a run cannot train", "[run]") {
+  Run run(Group::single(), {.micro_batch = 1});
+  OneWeight model(torch::kCPU), other(torch::kCPU), elsewhere(torch::kMeta);
+  torch::optim::LBFGS lbfgs(model.parameters());
+  torch::optim::SGD sgd(model.parameters(), 1.0), elsewhere_sgd(elsewhere.parameters(), 1.0);
+  CHECK_THROWS_MATCHES(run.attach("a", model, lbfgs), OptionError, Says({"LBFGS", "closure"}));
+  CHECK_THROWS_MATCHES(run.attach("b", other, sgd), OptionError, Says({"not the model's"}));
+  CHECK_THROWS_MATCHES(run.attach("c", elsewhere, elsewhere_sgd), OptionError,
+                       Says({"meta", "group.device()"}));
+  CHECK_THROWS_MATCHES(run.attach("d", model, sgd, constant(), {.max_grad_norm = -1}), OptionError,
+                       Says({"max_grad_norm is -1"}));
+  CHECK_THROWS_MATCHES(run.steps(), UsageError, Says({"call attach"}));
+}
+
+TEST_CASE("the likely mistakes in a loop are explained", "[run]") {
+  const auto explains = [](const char* advice, const std::function<void(Toy&, Step<Positions>&)>& body) {
+    Toy toy(Group::single(), {.batch = 2, .micro_batch = 1, .length = steps(2)});
+    const auto loop = [&] {
+      for (auto& step : toy.run.steps()) body(toy, step);
+    };
+    CHECK_THROWS_MATCHES(loop(), UsageError, Says({advice}));
+  };
+  const auto in_pass = [](Step<Positions>& step, const std::function<void()>& body) {
+    for ([[maybe_unused]] auto& batch : step) body();
+    step.update();
+  };
+  explains("call step.update()", [](Toy& toy, auto& step) { toy.backward(step); });
+  explains("needs a loop", [](Toy&, auto& step) { step.update(); });
+  explains("inside the loop", [](Toy& toy, auto& step) { step.backward_sum(toy.model.weight * 1, 1); });
+  explains("out of that loop", [&](Toy&, auto& step) { in_pass(step, [&] { step.update(); }); });
+  explains("instead of loss.backward()",
+           [&](Toy& toy, auto& step) { in_pass(step, [&] { (toy.model.weight * 1).backward(); }); });
+  explains("detach()",
+           [&](Toy&, auto& step) { in_pass(step, [&] { step.backward_sum(torch::ones({}), 1); }); });
+  explains("add the losses", [&](Toy& toy, auto& step) {
+    in_pass(step, [&] {
+      for (int call = 0; call < 2; ++call) step.backward_sum(toy.model.weight * 1, 1);
+    });
+  });
+  explains("left early", [](Toy&, auto& step) {
+    for ([[maybe_unused]] auto& batch : step) break;
+    step.update();
+  });
+  explains("update it first", [](Toy& toy, auto& step) {
+    for (int pass = 0; pass < 2; ++pass) toy.backward(step);
+  });
+  explains("before that call", [](Toy& toy, auto&) { toy.run.add("late", toy.model.weight); });
+}
+
+TEST_CASE("gradients that are changed after reduce are the ones that are clipped and applied",
+          "[run][device]") {
+  Toy toy(Group::single(device()), {.micro_batch = 1, .length = steps(1)}, constant(), {.max_grad_norm = 2});
+  for (auto& step : toy.run.steps()) {
+    toy.backward(step);
+    CHECK(step.reduce().grad_norm == 1);
+    toy.model.weight.mutable_grad() = toy.model.weight.grad() * -8;
+    CHECK(step.update().grad_norm == 8);
+  }
+  CHECK(toy.model.weight.item<double>() == Catch::Approx(3));
+}
+
+const RankProgram two_models("two_models", [](Group& group, const Json&) {
+  Toy toy(group, {.batch = 2, .micro_batch = 1, .length = steps(1)});
+  OneWeight other(group.device());
+  torch::optim::SGD optimizer(other.parameters(), 1.0);
+  const auto second = toy.run.attach("other", other, optimizer);
+  Json seen;
+  for (auto& step : toy.run.steps()) {
+    for ([[maybe_unused]] auto& batch : step) {
+      step.backward_mean(toy.trainee, 2 * toy.model.weight * other.weight, 1);
+      step.backward_mean(second, 5 * toy.model.weight * other.weight, 1);
+      step.add_sum("count", 1);
+    }
+    const auto result = step.update(second);
+    seen = {result.loss, result.metrics["count"], step.update(toy.trainee).loss};
+  }
+  return Json{seen, toy.model.weight.item<double>(), other.weight.item<double>()};
+});
+
+TEST_CASE("each of several models gets its own loss's gradients only", "[run][device]") {
+  CHECK(agreed(two_models.run(3)) == Json{{5, 2, 2}, -1, -4});
+}
+
+}  // namespace run_test
