@@ -1,0 +1,286 @@
+"""Measures lockstep beside Python DDP, Accelerate and bare LibTorch, on one compute thread for each rank.
+
+Every figure is a median with its quartiles. A missed goal is reported, and is no failure; sides that
+reach different losses are one. Python's sampler needs about 5 GB of memory.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import torch
+from compile_times import compile_times
+from gpt import Gpt, random_walks
+from safetensors.torch import save_file
+from sides import PEERS, BenchmarkError, Job, Side, Spread, peak_memory, running, take_turns
+
+Series = dict[str, list[float]]
+
+GOALS = {
+    "small_vs_ddp": (">=", 1.6),
+    "medium_vs_ddp": (">=", 1.3),
+    "large_vs_ddp": (">=", 1.05),
+    "overhead_vs_bare": ("<=", 1.02),
+    "exact_vs_fast": ("<=", 1.05),
+    "loader_vs_torch": (">=", 10),
+    "sampler_vs_torch": (">=", 50),
+    "rss_vs_ddp": ("<=", 0.6),
+}
+# Rounding may move two right runs apart over hundreds of steps. The warm-up is allowed a thousandth of it.
+LOSS_DRIFT = 0.02
+
+
+@dataclass(frozen=True)
+class Size:
+    name: str
+    width: int
+    layers: int
+    micro_batch: int
+    context: int
+    burst: int  # Steps in a turn.
+    micro_batches: int = 8
+
+
+SMALL = Size("small", width=32, layers=2, micro_batch=2, context=16, burst=20)
+MEDIUM = Size("medium", width=64, layers=4, micro_batch=4, context=32, burst=5)
+LARGE = Size("large", width=256, layers=4, micro_batch=4, context=64, burst=1)
+TENFOLD = [
+    replace(SMALL, name="10x parameters", width=112, burst=4),
+    replace(SMALL, name="10x tensors", width=12, layers=23, burst=2),
+    replace(SMALL, name="10x micro-batches", micro_batches=80, burst=2),
+]
+
+
+def show(title: str, series: Mapping[str, list[float]], scale: float = 1) -> None:
+    print(f"\n{title}")
+    for name, values in series.items():
+        print(f"  {name:34}{Spread.of(values, scale)}", flush=True)
+
+
+def show_ratio(series: Series, above: str, below: str) -> Spread:
+    ratio = Spread.of_ratios(series[above], series[below])
+    print(f"  {above + ' / ' + below:34}{ratio}", flush=True)
+    return ratio
+
+
+def fastest(series: Series, names: list[str]) -> str:
+    return min(names, key=lambda name: statistics.median(series[name]))
+
+
+class Benchmark:
+    def __init__(self, arguments: argparse.Namespace, folder: Path) -> None:
+        self.programs: Path = arguments.programs
+        self.smoke: bool = arguments.smoke
+        self.pairs: int = arguments.pairs or (1 if self.smoke else 20)
+        self.few_pairs = min(self.pairs, max(3, self.pairs // 7))  # For what takes seconds each time.
+        self.only: list[str] | None = arguments.only
+        self.folder = folder
+        self.results: dict[str, Spread] = {}
+        gpus = torch.cuda.device_count() if arguments.device == "cuda" else 0
+        if arguments.device == "cuda" and gpus == 0:
+            raise BenchmarkError("the device is cuda, but there is no GPU")
+        # NCCL takes one rank for each GPU, so two ranks share a single GPU over Gloo.
+        self.hardware = {"device": arguments.device, "gpus": gpus, "backend": "nccl" if gpus > 1 else "gloo"}
+
+    def wants(self, key: str) -> bool:
+        return self.only is None or key in self.only
+
+    def training_job(self, size: Size) -> tuple[str, Job]:
+        """A description, and the job with the files that all sides start from."""
+        torch.manual_seed(0)
+        weights = Gpt(size.context, size.width, size.layers).state_dict()
+        windows = random_walks(256 * size.micro_batches * size.micro_batch, size.context)
+        files = {name: str(self.folder / f"{name}.safetensors") for name in ("weights", "data")}
+        save_file(weights, files["weights"])
+        save_file({"windows": windows}, files["data"])
+        optimizer = {"lr": 1e-3, "weight_decay": 0.1, "max_grad_norm": 1.0}
+        parameters = sum(tensor.numel() for tensor in weights.values())
+        description = f"{size.name} GPT ({parameters:,} parameters in {len(weights)} tensors)"
+        return description, {**asdict(size), **files, **optimizer, **self.hardware, "ranks": 2}
+
+    def trainers(self, job: Job, names: list[str]) -> dict[str, Side]:
+        program = self.programs / "bench_train"
+        sides = {
+            "lockstep": Side(program, {**job, "work": "run"}),
+            "exact": Side(program, {**job, "work": "run", "full_determinism": True}),
+            "one rank": Side(program, {**job, "work": "run", "ranks": 1}),
+            "bare": Side(program, {**job, "work": "bare", "ranks": 1}),
+            "ddp": Side(PEERS, {**job, "work": "ddp"}),
+            "accelerate": Side(PEERS, {**job, "work": "accelerate"}),
+        }
+        return {name: sides[name] for name in names}
+
+    def step_times(self, size: Size, names: list[str], pairs: int, starts: int = 1) -> Series:
+        description, job = self.training_job(size)
+        burst = 1 if self.smoke else size.burst * (1 if self.hardware["device"] == "cpu" else 4)
+        times: Series = {name: [] for name in names}
+        for _ in range(starts):
+            for name, values in take_turns(self.trainers(job, names), burst, pairs, 4, LOSS_DRIFT).items():
+                times[name] += values
+        show(f"{description}: ms a step", times, 1e3)
+        return times
+
+    def training(self) -> None:
+        exact = []
+        for size in (SMALL, MEDIUM, LARGE):
+            key = f"{size.name}_vs_ddp"
+            peers = ["ddp", "accelerate"] if self.wants(key) else []
+            others = [*peers, "exact"] if self.wants("exact_vs_fast") else peers
+            if not others:
+                continue
+            times = self.step_times(size, ["lockstep", *others], self.pairs)
+            if peers:
+                self.results[key] = show_ratio(times, fastest(times, peers), "lockstep")
+            if "exact" in times:
+                exact.append(show_ratio(times, "exact", "lockstep"))
+        if exact:
+            self.results["exact_vs_fast"] = max(exact, key=lambda ratio: ratio.median)
+
+    def overhead(self) -> None:
+        # Where a process's memory happens to lie is worth a percent or two, so each side starts several times.
+        times = self.step_times(replace(SMALL, burst=5), ["one rank", "bare"], 2 * self.pairs, self.few_pairs)
+        self.results["overhead_vs_bare"] = show_ratio(times, "one rank", "bare")
+
+    def start_and_memory(self) -> None:
+        description, job = self.training_job(SMALL)
+        seconds: Series = {}
+        memory: Series = {}
+        for _ in range(self.few_pairs):
+            for name, side in self.trainers(job, ["lockstep", "ddp", "accelerate"]).items():
+                with running({name: side}) as (alone,):
+                    alone.work(1)
+                    seconds.setdefault(name, []).append(time.perf_counter() - alone.started)
+                    memory.setdefault(name, []).append(peak_memory(alone.work(1 if self.smoke else 30)))
+        show(f"{description}: seconds from the launch to the end of the first step", seconds)
+        show(f"{description}: peak resident MiB of rank 0", memory, 2**-20)
+        self.results["rss_vs_ddp"] = show_ratio(memory, "lockstep", "ddp")
+
+    def loader(self) -> None:
+        job: Job = {"work": "loader", "samples": 1000 if self.smoke else 30_000, "batch": 128}
+        counts = [count for count in (0, 1, 2, 4, 8) if count <= len(os.sched_getaffinity(0))]
+        peers = {f"{count} workers": Side(PEERS, {**job, "workers": count}) for count in counts}
+        times = take_turns({"lockstep": Side(self.programs / "bench_data", job), **peers}, 1, self.pairs, 1)
+        rates = {name: [job["samples"] / seconds for seconds in values] for name, values in times.items()}
+        show(
+            "28x28 float images in batches of 128, beside DataLoader: thousand samples a second", rates, 1e-3
+        )
+        self.results["loader_vs_torch"] = show_ratio(times, fastest(times, list(peers)), "lockstep")
+
+    def sampler(self) -> None:
+        job = {"work": "sampler", "samples": 10**5 if self.smoke else 10**8, "replicas": 8}
+        sides = {"lockstep": Side(self.programs / "bench_sampler", job), "torch": Side(PEERS, job)}
+        times = take_turns(sides, 1, self.few_pairs, 0)
+        show(f"One of 8 ranks draws its epoch of {job['samples']:,} samples: seconds", times)
+        self.results["sampler_vs_torch"] = show_ratio(times, "torch", "lockstep")
+
+    def resume(self) -> None:
+        samples = 10**5 if self.smoke else 10**7
+        job = {"work": "resume", "samples": samples, "batch": 100, "skip": samples // 100 * 9 // 10}
+        sides = {"lockstep": Side(self.programs / "bench_data", job), "accelerate": Side(PEERS, job)}
+        times = take_turns(sides, 1, self.few_pairs, 0)
+        show(f"The first batch after a resume 90% into {samples:,} shuffled samples: ms", times, 1e3)
+        show_ratio(times, "accelerate", "lockstep")
+
+    def checkpoint_pause(self) -> None:
+        description, job = self.training_job(LARGE)
+        job = {**job, "work": "run"}
+        sides = {
+            name: Side(
+                self.programs / "bench_train",
+                {**job, "checkpoints": str(self.folder / name), "background": name == "background"},
+            )
+            for name in ("foreground", "background")
+        }
+        pauses = take_turns(sides, 2, 2 * self.few_pairs, 2, LOSS_DRIFT, field="pause")
+        show(f"{description}: ms that a checkpoint holds up the loop", pauses, 1e3)
+
+    def scaling(self) -> None:
+        names = ["bare", "one rank", "lockstep", "exact"]
+        medians = {}
+        for size in (replace(SMALL, burst=10), *TENFOLD):
+            times = self.step_times(size, names, 3 * self.few_pairs)
+            show_ratio(times, "one rank", "bare")
+            medians[size.name] = {name: statistics.median(times[name]) for name in names}
+        print(f"\nStep time over the small GPT's\n  {'':20}" + "".join(f"{name:>10}" for name in names))
+        for size in TENFOLD:
+            growth = (medians[size.name][name] / medians[SMALL.name][name] for name in names)
+            print(f"  {size.name:20}" + "".join(f"{factor:10.2f}" for factor in growth))
+
+    def compile_time(self) -> None:
+        rounds = max(1, self.pairs // 10)
+        times = compile_times(self.programs.parent / "compile_commands.json", self.folder, rounds)
+        show("Seconds to parse all of a layer's headers (goal: plan/ alone under 2)", times)
+
+    def report(self) -> None:
+        print()
+        for key, (relation, goal) in GOALS.items():
+            if ratio := self.results.get(key):
+                met = ratio.median >= goal if relation == ">=" else ratio.median <= goal
+                print(f"{key:18}{ratio!s:34} goal {relation} {goal:<5} {'met' if met else 'MISSED'}")
+
+
+MEASURES: dict[Callable[[Benchmark], None], list[str]] = {
+    Benchmark.training: ["small_vs_ddp", "medium_vs_ddp", "large_vs_ddp", "exact_vs_fast"],
+    Benchmark.overhead: ["overhead_vs_bare"],
+    Benchmark.start_and_memory: ["rss_vs_ddp", "first_step"],
+    Benchmark.loader: ["loader_vs_torch"],
+    Benchmark.sampler: ["sampler_vs_torch"],
+    Benchmark.resume: ["resume"],
+    Benchmark.checkpoint_pause: ["checkpoint_pause"],
+    Benchmark.scaling: ["scaling"],
+    Benchmark.compile_time: ["compile_time"],
+}
+
+
+def parse_arguments() -> argparse.Namespace:
+    keys = [key for keys in MEASURES.values() for key in keys]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--programs", type=Path, required=True, help="the folder with the bench_* programs")
+    parser.add_argument("--json", type=Path, help="write one object with the median ratio for each goal")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="where the models train")
+    parser.add_argument("--pairs", type=int, help="turns of each side (20); the slow measures take fewer")
+    parser.add_argument("--only", nargs="+", choices=keys, metavar="KEY", help=f"some of: {', '.join(keys)}")
+    parser.add_argument(
+        "--smoke", action="store_true", help="tiny amounts of work, to see that all of it runs"
+    )
+    arguments = parser.parse_args()
+    if arguments.pairs is not None and arguments.pairs < 1:
+        parser.error(f"--pairs is {arguments.pairs}; give 1 or more")
+    arguments.programs = arguments.programs.resolve()
+    if not arguments.programs.is_dir():
+        parser.error(f"--programs is {arguments.programs}, which is no folder; build first")
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    print(
+        f"Device {arguments.device}, {len(os.sched_getaffinity(0))} cores, Python's torch {torch.__version__}."
+    )
+    if arguments.smoke:
+        print("This is a smoke test: its figures mean nothing.")
+    print("Two ranks, but for 'one rank' and 'bare'. 'exact' is lockstep with full_determinism.")
+    # Beside the build, as the system's temporary folder may be in memory, where checkpoints cost nothing.
+    with tempfile.TemporaryDirectory(prefix="bench-", dir=arguments.programs) as folder:
+        benchmark = Benchmark(arguments, Path(folder))
+        for measure, keys in MEASURES.items():
+            if any(benchmark.wants(key) for key in keys):
+                measure(benchmark)
+    benchmark.report()
+    if arguments.json:
+        medians = {key: benchmark.results[key].median for key in GOALS if key in benchmark.results}
+        arguments.json.write_text(json.dumps(medians, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (BenchmarkError, FileNotFoundError) as error:
+        sys.exit(f"bench: {error}")

@@ -1,0 +1,154 @@
+"""One rank of a Python side, at its best eager settings. bench.py starts it; sides.py has the protocol."""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from itertools import cycle
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from gpt import Gpt
+from safetensors.torch import load_file
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+Job = dict[str, Any]
+# Yields once when it is ready, then after each unit of work, with a function that gives the check value.
+Work = Iterator[Callable[[], float]]
+
+RANK = int(os.environ["RANK"])
+DDP_OPTIONS: dict[str, Any] = {"gradient_as_bucket_view": True, "broadcast_buffers": False}
+
+
+class Training:
+    """The data is cut up and on the device beforehand, so that no loader slows a peer down."""
+
+    def __init__(self, job: Job) -> None:
+        ranks, total = job["ranks"], job["micro_batches"]
+        device = torch.device("cpu")
+        if job["device"] == "cuda":
+            device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+            torch.cuda.set_device(device)
+        store = f"file://{job['requests']}/store"
+        dist.init_process_group(job["backend"], init_method=store, rank=RANK, world_size=ranks)
+
+        self.model = Gpt(job["context"], job["width"], job["layers"])
+        self.model.load_state_dict(load_file(job["weights"]))
+        self.parameters = list(self.model.to(device).parameters())
+        groups = [
+            {"params": [each for each in self.parameters if each.dim() >= 2]},
+            {"params": [each for each in self.parameters if each.dim() < 2], "weight_decay": 0},
+        ]
+        self.optimizer = torch.optim.AdamW(groups, job["lr"], weight_decay=job["weight_decay"], fused=True)
+
+        windows = load_file(job["data"])["windows"].to(device)
+        steps = windows.view(-1, ranks, total // ranks, job["micro_batch"], windows.size(1))
+        self.steps = cycle([step[RANK].unbind() for step in steps])
+        self.losses = [torch.zeros(())] * (total // ranks)
+
+    def mean_loss(self) -> float:
+        loss = torch.stack(self.losses).mean()
+        dist.all_reduce(loss)
+        return float(loss / dist.get_world_size())
+
+
+def ddp(job: Job) -> Work:
+    training = Training(job)
+    model = DistributedDataParallel(training.model, **DDP_OPTIONS)
+    yield training.mean_loss
+    for step in training.steps:
+        for index, windows in enumerate(step):
+            with model.no_sync() if index + 1 < len(step) else nullcontext():
+                loss = model(windows)
+                (loss / len(step)).backward()
+            training.losses[index] = loss.detach()
+        torch.nn.utils.clip_grad_norm_(training.parameters, job["max_grad_norm"], foreach=True)
+        training.optimizer.step()
+        training.optimizer.zero_grad()
+        yield training.mean_loss
+
+
+def accelerate(job: Job) -> Work:
+    # Imported here, so that it adds nothing to the start and the memory of plain DDP.
+    from accelerate import Accelerator, DistributedDataParallelKwargs
+
+    training = Training(job)
+    accelerator = Accelerator(
+        cpu=job["device"] == "cpu",
+        gradient_accumulation_steps=len(training.losses),
+        kwargs_handlers=[DistributedDataParallelKwargs(**DDP_OPTIONS)],
+    )
+    model, optimizer = accelerator.prepare(training.model, training.optimizer)
+    yield training.mean_loss
+    for step in training.steps:
+        for index, windows in enumerate(step):
+            with accelerator.accumulate(model):
+                loss = model(windows)
+                accelerator.backward(loss)
+            training.losses[index] = loss.detach()
+        accelerator.clip_grad_norm_(training.parameters, job["max_grad_norm"])
+        optimizer.step()
+        optimizer.zero_grad()
+        yield training.mean_loss
+
+
+def loader(job: Job) -> Work:
+    dataset = TensorDataset(torch.rand(job["samples"], 1, 28, 28), torch.arange(job["samples"]))
+    workers = job["workers"]
+    batches = DataLoader(
+        dataset, job["batch"], shuffle=True, num_workers=workers, persistent_workers=workers > 0
+    )
+    total = 0
+    while True:
+        yield total.__float__
+        total = sum(int(labels.sum()) for _, labels in batches)
+
+
+def sampler(job: Job) -> Work:
+    dataset: Any = range(job["samples"])
+    indices: DistributedSampler[int] = DistributedSampler(dataset, num_replicas=job["replicas"], rank=0)
+    drawn = 0
+    while True:
+        yield drawn.__float__
+        drawn = len(list(indices))
+
+
+def resume(job: Job) -> Work:
+    from accelerate import Accelerator
+
+    accelerator = Accelerator(cpu=True)
+    dataset = TensorDataset(torch.arange(job["samples"]))
+    size = 0
+    while True:
+        yield size.__float__
+        batches = accelerator.prepare(DataLoader(dataset, job["batch"], shuffle=True))
+        (first,) = next(iter(accelerator.skip_first_batches(batches, job["skip"])))
+        size = len(first)
+
+
+def main() -> None:
+    job = json.loads(sys.argv[1])
+    torch.set_num_threads(1)
+    work = {each.__name__: each for each in (ddp, accelerate, loader, sampler, resume)}[job["work"]](job)
+    check = next(work)
+    with Path(job["requests"], str(RANK)).open() as requests:
+        for request in requests:
+            start = time.perf_counter()
+            for _ in range(int(request)):
+                check = next(work)
+            if job.get("device") == "cuda":
+                torch.cuda.synchronize()
+            reply = {"seconds": time.perf_counter() - start, "check": check(), "pid": os.getpid()}
+            if RANK == 0:
+                print(json.dumps(reply), flush=True)
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

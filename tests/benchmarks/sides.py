@@ -1,0 +1,167 @@
+"""Runs the sides of a comparison in turns, so that a noisy machine slows all of them alike.
+
+A side is a program that gets its job as JSON. Each of its ranks reads numbers from the named pipe
+`<job["requests"]>/<rank>` and does that many units of work, and rank 0 answers with a line of JSON: the
+"seconds" that took, its "pid", and a "check" value, such as the loss, on which all sides must agree.
+"""
+
+import json
+import math
+import os
+import select
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+Job = dict[str, Any]
+Reply = dict[str, float]
+
+PEERS = Path(__file__).with_name("peers.py")
+TIME_LIMIT = 300
+ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "PYTHONDONTWRITEBYTECODE": "1",
+}
+
+
+class BenchmarkError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Side:
+    program: Path
+    job: Job
+
+
+class Running:
+    def __init__(self, name: str, side: Side, stack: ExitStack) -> None:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="lockstep-bench-")))
+        self.name = name
+        self.errors = folder / "errors"
+        self.requests: list[int] = []
+        self.processes: list[subprocess.Popen[bytes]] = []
+        stack.callback(self.stop)
+
+        ranks = side.job.get("ranks", 1)
+        for rank in range(ranks):
+            os.mkfifo(folder / str(rank))
+            self.requests.append(os.open(folder / str(rank), os.O_RDWR))
+        job = json.dumps({**side.job, "requests": str(folder)})
+        self.started = time.perf_counter()
+        if side.program != PEERS:
+            self.start([str(side.program), job], {})  # It starts its other ranks itself.
+            return
+        for rank in range(ranks):
+            place = {"RANK": rank}
+            if ranks > 1:
+                local = rank % side.job["gpus"] if side.job["device"] == "cuda" else rank
+                place |= {"LOCAL_RANK": local, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+            self.start([sys.executable, str(PEERS), job], {key: str(value) for key, value in place.items()})
+
+    def start(self, command: list[str], place: dict[str, str]) -> None:
+        with self.errors.open("ab") as errors:
+            process = subprocess.Popen(
+                command,
+                bufsize=0,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                env={**os.environ, **ENVIRONMENT, **place},
+                start_new_session=True,
+            )
+        self.processes.append(process)
+
+    def work(self, units: int) -> Reply:
+        for requests in self.requests:
+            os.write(requests, f"{units}\n".encode())
+        output = self.processes[0].stdout
+        deadline = time.monotonic() + TIME_LIMIT
+        while output and time.monotonic() < deadline and all(each.poll() is None for each in self.processes):
+            if select.select([output], [], [], 1)[0] and (line := output.readline()).startswith(b"{"):
+                reply: Reply = json.loads(line)
+                return reply
+        raise BenchmarkError(f"{self.name} gave no answer. It said:\n{self.errors.read_text()[-4000:]}")
+
+    def stop(self) -> None:
+        for requests in self.requests:
+            os.close(requests)
+        for process in self.processes:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(10)
+            if process.returncode is None:
+                os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+
+
+@contextmanager
+def running(sides: Mapping[str, Side]) -> Iterator[list[Running]]:
+    with ExitStack() as stack:
+        yield [Running(name, side, stack) for name, side in sides.items()]
+
+
+def require_agreement(replies: Mapping[str, Reply], tolerance: float) -> None:
+    checks = {name: math.nan if reply["check"] is None else reply["check"] for name, reply in replies.items()}
+    first = next(iter(checks.values()))
+    if not all(math.isclose(check, first, rel_tol=tolerance) for check in checks.values()):
+        raise BenchmarkError(f"the sides do not compute the same; their losses or counts are {checks}")
+
+
+def take_turns(
+    sides: Mapping[str, Side], units: int, rounds: int, warm_up: int, drift: float = 0, field: str = "seconds"
+) -> dict[str, list[float]]:
+    """Each side's seconds for a unit, or another field of its reply, round by round.
+
+    Rounding may move the check values apart by `drift`. A warm-up of 0 units only waits for the start.
+    """
+    values: dict[str, list[float]] = {name: [] for name in sides}
+    with running(sides) as order:
+        require_agreement({side.name: side.work(warm_up) for side in order}, drift / 1000)
+        for _ in range(rounds):
+            replies = {side.name: side.work(units) for side in order}
+            require_agreement(replies, drift)
+            for name, reply in replies.items():
+                values[name].append(reply[field] / units if field == "seconds" else reply[field])
+            order.append(order.pop(0))
+    return values
+
+
+def peak_memory(reply: Reply) -> float:
+    """In bytes, of the process that gave the reply and is still running."""
+    status = Path(f"/proc/{reply['pid']}/status").read_text()
+    return 1024 * float(status.partition("VmHWM:")[2].split()[0])
+
+
+@dataclass(frozen=True)
+class Spread:
+    median: float
+    low: float
+    high: float
+
+    @staticmethod
+    def of(values: Iterable[float], scale: float = 1) -> "Spread":
+        """The median and the quartiles."""
+        scaled = [value * scale for value in values]
+        low, median, high = statistics.quantiles(
+            scaled * 2 if len(scaled) == 1 else scaled, method="inclusive"
+        )
+        return Spread(median, low, high)
+
+    @staticmethod
+    def of_ratios(above: list[float], below: list[float]) -> "Spread":
+        """Round by round, so that a change in the machine's speed cancels."""
+        return Spread.of(one / other for one, other in zip(above, below, strict=True))
+
+    def __str__(self) -> str:
+        return f"{self.median:9.4g}  ({self.low:.4g} to {self.high:.4g})"
