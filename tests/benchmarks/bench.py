@@ -23,6 +23,7 @@ from sides import PEERS, BenchmarkError, Job, Side, Spread, peak_memory, running
 
 Series = dict[str, list[float]]
 
+CORES = len(os.sched_getaffinity(0))
 GOALS = {
     "small_vs_ddp": (">=", 1.6),
     "medium_vs_ddp": (">=", 1.3),
@@ -144,7 +145,7 @@ class Benchmark:
             self.results["exact_vs_fast"] = max(exact, key=lambda ratio: ratio.median)
 
     def overhead(self) -> None:
-        # Where a process's memory happens to lie is worth a percent or two, so each side starts several times.
+        # A process keeps the luck of its memory layout, so each side starts several times.
         times = self.step_times(replace(SMALL, burst=5), ["one rank", "bare"], 2 * self.pairs, self.few_pairs)
         self.results["overhead_vs_bare"] = show_ratio(times, "one rank", "bare")
 
@@ -164,7 +165,7 @@ class Benchmark:
 
     def loader(self) -> None:
         job: Job = {"work": "loader", "samples": 1000 if self.smoke else 30_000, "batch": 128}
-        counts = [count for count in (0, 1, 2, 4, 8) if count <= len(os.sched_getaffinity(0))]
+        counts = [count for count in (0, 1, 2, 4, 8) if count <= CORES]
         peers = {f"{count} workers": Side(PEERS, {**job, "workers": count}) for count in counts}
         times = take_turns({"lockstep": Side(self.programs / "bench_data", job), **peers}, 1, self.pairs, 1)
         rates = {name: [job["samples"] / seconds for seconds in values] for name, values in times.items()}
@@ -247,9 +248,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="where the models train")
     parser.add_argument("--pairs", type=int, help="turns of each side (20); the slow measures take fewer")
     parser.add_argument("--only", nargs="+", choices=keys, metavar="KEY", help=f"some of: {', '.join(keys)}")
-    parser.add_argument(
-        "--smoke", action="store_true", help="tiny amounts of work, to see that all of it runs"
-    )
+    parser.add_argument("--smoke", action="store_true", help="tiny amounts of work, to see that it runs")
     arguments = parser.parse_args()
     if arguments.pairs is not None and arguments.pairs < 1:
         parser.error(f"--pairs is {arguments.pairs}; give 1 or more")
@@ -261,9 +260,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
-    print(
-        f"Device {arguments.device}, {len(os.sched_getaffinity(0))} cores, Python's torch {torch.__version__}."
-    )
+    print(f"Device {arguments.device}, {CORES} cores, Python's torch {torch.__version__}.")
     if arguments.smoke:
         print("This is a smoke test: its figures mean nothing.")
     print("Two ranks, but for 'one rank' and 'bare'. 'exact' is lockstep with full_determinism.")

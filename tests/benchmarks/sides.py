@@ -9,7 +9,6 @@ import json
 import math
 import os
 import select
-import signal
 import statistics
 import subprocess
 import sys
@@ -79,7 +78,6 @@ class Running:
                 stdout=subprocess.PIPE,
                 stderr=errors,
                 env={**os.environ, **ENVIRONMENT, **place},
-                start_new_session=True,
             )
         self.processes.append(process)
 
@@ -101,7 +99,7 @@ class Running:
             with suppress(subprocess.TimeoutExpired):
                 process.wait(10)
             if process.returncode is None:
-                os.killpg(process.pid, signal.SIGKILL)
+                process.kill()
                 process.wait()
 
 
