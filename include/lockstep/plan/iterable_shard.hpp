@@ -61,15 +61,13 @@ class IterableDatasetShard {
     std::int64_t epoch = 0;
     std::int64_t position = 0;  ///< Items of the source that this epoch has used.
     std::int64_t batches = 0;   ///< In this epoch.
-    std::int64_t earlier_items = 0;
-    int sharded_among = 0;  ///< The replicas, if the source is already sharded.
+    int sharded_among = 0;      ///< The replicas, if the source is already sharded.
 
     void fields(auto&& field) {
       field("version", version);
       field("epoch", epoch);
       field("position", position);
       field("batches", batches);
-      field("earlier_items", earlier_items);
       field("sharded_among", sharded_among);
     }
     bool operator==(const State&) const = default;
@@ -123,10 +121,11 @@ class IterableDatasetShard {
   /// Goes to the start of an epoch. Setting the present one changes nothing, so it cannot undo a restore.
   void set_epoch(std::int64_t epoch) {
     if (epoch == state_.epoch) return;
-    restore({.epoch = epoch,
-             .earlier_items = state_.earlier_items + state_.position,
-             .sharded_among = state_.sharded_among});
+    restore({.epoch = epoch, .sharded_among = state_.sharded_among});
   }
+
+  /// Goes back to the start of the present epoch.
+  void reset() { restore({.epoch = state_.epoch, .sharded_among = state_.sharded_among}); }
 
   Iterator begin() { return Iterator(*this); }
   std::default_sentinel_t end() const { return {}; }
@@ -186,12 +185,13 @@ class IterableDatasetShard {
   std::optional<Batch> read(const detail::Round& round) {
     if (exhausted_) return std::nullopt;
     if (!in_place_) seek(round);
-    Batch batch{.first_position = state_.earlier_items + state_.position + round.share.begin,
-                .devices = options_.devices};
+    Batch batch{.first_position = state_.position + round.share.begin, .devices = options_.devices};
     if (state_.sharded_among > 0) {  // Replicas take turns, so that no two items share a position.
       batch.stride = state_.sharded_among;
       batch.first_position = batch.first_position * batch.stride + options_.layout.replica();
     }
+    // The length of an epoch may be unknown, so epochs begin 2^40 positions apart.
+    batch.first_position ^= static_cast<std::int64_t>(static_cast<std::uint64_t>(state_.epoch) << 40);
     pass(round.share.begin);
     take(round.share.size(), batch.items);
     pass(round.size - round.share.end);

@@ -101,6 +101,9 @@ class DistributedSampler {
     if (epoch != epoch_) seek(epoch, 0, 0);
   }
 
+  /// Goes back to the start of the present epoch.
+  void reset() { seek(epoch_, 0, 0); }
+
   Iterator begin() { return Iterator(*this); }
   std::default_sentinel_t end() const { return {}; }
 

@@ -1,0 +1,22 @@
+#include "support/errors.hpp"
+#include "support/process.hpp"
+
+namespace components_test {
+using support::Says;
+
+TEST_CASE("the components example resumes bit for bit under LibTorch's loader", "[examples]") {
+  CHECK_THAT(support::run_ok({support::example("components")}), Says({"epoch 4", "the same, bit for bit"}));
+}
+
+TEST_CASE("the plan example describes a run from the training flags", "[examples]") {
+  const auto plan = support::example("plan");
+  CHECK_THAT(
+      support::run_ok({plan, "--dataset-size", "1000", "--steps", "400", "--batch", "8", "--rampup",
+                       "4:2:500", "--micro-batch", "2", "--nproc", "2", "--seed", "1", "--full-determinism"}),
+      Says({"400 steps", "1-63", "64-105", "peaks at 0.003 after 20 updates", "Global batch"}));
+  const auto refused = support::run({plan, "--steps", "9", "--batch", "100", "--rampup", "32:16:1000"});
+  CHECK(refused.status == 1);
+  CHECK_THAT(refused.output, Says({"96 or 112"}));
+}
+
+}  // namespace components_test
