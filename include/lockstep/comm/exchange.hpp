@@ -97,6 +97,7 @@ inline void require_same_call(std::span<const CallFrame> frames) {
   };
   if (std::all_of(frames.begin(), frames.end(), same)) return;
   std::vector<std::string> calls;
+  calls.reserve(frames.size());
   for (const auto& frame : frames) {
     calls.push_back(
         fmt::format("{}, {}", frame.call.data(), describe_whereabouts(frame.place.data(), frame.step)));

@@ -23,6 +23,8 @@ class Session {
   /// Collective. Connects the host channel and starts the watchdog, so any later failure reaches all ranks.
   Session(const LaunchOptions& options, const Membership& member) : options_(options), member_(member) {
     auto point = find_meeting_point(process_environment, member);
+    // NCCL would listen on another interface. Set before there are threads to read the environment.
+    if (point.one_host && options.device != DeviceChoice::cpu) ::setenv("NCCL_SOCKET_IFNAME", "lo", 0);
     state_->rank = member.rank;
     state_->size = member.size;
     const BrokenPipeShield shield;
@@ -111,13 +113,11 @@ class Session {
   }
 
   void connect_gpus() {
-    // NCCL's own bootstrap would listen on another interface.
-    if (member_.launcher == Launcher::local) ::setenv("NCCL_SOCKET_IFNAME", "lo", 0);
     const c10::DeviceGuard on_device(state_->device);
     const auto connect = [&](const std::string& name, Lane lane) {
       nccl_backends_.push_back(connect_nccl(board_->section(name), member_, backend_timeout()));
       auto channel = add_channel(nccl_backends_.back(), lane);
-      // NCCL connects on first use, and blocks the caller where the watchdog does not time it.
+      // NCCL connects on first use. If it cannot, that should be an error of the start.
       const auto probe = at::zeros({1}, state_->device);
       channel->all_reduce(probe).wait();
       probe.cpu();

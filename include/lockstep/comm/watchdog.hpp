@@ -132,7 +132,7 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
     changed_.notify_all();
   }
 
-  /// Under `launch`'s own launcher, that prints what is on the board, once for the job.
+  /// The local launcher prints what is on the board itself, once for the whole job.
   void announce(const Cause& cause, bool on_board) {
     if (std::exchange(announced_, true) || (on_board && member_.launcher == Launcher::local)) return;
     print_failure(cause.text);
@@ -232,7 +232,8 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
       if (parent_launched && ::getppid() != parent_) {
         claim({{member_.rank, false, fmt::format("the launcher of rank {} has died", member_.rank)}});
       }
-      if (claim_ && (claim_age += period) > patience) settle_without_board();
+      if (claim_) claim_age += period;
+      if (claim_age > patience) settle_without_board();
     }
     if (released_) return;
     // On a thread of its own, since aborting NCCL can block.

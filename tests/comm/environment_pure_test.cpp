@@ -1,0 +1,148 @@
+#include <lockstep/comm/environment.hpp>
+#include <lockstep/comm/placement.hpp>
+#include <lockstep/comm/signals.hpp>
+
+#include <catch2/matchers/catch_matchers.hpp>
+
+#include <map>
+
+#include "support/errors.hpp"
+
+namespace environment_test {
+using namespace lockstep;
+using namespace lockstep::detail;
+using support::Says;
+
+/// From "NAME=value NAME=value".
+Environment variables(const std::string& assignments) {
+  std::map<std::string, std::string> values;
+  std::istringstream words(assignments);
+  for (std::string word; words >> word;)
+    values[word.substr(0, word.find('='))] = word.substr(word.find('=') + 1);
+  return [values](const std::string& name) {
+    return values.contains(name) ? std::optional(values.at(name)) : std::nullopt;
+  };
+}
+
+std::string who(const std::string& assignments) {
+  const auto member = find_membership(variables(assignments));
+  return member ? fmt::format("{} of {}", member->rank, member->size) : "alone";
+}
+
+MeetingPoint where(const std::string& assignments) {
+  const auto environment = variables(assignments);
+  return find_meeting_point(environment, *find_membership(environment));
+}
+
+TEST_CASE("each launcher's variables give the rank, and the innermost launcher counts", "[comm]") {
+  CHECK(who("SLURM_PROCID=3 SLURM_NTASKS=4") == "3 of 4");
+  CHECK(who("RANK=3 WORLD_SIZE=4 SLURM_PROCID=0 SLURM_NTASKS=1") == "3 of 4");
+  CHECK(who("OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4") == "3 of 4");
+  CHECK(who("SLURM_PROCID=1 SLURM_NTASKS=8 SLURM_STEP_ID=2 SLURM_STEP_NUM_TASKS=2") == "1 of 2");
+  CHECK(who("OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4 SLURM_PROCID=1 SLURM_NTASKS=2") == "3 of 4");
+  CHECK(who("TORCHELASTIC_RUN_ID=a RANK=0 WORLD_SIZE=2 SLURM_PROCID=1 SLURM_NTASKS=2") == "0 of 2");
+  CHECK(who("RANK=1 WORLD_SIZE=2 SLURM_PROCID=1 SLURM_NTASKS=2") == "1 of 2");
+}
+
+TEST_CASE("a batch script, an allocation's shell and a rank's own child are no ranks", "[comm]") {
+  CHECK(who("") == "alone");
+  CHECK(who("SLURM_JOB_ID=9 SLURM_NTASKS=4") == "alone");
+  CHECK(who("SLURM_JOB_ID=9 SLURM_PROCID=0") == "alone");
+  CHECK(who("SLURM_JOB_ID=9 SLURM_PROCID=0 SLURM_NTASKS=4 ENVIRONMENT=BATCH") == "alone");
+  CHECK(who("SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_STEP_ID=4294967290") == "alone");
+  CHECK(who("SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_STEP_ID=0 ENVIRONMENT=BATCH") == "0 of 4");
+  CHECK_FALSE(
+      local_launcher_variable([](const std::string&) { return fmt::format("{} 1 2 80", ::getpid()); }));
+}
+
+TEST_CASE("half-set or contradictory variables get an error that names them", "[comm]") {
+  const auto refuses = [](const std::string& assignments, const Says& message) {
+    CHECK_THROWS_MATCHES(where(assignments), OptionError, message);
+  };
+  refuses("WORLD_SIZE=4", {"WORLD_SIZE is set but RANK is not"});
+  refuses("SLURM_PROCID=3", {"SLURM_PROCID is set but SLURM_NTASKS is not"});
+  refuses("OMPI_COMM_WORLD_RANK=3", {"OMPI_COMM_WORLD_SIZE is not"});
+  refuses("RANK=4 WORLD_SIZE=4", {"RANK is 4 but WORLD_SIZE is 4"});
+  refuses("RANK=1x WORLD_SIZE=4", {"RANK is \"1x\""});
+  refuses("RANK=0 WORLD_SIZE=0", {"WORLD_SIZE is \"0\"", "from 1"});
+  refuses("RANK=1 WORLD_SIZE=4 LOCAL_RANK=2 LOCAL_WORLD_SIZE=2",
+          {"LOCAL_RANK is 2 but LOCAL_WORLD_SIZE is 2"});
+  refuses("RANK=1 WORLD_SIZE=2 LOCAL_WORLD_SIZE=4", {"LOCAL_WORLD_SIZE is 4 but WORLD_SIZE is 2"});
+  refuses("RANK=0 WORLD_SIZE=4 SLURM_PROCID=3 SLURM_NTASKS=4", {"RANK", "0 of 4", "SLURM_PROCID", "3 of 4"});
+  refuses("RANK=1 WORLD_SIZE=4", {"MASTER_ADDR is not set"});
+  refuses("RANK=1 WORLD_SIZE=4 MASTER_ADDR=localhost", {"MASTER_PORT is not set"});
+  refuses("RANK=1 WORLD_SIZE=4 MASTER_ADDR=localhost MASTER_PORT=70000", {"MASTER_PORT is \"70000\""});
+}
+
+TEST_CASE("ranks meet where their launcher says, and on loopback if they share a host", "[comm]") {
+  const std::string slurm =
+      "SLURM_PROCID=3 SLURM_NTASKS=4 SLURM_JOB_ID=9 SLURM_STEP_NODELIST=gpu[03-05,09],cpu1 ";
+  CHECK(where(slurm).host == "gpu03");
+  CHECK_FALSE(where(slurm).one_host);
+  CHECK(where(slurm + "SLURM_STEP_ID=0").port != where(slurm + "SLURM_STEP_ID=1").port);
+  CHECK(where(slurm + "MASTER_ADDR=head").host == "head");
+  CHECK(where(slurm + "MASTER_PORT=1234").port == 1234);
+  CHECK(where(slurm + "SLURM_STEP_NUM_NODES=1").host == "127.0.0.1");
+  CHECK(first_slurm_host("a,b[1-2]") == "a");
+  CHECK(first_slurm_host("rack[1,3]-node[07-09]") == "rack1-node07");
+
+  CHECK(where("OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_LOCAL_SIZE=2 PMIX_NAMESPACE=a")
+            .one_host);
+  const std::string torchrun = "TORCHELASTIC_RUN_ID=a RANK=0 WORLD_SIZE=2 MASTER_ADDR=head MASTER_PORT=1234 ";
+  CHECK(where(torchrun).served_by_rank_0);
+  CHECK_FALSE(where(torchrun + "TORCHELASTIC_USE_AGENT_STORE=True").served_by_rank_0);
+}
+
+Seat seat(char host, int first_core, int cores) {
+  Seat made{.host = {host}};
+  for (int core = first_core; core < first_core + cores; ++core) CPU_SET(core, &made.cores);
+  return made;
+}
+
+TEST_CASE("local ranks share the cores without oversubscribing them", "[comm]") {
+  const std::vector<Seat> seats{seat('a', 0, 16), seat('b', 0, 4), seat('a', 0, 16), seat('b', 4, 4)};
+  CHECK(share_of_threads(8, 0, seats) == 4);
+  CHECK(share_of_threads(1, 0, seats) == 1);
+  CHECK(share_of_threads(8, 3, seats) == 4);
+  const auto member = with_local_ranks({.rank = 2, .size = 4}, seats);
+  CHECK(member.local_rank == 1);
+  CHECK(member.local_size == 2);
+}
+
+TEST_CASE("a rank takes the GPU of its local rank, and a missing one is an error", "[comm]") {
+  Membership member{.rank = 7, .size = 8, .local_rank = 3, .local_size = 4};
+  CHECK(choose_gpu({}, member, 4) == 3);
+  CHECK_FALSE(choose_gpu({}, member, 0));
+  CHECK_FALSE(choose_gpu({.device = DeviceChoice::cpu}, member, 4));
+  CHECK(choose_gpu({.backend = Backend::gloo}, member, 2) == 1);
+  CHECK_THROWS_MATCHES(choose_gpu({}, member, 1), OptionError, Says({"4 ranks", "there are 1", "gloo"}));
+  CHECK_THROWS_MATCHES(choose_gpu({.device = DeviceChoice::cuda}, member, 0), OptionError, Says({"no GPU"}));
+  member.launcher = Launcher::slurm;
+  CHECK(choose_gpu({}, member, 1) == 0);
+}
+
+TEST_CASE("a bad launch option is named with its value", "[comm]") {
+  CHECK_THROWS_MATCHES(validate(LaunchOptions{.nproc = 0}), OptionError, Says({"nproc is 0"}));
+  CHECK_THROWS_MATCHES(validate(LaunchOptions{.timeout = {}}), OptionError, Says({"timeout is 0"}));
+  CHECK_THROWS_MATCHES(validate(LaunchOptions{.device = DeviceChoice::cpu, .backend = Backend::nccl}),
+                       OptionError, Says({"nccl", "cpu"}));
+  CHECK_THROWS_MATCHES(SignalWatch({SIGKILL}), OptionError, Says({"SIGKILL cannot be caught"}));
+}
+
+TEST_CASE("the user's signal handler is still called during a watch, and is put back", "[comm]") {
+  static volatile std::sig_atomic_t calls = 0;
+  const auto handler = +[](int) { calls = calls + 1; };
+  const auto original = std::signal(SIGUSR2, handler);
+  {
+    const SignalWatch outer({SIGUSR2});
+    CHECK(outer.received() == 0);
+    std::raise(SIGUSR2);
+    CHECK(outer.received() == SIGUSR2);
+    CHECK(SignalWatch({SIGUSR2}).received() == 0);
+    std::raise(SIGUSR2);
+  }
+  CHECK(calls == 2);
+  CHECK(std::signal(SIGUSR2, original) == handler);
+}
+
+}  // namespace environment_test

@@ -1,0 +1,309 @@
+// The gpt example under real launchers, and under every kind of disturbance.
+#include <catch2/catch_get_random_seed.hpp>
+#include <catch2/matchers/catch_matchers.hpp>
+
+#include <csignal>
+#include <deque>
+#include <iterator>
+#include <random>
+
+#include "support/errors.hpp"
+#include "support/jobs.hpp"
+
+namespace cluster_test {
+using namespace std::chrono_literals;
+using support::Arguments;
+using support::Process;
+using support::Says;
+
+Arguments words(const std::string& text) {
+  std::istringstream stream(text);
+  return {std::istream_iterator<std::string>(stream), {}};
+}
+
+Arguments operator+(Arguments first, const Arguments& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
+/// A run that is too long to finish, and its checkpoints.
+class Training {
+ public:
+  Training() {
+    std::string text;
+    for (int line = 0; line < 500; ++line) text += fmt::format("{} times 7 is {}.\n", line, line * 7);
+    support::write_file(folder_ / "text.txt", text);
+  }
+
+  const std::filesystem::path& folder() const { return folder_.path(); }
+
+  Arguments command(const std::string& flags = "") const {
+    return Arguments{support::example("gpt"), "--data", folder_ / "text.txt", "--checkpoint-dir",
+                     folder_ / "out"} +
+           words(
+               "--device cpu --full-determinism --steps 200000 --batch 6 --micro-batch 2 --context 8 --width "
+               "8 "
+               "--layers 1 --heads 1 --lr 0.1 " +
+               flags);
+  }
+
+  /// The step of the newest checkpoint, or 0.
+  std::int64_t saved() const { return newest().first; }
+
+  /// False if the job ends before it has saved a later step than `step`.
+  bool saves_after(std::int64_t step, Process& job) const {
+    return job.wait_until([&] { return saved() > step; });
+  }
+
+  /// Whether the newest checkpoint holds the same weights and optimizer state as one process, undisturbed.
+  bool matches_unbroken_run() const {
+    const Training unbroken;
+    support::run_ok(unbroken.command(fmt::format("--stop-after {}", saved())), {.time_limit = 1800s});
+    return !tensor_files().empty() && tensor_files() == unbroken.tensor_files();
+  }
+
+ private:
+  std::pair<std::int64_t, std::filesystem::path> newest() const {
+    std::pair<std::int64_t, std::filesystem::path> found;
+    std::error_code none_yet;
+    for (const auto& entry : std::filesystem::directory_iterator(folder_ / "out", none_yet)) {
+      const auto name = entry.path().filename().string();
+      if (!name.starts_with("step-") || name.find_first_not_of("0123456789", 5) != std::string::npos)
+        continue;
+      found = std::max(found, {std::stoll(name.substr(5)), entry.path()});
+    }
+    return found;
+  }
+
+  std::map<std::string, std::string> tensor_files() const {
+    std::map<std::string, std::string> files;
+    for (const auto& entry : std::filesystem::directory_iterator(newest().second)) {
+      if (entry.path().extension() == ".safetensors")
+        files[entry.path().filename()] = support::read_file(entry);
+    }
+    return files;
+  }
+
+  support::TempDir folder_;
+};
+
+Arguments torchrun(const std::string& port, const std::string& flags) {
+  return Arguments{support::peer("torchrun")} +
+         words(fmt::format(
+             "--no-python --local-addr 127.0.0.1 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{} "
+             "--rdzv-id test {}",
+             port, flags));
+}
+
+/// mpirun refuses to run as root, so root runs it as nobody, unless the user has told Open MPI otherwise.
+Arguments mpirun(const Training& training) {
+  const auto command = Arguments{support::peer("mpirun")} + words("-n 2 --host localhost:2 --bind-to none");
+  if (::geteuid() != 0 || std::getenv("OMPI_ALLOW_RUN_AS_ROOT") != nullptr) return command;
+  std::filesystem::permissions(training.folder(), std::filesystem::perms::all);
+  return words("setpriv --reuid 65534 --regid 65534 --clear-groups env -C") +
+         Arguments{training.folder(), "HOME=" + training.folder().string()} + command;
+}
+
+TEST_CASE("under torchrun a killed rank leads to a restart that ends with the same bytes", "[cluster]") {
+  const Training training;
+  Process job(torchrun(support::free_port(), "--nproc-per-node 2 --max-restarts 1") +
+              training.command("--checkpoint-every 5 --stop-after 300"));
+  REQUIRE(training.saves_after(0, job));
+  ::kill(support::children_of(job).at(1), SIGKILL);
+  const auto outcome = job.wait();
+  INFO(outcome.output);
+  CHECK(outcome.status == 0);
+  CHECK_THAT(outcome.output, Says({"resumed after step", "stopped after step 300"}));
+  CHECK(training.matches_unbroken_run());
+}
+
+TEST_CASE("two torchrun nodes train together, and one goes on alone when the other is lost", "[cluster]") {
+  const Training training;
+  const auto port = support::free_port();
+  const auto node = [&](int hosts_rendezvous) {
+    return torchrun(port,
+                    fmt::format("--nnodes 1:2 --max-restarts 3 --rdzv-conf is_host={},last_call_timeout=5,"
+                                "keep_alive_interval=1,keep_alive_max_attempt=5",
+                                hosts_rendezvous)) +
+           training.command("--checkpoint-every 5 --stop-after 300");
+  };
+  Process first(node(1));
+  Process second(node(0));
+  REQUIRE(training.saves_after(0, first));
+  const auto lost_ranks = support::children_of(second);
+  REQUIRE(lost_ranks.size() == 1);
+  ::kill(lost_ranks[0], SIGKILL);
+  ::kill(second.id(), SIGKILL);
+  const auto outcome = first.wait();
+  INFO(outcome.output);
+  CHECK(outcome.status == 0);
+  CHECK_THAT(outcome.output, Says({"rank 1 has died", "resumed after step", "stopped after step 300"}));
+  CHECK(training.matches_unbroken_run());
+}
+
+TEST_CASE("mpirun trains to the same bytes, and its death leaves no orphan", "[cluster]") {
+  const Training training;
+  Process job(mpirun(training) + training.command("--checkpoint-every 5"));
+  const bool saves = training.saves_after(0, job);
+  INFO(job.output());
+  REQUIRE(saves);
+  const auto ranks = support::children_of(job);
+  CHECK(ranks.size() == 2);
+  ::kill(job.id(), SIGKILL);
+  REQUIRE(support::all_end(ranks));
+
+  const auto flags = fmt::format("--stop-after {}", training.saved() + 5);
+  CHECK_THAT(support::run_ok(mpirun(training) + training.command(flags)), Says({"resumed after step"}));
+  CHECK(training.matches_unbroken_run());
+}
+
+TEST_CASE("tasks with Slurm's variables train together, and a signal to one stops them all", "[cluster]") {
+  const Training training;
+  const auto port = support::free_port();
+  std::deque<Process> tasks;
+  for (int rank = 0; rank < 3; ++rank) {
+    tasks.emplace_back(training.command("--checkpoint-every 5 --nproc 8"),
+                       support::slurm_task(rank, 3, port));
+  }
+  REQUIRE(training.saves_after(0, tasks[0]));
+  ::kill(tasks[2].id(), SIGUSR1);
+  for (auto& task : tasks) CHECK(task.wait().status == 75);
+  CHECK_THAT(tasks[0].output(), Says({fmt::format("interrupted after step {}\n", training.saved())}));
+  CHECK(training.matches_unbroken_run());
+}
+
+TEST_CASE("ranks that were given different options are refused, with the difference", "[cluster]") {
+  const Training training;
+  const auto port = support::free_port();
+  Process first(training.command("--seed 1"), support::slurm_task(0, 2, port));
+  Process second(training.command("--seed 2"), support::slurm_task(1, 2, port));
+  for (const auto& outcome : {first.wait(), second.wait()}) {
+    CHECK(outcome.status == 1);
+    CHECK_THAT(outcome.output, Says({"seed differs", "rank 0: 1", "rank 1: 2"}));
+  }
+}
+
+/// A network namespace, held by a process of its own, so that it has no name to clean up.
+class Host {
+ public:
+  Host() {
+    const auto ours = std::filesystem::read_symlink("/proc/self/ns/net");
+    const bool made = holder_.wait_until([&] {
+      std::error_code ended;
+      const auto theirs = std::filesystem::read_symlink(fmt::format("/proc/{}/ns/net", id()), ended);
+      return !ended && theirs != ours;
+    });
+    if (!made) throw std::runtime_error("cannot make a network namespace: " + holder_.output());
+    ip("link set lo up");
+  }
+
+  pid_t id() const { return holder_.id(); }
+  Arguments inside() const { return words(fmt::format("nsenter --net --target {}", id())); }
+  void ip(const std::string& command) const { support::run_ok(inside() + words("ip " + command)); }
+
+ private:
+  Process holder_{words("unshare --net sleep 900")};
+};
+
+// Needs root.
+TEST_CASE("a cut link ends both hosts with a clear error, and a resume ends with the same bytes",
+          "[.][network]") {
+  const std::array<Host, 2> hosts;
+  hosts[0].ip(fmt::format("link add wire type veth peer name wire netns {}", hosts[1].id()));
+  for (int rank = 0; rank < 2; ++rank) {
+    hosts[rank].ip(fmt::format("address add 192.0.2.{}/24 dev wire", rank + 1));
+    hosts[rank].ip("link set wire up");
+  }
+  const Training training;
+  const auto start = [&](const std::string& flags) {
+    std::deque<Process> ranks;
+    for (int rank = 0; rank < 2; ++rank) {
+      const auto variables =
+          fmt::format("env RANK={} WORLD_SIZE=2 MASTER_ADDR=192.0.2.1 MASTER_PORT=29500", rank);
+      ranks.emplace_back(hosts[rank].inside() + words(variables) + training.command(flags));
+    }
+    return ranks;
+  };
+
+  auto cut = start("--checkpoint-every 5 --timeout 5");
+  REQUIRE(training.saves_after(0, cut[0]));
+  hosts[1].ip("link set wire down");
+  CHECK(support::all_end({cut[0].id(), cut[1].id()}, 20s));
+  for (auto& rank : cut) CHECK(rank.wait().status == 1);
+  CHECK_THAT(cut[0].output(), Says({"rank 1 is missing", "no longer answering"}));
+  CHECK_THAT(cut[1].output(), Says({"rank 0", "cannot be reached"}));
+
+  hosts[1].ip("link set wire up");
+  for (auto& rank : start(fmt::format("--stop-after {}", training.saved() + 5)))
+    CHECK(rank.wait().status == 0);
+  CHECK(training.matches_unbroken_run());
+}
+
+enum class Event { kill, terminate, interrupt, warn, pause, freeze };
+
+/// Starts the training, lets one random event befall one of its processes, and checks how it ends.
+void disturb(const Training& training, std::mt19937_64& random) {
+  const auto ranks = 1 + random() % 4;
+  const auto event = static_cast<Event>(random() % 6);
+  const bool during_start = random() % 4 == 0;
+  const std::chrono::milliseconds delay(random() % (during_start ? 1500 : 100));
+  const auto victim_choice = random();
+  const auto flags = fmt::format("--nproc {} --timeout 5 --checkpoint-every {} {}", ranks, 1 + random() % 7,
+                                 victim_choice % 3 == 0 ? "--checkpoint-in-background" : "");
+  CAPTURE(flags, event, during_start, delay.count());
+
+  const auto saved_before = training.saved();
+  Process job(training.command(flags), {.time_limit = 120s});
+  // A process that freezes before the ranks have met is waited for until start_timeout, which is minutes.
+  const bool under_way = !during_start || event == Event::freeze;
+  if (under_way && !training.saves_after(saved_before, job)) FAIL(job.output());
+  std::this_thread::sleep_for(delay);
+
+  auto processes = support::children_of(job);
+  if (event != Event::freeze || processes.empty()) processes.push_back(job.id());
+  const auto victim = processes[victim_choice / 3 % processes.size()];
+  const auto saved_at_event = training.saved();
+  constexpr std::array signals{SIGKILL, SIGTERM, SIGINT, SIGUSR1, SIGSTOP, SIGSTOP};
+  ::kill(victim, signals[static_cast<std::size_t>(event)]);
+  // Nobody would notice that a lone process is frozen.
+  const bool wakes = event == Event::pause || (event == Event::freeze && ranks == 1);
+  if (wakes) {
+    std::this_thread::sleep_for(500ms);
+    ::kill(victim, SIGCONT);
+    if (!training.saves_after(training.saved(), job)) FAIL(job.output());
+    ::kill(job.id(), SIGTERM);
+  }
+
+  const auto outcome = job.wait();
+  INFO(outcome.output);
+  CHECK(support::all_end(processes));
+  CHECK(outcome.status != 0);
+  if (wakes || (under_way && event != Event::kill && event != Event::freeze)) CHECK(outcome.status == 75);
+  CHECK(training.saved() >= saved_at_event);
+  if (under_way && saved_before > 0)
+    CHECK_THAT(outcome.output, Says({fmt::format("resumed after step {}\n", saved_before)}));
+}
+
+void survive_chaos(int events, std::uint64_t seed) {
+  const Training training;
+  std::mt19937_64 random(seed);
+  for (int event = 0; event < events; ++event) {
+    CAPTURE(seed, event);
+    disturb(training, random);
+  }
+  support::run_ok(training.command(fmt::format("--nproc 2 --stop-after {}", training.saved() + 5)));
+  CHECK(training.matches_unbroken_run());
+}
+
+TEST_CASE("a few random kills, stops and signals cause no hang, lose no checkpoint and change no byte",
+          "[cluster]") {
+  survive_chaos(6, 1);
+}
+
+// Catch2 prints its seed, and --rng-seed repeats it.
+TEST_CASE("200 random kills, stops and signals cause no hang, lose no checkpoint and change no byte",
+          "[.][chaos]") {
+  survive_chaos(200, Catch::getSeed());
+}
+
+}  // namespace cluster_test
