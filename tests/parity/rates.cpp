@@ -202,9 +202,12 @@ TEST_CASE("the scheduler's clock moves like Accelerate's AcceleratedScheduler", 
     }
     const bool with_optimizer = flag(inputs, "step_with_optimizer");
     const bool per_process = with_optimizer && !flag(inputs, "split_batches");
-    detail::ScheduleClock clock(ported.schedule(updates(ported.total)),
+    // The total is on the schedule's own clock. One within the warmup is a run that is already over.
+    const auto end = ported.total > ported.warmup ? std::optional(updates(ported.total)) : std::nullopt;
+    detail::ScheduleClock clock(ported.schedule(end),
                                 {.layout = {0, inputs.at("num_processes").get<int>()},
-                                 .clock = per_process ? LrClock::per_process : LrClock::updates});
+                                 .clock = per_process ? LrClock::per_process : LrClock::updates,
+                                 .extent = RunExtent{.updates = 0}});
     check_close(clock.rate(ported.peak), expected.at("initial_lr"), ported.peak);
     const auto accumulation = count(inputs, "gradient_accumulation");
     const auto skipped = inputs.at("skipped_updates").get<Counts>();

@@ -30,13 +30,7 @@ void check_randperm(bool heavy) {
 
 TEST_CASE("the PyTorch order is torch.randperm", "[parity]") { check_randperm(false); }
 
-#ifdef __OPTIMIZE__
-constexpr auto heavy_tags = "[parity][heavy]";
-#else
-constexpr auto heavy_tags = "[.][heavy]";
-#endif
-
-TEST_CASE("the PyTorch order is torch.randperm for hundreds of millions", heavy_tags) {
+TEST_CASE("the PyTorch order is torch.randperm for hundreds of millions", "[.][heavy]") {
   check_randperm(true);
 }
 

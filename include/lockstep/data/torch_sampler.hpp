@@ -1,0 +1,251 @@
+#pragma once
+
+#include <lockstep/core/error.hpp>
+#include <lockstep/core/state.hpp>
+#include <lockstep/plan/batch_schedule.hpp>
+#include <lockstep/plan/sampler.hpp>
+
+#include <torch/data/worker_exception.h>
+
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace lockstep {
+
+/// The batch that `TorchSampler::epoch_of` last gave.
+struct LoadedBatch {
+  std::int64_t samples = 0;  ///< In the whole step, over all replicas, padding aside.
+  std::int64_t padding = 0;  ///< The last so many of this replica's samples are repeats.
+};
+
+namespace detail {
+
+/// An ordinary dataset sees only the indices.
+struct SampleRequest : std::vector<std::size_t> {
+  std::uint64_t seed = 0;
+  ShardBatch<std::int64_t> batch{};
+};
+
+}  // namespace detail
+
+/// A DistributedSampler for LibTorch's loader. Copies share one state, so the loader's cannot go stale.
+class TorchSampler {
+  struct Shared;
+
+ public:
+  using BatchRequestType = detail::SampleRequest;
+
+  struct State {
+    int version = 1;
+    DistributedSampler::State sampler{};
+    std::int64_t samples = 0;  ///< Consumed in all epochs.
+    std::string schedule{};
+
+    void fields(auto&& field) {
+      field("version", version);
+      field("sampler", sampler);
+      field("samples", samples);
+      field("schedule", schedule);
+    }
+    bool operator==(const State&) const = default;
+  };
+
+  /// What is left of an epoch. It counts the batches that reach the loop, not those that were fetched ahead.
+  template <class Loader>
+  class Epoch {
+    using Inner = decltype(std::declval<Loader&>().begin());
+
+   public:
+    struct Iterator {
+      Epoch* epoch;
+
+      auto& operator*() const { return *epoch->inner_; }
+      void operator++() {
+        ++epoch->inner_;
+        epoch->arrive();
+      }
+      bool operator==(std::default_sentinel_t) const { return epoch->ended_; }
+    };
+
+    Epoch(std::shared_ptr<Shared> shared, Loader& loader)
+        : shared_(std::move(shared)), loader_(&loader), inner_(start()) {}
+    Epoch(const Epoch&) = delete;
+    Epoch& operator=(const Epoch&) = delete;
+
+    /// After a `break`, waits for the workers: the loader refuses to begin while they have jobs.
+    ~Epoch() {
+      shared_->drained = true;
+      while (!ended_) {
+        try {
+          ended_ = inner_ == loader_->end();
+          if (!ended_) ++inner_;
+        } catch (
+            const torch::data::WorkerException&) {  // NOLINT(bugprone-empty-catch): nobody wants that batch
+        } catch (...) {
+          break;
+        }
+      }
+      shared_->following = false;
+    }
+
+    Iterator begin() {
+      arrive();
+      return {this};
+    }
+    std::default_sentinel_t end() const { return {}; }
+
+   private:
+    Inner start() {
+      detail::require<UsageError>(!shared_->following,
+                                  "TorchSampler: another epoch is being iterated; let that loop end first");
+      detail::require<UsageError>(loader_->options().enforce_ordering,
+                                  "TorchSampler: the loader may reorder batches; leave enforce_ordering on");
+      shared_->following = true;
+      try {
+        return loader_->begin();
+      } catch (...) {
+        shared_->following = false;
+        throw;
+      }
+    }
+
+    void arrive() {
+      ended_ = inner_ == loader_->end();
+      ended_ ? shared_->finish_epoch() : shared_->hand_out();
+    }
+
+    std::shared_ptr<Shared> shared_;
+    Loader* loader_;
+    Inner inner_;
+    bool ended_ = false;
+  };
+
+  /// The loader's batch size applies.
+  explicit TorchSampler(const SamplerOptions& options) : shared_(std::make_shared<Shared>(options)) {}
+
+  /// The schedule gives each step's global batch, whatever the loader's batch size.
+  TorchSampler(SamplerOptions options, const BatchSchedule& batch) {
+    options.sharding = Sharding::split_batches;
+    shared_ = std::make_shared<Shared>(options);
+    shared_->schedule = batch;
+    shared_->done.schedule = batch.describe();
+    for (const auto& stage : batch.stages()) shared_->require_nonempty_shares(stage.size);
+  }
+
+  /// `for (auto& batch : sampler.epoch_of(*loader))`
+  template <class Loader>
+  Epoch<Loader> epoch_of(Loader& loader) const {
+    return {shared_, loader};
+  }
+
+  std::int64_t epoch() const { return state().sampler.epoch; }
+  const LoadedBatch& last_batch() const { return shared_->last; }
+
+  /// Resumes after the batch that the loop has now.
+  State state() const {
+    detail::require<UsageError>(!shared_->unfollowed,
+                                "TorchSampler: the loader fetches ahead, so its place is unknown; iterate "
+                                "sampler.epoch_of(*loader) instead of *loader");
+    return shared_->done;
+  }
+
+  void restore(const State& state) {
+    detail::require_state_version("TorchSampler", state.version, 1);
+    detail::require<UsageError>(!shared_->following,
+                                "TorchSampler: an epoch is being iterated; restore first");
+    detail::require(state.schedule == shared_->done.schedule,
+                    R"(TorchSampler: the state's batch schedule is "{}" and this one is "{}"; use the same)",
+                    state.schedule, shared_->done.schedule);
+    shared_->ahead.restore(state.sampler);
+    shared_->done = state;
+    shared_->unfollowed = false;
+  }
+
+  /// For the loader, which calls it as each pass begins.
+  void reset(std::optional<std::size_t> = std::nullopt) {
+    auto& shared = *shared_;
+    if (shared.unfollowed) {
+      shared.done.sampler.position += shared.samples_ahead - shared.done.samples;
+      shared.done.samples = shared.samples_ahead;
+      shared.finish_epoch();
+    }
+    shared.unfollowed = !shared.following;
+    shared.ahead.restore(shared.done.sampler);
+    shared.samples_ahead = shared.done.samples;
+    shared.fetched.clear();
+    shared.drained = false;
+  }
+
+  /// For the loader.
+  std::optional<BatchRequestType> next(std::size_t batch_size) {
+    auto& shared = *shared_;
+    if (shared.drained) return std::nullopt;
+    const auto before = shared.ahead.position();
+    auto batch = shared.ahead.next_batch(shared.size_of_next(static_cast<std::int64_t>(batch_size)));
+    shared.drained = !batch;
+    if (!batch) return std::nullopt;
+    const auto samples = shared.ahead.position() - before;
+    shared.samples_ahead += samples;
+    if (shared.following) shared.fetched.push_back({samples, batch->padding});
+    return BatchRequestType{{batch->items.begin(), batch->items.end()}, shared.ahead.options().seed, *batch};
+  }
+
+ private:
+  struct Shared {
+    explicit Shared(const SamplerOptions& options) : ahead(options), done{.sampler = ahead.state()} {}
+
+    void require_nonempty_shares(std::int64_t batch) const {
+      const auto replicas = ahead.options().layout.replicas();
+      detail::require(
+          ahead.options().sharding != Sharding::split_batches || batch >= replicas,
+          "TorchSampler: a batch of {0} leaves some of {1} replicas none, which LibTorch's loader "
+          "cannot deliver; give {1} or more",
+          batch, replicas);
+    }
+
+    std::int64_t size_of_next(std::int64_t from_loader) const {
+      if (schedule) return schedule->size_at(samples_ahead);
+      const auto own = ahead.options().batch_size;
+      detail::require(own == 1 || own == from_loader,
+                      "TorchSampler: batch_size is {} here and {} in the loader; set it in the loader alone",
+                      own, from_loader);
+      require_nonempty_shares(from_loader);
+      return from_loader;
+    }
+
+    void hand_out() {
+      detail::require<UsageError>(!fetched.empty(),
+                                  "TorchSampler: the loader has another sampler; make it with this one");
+      last = fetched.front();
+      fetched.pop_front();
+      done.sampler.position += last.samples;
+      done.samples += last.samples;
+    }
+
+    void finish_epoch() {
+      // The other replicas may have taken a last step that had nothing for this one.
+      const auto& options = ahead.options();
+      if (options.remainder == Remainder::uneven) done.samples += options.size - done.sampler.position;
+      ++done.sampler.epoch;
+      done.sampler.position = 0;
+    }
+
+    DistributedSampler ahead;  // Where the loader is.
+    State done;                // Where the loop is.
+    std::optional<BatchSchedule> schedule;
+    std::int64_t samples_ahead = 0;
+    std::deque<LoadedBatch> fetched;
+    LoadedBatch last;
+    bool following = false;   // An Epoch is alive.
+    bool unfollowed = false;  // The loader's last pass began without one.
+    bool drained = false;
+  };
+
+  std::shared_ptr<Shared> shared_;
+};
+
+}  // namespace lockstep
