@@ -65,7 +65,7 @@ void train(const lockstep::Group& group, const lockstep::Flags& flags, double lr
 }  // namespace
 
 int main(int argc, char** argv) {
-  lockstep::Flags flags{.run = {.seed = 42, .batch = 128, .micro_batch = 64, .length = lockstep::epochs(12)},
+  lockstep::Flags flags{.run = {.seed = 42, .batch = 128, .micro_batch = 64, .length = lockstep::epochs(15)},
                         .data = "/usr/share/datasets/fashion-mnist"};
   double lr = 3e-3;
   CLI::App app(

@@ -77,7 +77,8 @@ TEST_CASE("api: files as datasets", "[api][data]") {
     CHECK(other.size() == other.shards().total());
   }
 
-  const Sentences sentences{lockstep::TextLines(folder, {.extensions = {".txt"}, .shuffle = shuffle})};
+  const lockstep::TextLinesOptions text{.extensions = {".txt"}, .shuffle = shuffle};
+  const Sentences sentences{lockstep::TextLines(folder, text)};
   const lockstep::LoaderOptions per_rank{
       .workers = 2, .reading = lockstep::Reading::per_rank, .imbalance = lockstep::Imbalance::stop_early};
   lockstep::Loader loader(sentences, {.batch = 2, .loader = per_rank});

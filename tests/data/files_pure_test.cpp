@@ -106,10 +106,14 @@ TEST_CASE("text that cannot be read is refused with its file, place and cause", 
 }
 
 std::vector<std::int64_t> tokens_of(const std::string& file, RawTokens raw = RawTokens::uint16) {
-  const auto format = detail::token_format(file, std::ssize(file), raw, "t.npy");
+  const auto format = detail::token_format(file, std::ssize(file), raw, "t.bin");
   std::vector<std::int64_t> tokens(static_cast<std::size_t>(format.count));
   detail::decode_tokens(format, file.data() + format.offset, tokens);
   return tokens;
+}
+
+std::string llmc_header(std::int32_t count) {
+  return support::bytes_of<std::int32_t>({20240520, 1, count}) + std::string(1012, '\0');
 }
 
 TEST_CASE("tokens of every width and byte order are read", "[data]") {
@@ -123,12 +127,17 @@ TEST_CASE("tokens of every width and byte order are read", "[data]") {
   CHECK(tokens_of(npy_header("<i8", "()") + support::bytes_of(Tokens{1LL << 40})) == Tokens{1LL << 40});
   CHECK(tokens_of(npy_header("<f8", "(0,)")).empty());
   CHECK(tokens_of("").empty());
+  CHECK(tokens_of(llmc_header(2) + bytes) == Tokens{1, 65535});
 }
 
 TEST_CASE("a token file that cannot be read is refused with its name and the cause", "[data]") {
   const auto refusal = [](const std::string& file, std::string_view cause) {
-    CHECK_THROWS_MATCHES(tokens_of(file), FileError, Says({"t.npy", cause}));
+    CHECK_THROWS_MATCHES(tokens_of(file), FileError, Says({"t.bin", cause}));
   };
+  CHECK_THROWS_MATCHES(detail::token_format("text", 4, RawTokens::uint16, "t.NPY"), FileError,
+                       Says({"t.NPY", "signature"}));
+  refusal(llmc_header(3) + "abcd", "promises 3 tokens");
+  refusal(support::bytes_of(std::vector<std::uint32_t>(300, 128000)), "32-bit tokens read as 16");
   refusal("abc", "whole number of 16-bit");
   refusal(npy_header("<f4", "(1,)") + "abcd", "type '<f4'");
   refusal(npy_header("|O", "(1,)") + "abcd", "type '|O'");

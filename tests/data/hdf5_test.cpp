@@ -18,7 +18,7 @@ struct Files : support::TempDir {
   }
 };
 
-TEST_CASE("HDF5 files as h5py writes them are one dataset", "[data][api]") {
+TEST_CASE("HDF5 files as h5py writes them are one dataset", "[data]") {
   const Files files;
   const Hdf5Shards dataset(files / "uneven",
                            {.extensions = {".h5", ".hdf5"}, .shuffle = {.block_size = 100, .blocks = 2}});

@@ -238,6 +238,15 @@ TEST_CASE("sequences are padded on either side, with a mask and lengths", "[data
   CHECK_THROWS_MATCHES(pad_sequences({at::ones({2, 3}), at::ones({2, 4})}), OptionError, Says({"[2, 3]"}));
 }
 
+TEST_CASE("rows in memory are fetched whatever their tensor's strides", "[data]") {
+  const auto table = at::arange(12).view({3, 4});
+  for (const auto& tensor : {table, table.t(), table.slice(0, 1), table.slice(1, 0, 0)}) {
+    CHECK(
+        InMemory(tensor).get_batch(Numbers{1, 0, 1}).equal(tensor.index_select(0, torch::tensor({1, 0, 1}))));
+  }
+  CHECK_THROWS_MATCHES(InMemory(table).get_batch(Numbers{3}), OptionError, Says({"index is 3"}));
+}
+
 TEST_CASE("held-out samples are never trained on", "[data]") {
   auto [training, validation] = hold_out(InMemory(at::arange(10)), 3);
   Loader loader(training, {.batch = 4});

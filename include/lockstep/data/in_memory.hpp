@@ -4,13 +4,44 @@
 #include <lockstep/data/collate.hpp>
 
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/empty.h>
 
+#include <algorithm>
 #include <cstdint>
+#include <cstring>
 #include <optional>
 #include <span>
 #include <utility>
 
 namespace lockstep {
+namespace detail {
+
+/// index_select, but plain memory is copied directly, while the processor fetches the next row's start.
+inline at::Tensor gather_rows(const at::Tensor& tensor, std::span<const std::int64_t> indices) {
+  const bool plain = tensor.is_cpu() && tensor.layout() == at::kStrided && tensor.is_contiguous() &&
+                     !tensor.is_quantized() && !tensor.is_conj() && !tensor.is_neg() && tensor.numel() > 0;
+  if (!plain) return tensor.index_select(0, to_tensor(indices).to(tensor.device()));
+
+  auto shape = tensor.sizes().vec();
+  shape[0] = std::ssize(indices);
+  auto rows = at::empty(shape, tensor.options());
+  const auto bytes = tensor.nbytes() / static_cast<std::size_t>(tensor.size(0));
+  const auto row = [&, data = static_cast<const char*>(tensor.const_data_ptr())](std::size_t i) {
+    return data + static_cast<std::size_t>(indices[i]) * bytes;
+  };
+  auto* out = static_cast<char*>(rows.data_ptr());
+  constexpr std::size_t cache_line = 64;
+  const auto ahead = std::min(bytes, 16 * cache_line);
+  for (std::size_t i = 0; i < indices.size(); ++i) {
+    for (std::size_t byte = 0; i + 1 < indices.size() && byte < ahead; byte += cache_line) {
+      __builtin_prefetch(row(i + 1) + byte);
+    }
+    std::memcpy(out + i * bytes, row(i), bytes);
+  }
+  return rows;
+}
+
+}  // namespace detail
 
 /// The rows of a tensor, or of the tensors in a pair, tuple, map, Example or struct with fields().
 /// A batch has the same form: `InMemory dataset(std::pair(images, labels));` gives pairs.
@@ -33,10 +64,12 @@ class InMemory {
   std::int64_t size() const { return size_; }
 
   Tensors get_batch(std::span<const std::int64_t> indices) const {
-    const auto rows = detail::to_tensor(indices);
+    for (const auto index : indices) {
+      detail::require(index >= 0 && index < size_, "InMemory: index is {}; give 0 to {}", index, size_ - 1);
+    }
     auto batch = tensors_;
-    detail::for_each_tensor(
-        batch, [&](at::Tensor& tensor) { tensor = tensor.index_select(0, rows.to(tensor.device())); });
+    detail::for_each_tensor(batch,
+                            [&](at::Tensor& tensor) { tensor = detail::gather_rows(tensor, indices); });
     return batch;
   }
 

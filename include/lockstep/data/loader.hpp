@@ -6,6 +6,7 @@
 #include <lockstep/data/feed.hpp>
 #include <lockstep/data/loader_options.hpp>
 
+#include <algorithm>
 #include <cstdint>
 #include <iterator>
 #include <optional>
@@ -75,7 +76,7 @@ class Loader {
     friend Loader;
     friend detail::PullIterator<Step, Batch>;
 
-    Step(detail::Feed<Source>& feed, const detail::FedStep& fed) : feed_(&feed), fed_(fed) {}
+    explicit Step(detail::Feed<Source>& feed) : feed_(&feed) {}
 
     Batch* advance() {
       batch_.reset();
@@ -145,19 +146,20 @@ class Loader {
   }
 
   Step* advance() {
-    step_.reset();
+    step_.batch_.reset();
     if (state_.progress.epoch != epoch_) return nullptr;
     const auto fed = feed_.next();
     if (!fed) return nullptr;
     state_.progress = fed->plan.after;
-    return &step_.emplace(Step(feed_, *fed));
+    step_.fed_ = *fed;
+    return &step_;
   }
 
   detail::Feed<Source> feed_;
   State state_;
   bool started_ = false;
   std::int64_t epoch_ = 0;
-  std::optional<Step> step_;
+  Step step_{feed_};
 };
 
 }  // namespace lockstep

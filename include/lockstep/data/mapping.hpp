@@ -26,6 +26,9 @@ inline std::shared_ptr<const char> map_bytes(const std::filesystem::path& path, 
   const auto length = static_cast<std::size_t>(before + bytes.size());
   void* pages = ::mmap(nullptr, length, PROT_READ, MAP_SHARED, file.descriptor(), bytes.begin - before);
   if (pages == MAP_FAILED) fail_on_file("map", path, errno);
+  // Only hints: read these bytes now, and none of their neighbours, which a shuffle does not want next.
+  ::madvise(pages, length, MADV_RANDOM);
+  ::madvise(pages, length, MADV_WILLNEED);
   return {static_cast<const char*>(pages) + before,
           [pages, length](const char*) { ::munmap(pages, length); }};
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <lockstep/core/error.hpp>
+#include <lockstep/data/file_list.hpp>
 #include <lockstep/data/npy.hpp>
 
 #include <algorithm>
@@ -8,8 +9,11 @@
 #include <bit>
 #include <cstdint>
 #include <cstring>
+#include <optional>
 #include <span>
+#include <string>
 #include <string_view>
+#include <vector>
 
 namespace lockstep {
 
@@ -80,11 +84,39 @@ inline bool is_archive(std::string_view head) {
   return head.starts_with("PK\x03\x04") || head.starts_with("\x1f\x8b\x08");
 }
 
-/// `head` is the file's first bytes, up to npy_header_limit. A .npy file is known by its signature, not by
-/// its name, under which numpy.memmap also writes raw tokens.
+/// llm.c and its relatives start a .bin file with 256 32-bit words: a signature, a version and the count.
+inline std::optional<TokenFormat> llmc_token_format(std::string_view head, std::int64_t file_size,
+                                                    std::string_view name) {
+  constexpr std::int64_t header_size = 1024;
+  if (std::ssize(head) < header_size) return std::nullopt;
+  std::array<std::int64_t, 3> words{};
+  widen<std::uint32_t>(head.data(), std::endian::little, words);
+  if (words[0] != 20240520 || words[1] != 1) return std::nullopt;
+  require<FileError>(
+      file_size - header_size == 2 * words[2],
+      "{}, byte {}: llm.c's header promises {} tokens of 2 bytes, but {} bytes follow; the file is cut short",
+      name, header_size, words[2], file_size - header_size);
+  return TokenFormat{.offset = header_size, .count = words[2], .width = 2};
+}
+
+/// 32-bit tokens that are read as 16-bit ones are all valid, but every second one is nearly zero.
+inline bool looks_twice_as_wide(std::string_view head) {
+  std::vector<std::int64_t> halves(head.size() / 2);
+  widen<std::uint16_t>(head.data(), std::endian::little, halves);
+  std::array<std::int64_t, 2> highest{};
+  for (std::size_t i = 0; i < halves.size(); ++i) highest[i % 2] = std::max(highest[i % 2], halves[i]);
+  return halves.size() >= 512 && highest[0] >= 16 && highest[1] < 4;
+}
+
+/// `head` is the file's first bytes, up to npy_header_limit.
 inline TokenFormat token_format(std::string_view head, std::int64_t file_size, RawTokens raw,
-                                std::string_view name) {
+                                const std::string& name) {
+  if (head.empty()) return {};
   if (head.starts_with(npy_magic)) return npy_token_format(head, file_size, name);
+  require<FileError>(!has_extension(name, {".npy"}),
+                     "{}, byte 0: NumPy's signature is missing; if these are raw tokens, name the file .bin",
+                     name);
+  if (const auto format = llmc_token_format(head, file_size, name)) return *format;
   const auto width = static_cast<std::int64_t>(raw);
   require<FileError>(!is_archive(head),
                      "{}, byte 0: this is a compressed archive (zip, .npz or gzip), not tokens; unpack it",
@@ -93,6 +125,10 @@ inline TokenFormat token_format(std::string_view head, std::int64_t file_size, R
                      "{}: {} bytes are not a whole number of {}-bit tokens; the file is cut short, or `raw` "
                      "names another width",
                      name, file_size, 8 * width);
+  require<FileError>(raw != RawTokens::uint16 || !looks_twice_as_wide(head),
+                     "{}, bytes 0 to {}: every second token is below 4, so these are 32-bit tokens read as "
+                     "16; set `raw` to uint32, or save them as .npy",
+                     name, head.size() - 1);
   return {.count = file_size / width, .width = width};
 }
 
