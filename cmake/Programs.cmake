@@ -35,6 +35,9 @@ if(TARGET lockstep::lockstep)
 endif()
 
 function(lockstep_reuse_precompiled target)
+  if(CMAKE_DISABLE_PRECOMPILE_HEADERS)
+    return()
+  endif()
   target_precompile_headers(${target} REUSE_FROM lockstep_precompiled)
   # GCC accepts macros that the header does not use; where it cannot, it reads the plain header instead.
   target_compile_options(${target} PRIVATE -Wno-error=invalid-pch)

@@ -11,8 +11,8 @@ target_link_libraries(test_support PUBLIC lockstep::plan nlohmann_json::nlohmann
 target_compile_definitions(test_support PRIVATE LOCKSTEP_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
                            LOCKSTEP_EXAMPLES_DIR="${PROJECT_BINARY_DIR}/examples" LOCKSTEP_PEERS="${LOCKSTEP_PEERS}")
 
-# Files are compiled a few at a time, since each instantiates much the same templates.
-set(LOCKSTEP_TEST_BATCH 4 CACHE STRING "Test files in one translation unit; 0 for all")
+# Files are compiled many at a time, since each unit spends 20 s on LibTorch's templates alone.
+set(LOCKSTEP_TEST_BATCH 12 CACHE STRING "Test files in one translation unit; 0 for all")
 function(lockstep_add_test name)
   add_executable(${name} ${ARGN})
   target_link_libraries(${name} PRIVATE test_support)
@@ -43,10 +43,11 @@ lockstep_add_test(examples_test ${example_tests})
 target_link_libraries(examples_test PRIVATE Catch2::Catch2WithMain)
 target_compile_options(examples_test PRIVATE -O0)
 
+list(APPEND torch_tests ${api_tests})
 if(NOT HDF5_FOUND)
   list(FILTER torch_tests EXCLUDE REGEX "hdf5[^/]*$")
 endif()
-lockstep_add_test(torch_test support/main.cpp ${torch_tests} ${api_tests})
+lockstep_add_test(torch_test support/main.cpp ${torch_tests})
 target_link_libraries(torch_test PRIVATE lockstep::lockstep CLI11::CLI11 $<TARGET_NAME_IF_EXISTS:HighFive::HighFive>)
 # The time goes into compiling these, not running them. The examples test the optimised code.
 target_compile_options(torch_test PRIVATE -O0)

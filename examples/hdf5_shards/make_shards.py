@@ -16,9 +16,7 @@ def write_shard(path: Path, rows: int, random: np.random.Generator) -> None:
     mask = places < random.integers(LENGTH // 2, LENGTH + 1, (rows, 1))
     tokens = 1 + (random.integers(TOKENS, size=(rows, 1)) + places) % TOKENS
     with h5py.File(path, "w") as file:
-        file.create_dataset(
-            "input_ids", data=tokens * mask, dtype="i4", compression="gzip"
-        )
+        file.create_dataset("input_ids", data=tokens * mask, dtype="i4", compression="gzip")
         file.create_dataset("input_mask", data=mask, dtype="i1", compression="gzip")
 
 

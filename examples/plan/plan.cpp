@@ -53,7 +53,7 @@ int main(int argc, char** argv) {
   DescribeOptions run{.micro_batch = 8, .lr = 3e-3};
   std::optional<std::int64_t> step_count;
   std::int64_t epoch_count = 1;
-  std::string batch = "32";
+  std::string batch = "0:16 1024:32";
   std::string rampup;
   std::string epoch_end = "short";
   std::string schedule = "cosine";
@@ -68,7 +68,8 @@ int main(int argc, char** argv) {
                  "Samples in an epoch; without it the data is endless");
   auto* steps_flag = app.add_option("--steps", step_count, "Length of the run");
   app.add_option("--epochs", epoch_count, "Length of the run")->excludes(steps_flag);
-  app.add_option("--batch", batch, "Global batch, as 64 or by samples consumed as \"0:16 4096:64\"");
+  const auto* batch_flag =
+      app.add_option("--batch", batch, "Global batch, as 64 or by samples consumed as \"0:16 4096:64\"");
   app.add_option("--rampup", rampup, "START:INCREMENT:SAMPLES, a linear ramp up to --batch");
   app.add_option("--micro-batch", run.micro_batch, "Samples in one forward and backward")->default_str("8");
   app.add_option("--nproc", run.ranks, "Ranks");
@@ -88,7 +89,7 @@ int main(int argc, char** argv) {
       throw OptionError("the run has no end; give --steps or --dataset-size");
     run.plan.batch = BatchSchedule::parse(batch);
     if (!rampup.empty()) {
-      if (run.plan.batch.stages().size() > 1)
+      if (!batch_flag->empty() && run.plan.batch.stages().size() > 1)
         throw OptionError("--rampup needs one size in --batch, not " + batch);
       run.plan.batch = BatchSchedule::parse_ramp(rampup, run.plan.batch.largest_size());
     }

@@ -31,6 +31,7 @@
 #include <lockstep/data/token_files.hpp>
 #include <lockstep/data/token_format.hpp>
 #include <lockstep/data/torch_loader.hpp>
+#include <lockstep/data/torch_sampler.hpp>
 #include <lockstep/plan/batch_schedule.hpp>
 #include <lockstep/plan/describe.hpp>
 #include <lockstep/plan/epoch_order.hpp>

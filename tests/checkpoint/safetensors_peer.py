@@ -35,9 +35,7 @@ def exchange_tensors(directory: Path) -> None:
     ours = load_file(directory / "ours.safetensors")
     assert ours.keys() == expected.keys()
     for name, tensor in expected.items():
-        assert (ours[name].dtype, ours[name].shape) == (tensor.dtype, tensor.shape), (
-            name
-        )
+        assert (ours[name].dtype, ours[name].shape) == (tensor.dtype, tensor.shape), name
         assert ours[name].tolist() == tensor.tolist(), name
     with safe_open(directory / "ours.safetensors", "pt") as file:
         assert file.metadata() == {"from": "c++"}
@@ -50,15 +48,11 @@ def exchange_model(directory: Path) -> None:
 
     checkpoint = directory / "run/step-0000000001"
     tensors = load_file(checkpoint / "tensors.safetensors")
-    weights = json.loads((checkpoint / "manifest.json").read_text())["objects"][
-        "model"
-    ]["weights"]
+    weights = json.loads((checkpoint / "manifest.json").read_text())["objects"]["model"]["weights"]
     state = {name: tensors[entry["tensor"]] for name, entry in weights.items()}
     torch.testing.assert_close(state, dict(model.state_dict()), rtol=0, atol=0)
 
-    save_file(
-        state | {"0.weight": state["0.weight"] * 2}, directory / "doubled.safetensors"
-    )
+    save_file(state | {"0.weight": state["0.weight"] * 2}, directory / "doubled.safetensors")
 
 
 if __name__ == "__main__":

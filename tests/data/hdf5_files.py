@@ -53,9 +53,7 @@ write("lzf.h5", rows(0, 100), compression="lzf")
 whole = write("cut.h5", rows(0, 100))
 whole.write_bytes(whole.read_bytes()[:-100])
 
-damaged = write(
-    "damaged.h5", {"x": np.arange(1000)}, compression="gzip", chunks=(1000,)
-)
+damaged = write("damaged.h5", {"x": np.arange(1000)}, compression="gzip", chunks=(1000,))
 with h5py.File(damaged) as opened:
     offset = opened["x"].id.get_chunk_info(0).byte_offset
 with damaged.open("r+b") as raw:

@@ -13,11 +13,6 @@ namespace data_examples_test {
 using namespace support;
 namespace fs = std::filesystem;
 
-Arguments with(Arguments command, const Arguments& more) {
-  command.insert(command.end(), more.begin(), more.end());
-  return command;
-}
-
 std::string noise(std::size_t count, unsigned limit) {
   std::string bytes(count, '\0');
   for (std::size_t i = 0; i < count; ++i)
@@ -44,9 +39,9 @@ Arguments small_gpt(const fs::path& data) {
   write_file(data / "a.npy", npy_header("|u1", "(300,)") + noise(300, 50));
   write_file(data / "b.bin", "");
   write_file(data / "c.npy", npy_header("|u1", "(150,)") + noise(150, 50));
-  return with(
-      {example("gpt"), "--data", data, "--batch", "20", "--micro-batch", "4", "--steps", "5"},
-      {"--vocabulary", "50", "--context", "8", "--width", "16", "--layers", "1", "--sample-length", "0"});
+  return Arguments{example("gpt"), "--data", data, "--batch", "20", "--micro-batch", "4", "--steps", "5"} +
+         Arguments{"--vocabulary", "50", "--context",       "8", "--width", "16",
+                   "--layers",     "1",  "--sample-length", "0"};
 }
 
 struct Setting {
@@ -58,13 +53,13 @@ struct Setting {
 /// The exported weights, and the line that gives the result on held-out data.
 std::pair<std::string, std::string> outcome_of(const Arguments& program, const Setting& setting) {
   const TempDir folder;
-  auto command = with(program, {"--device", "cpu", "--full-determinism", "--export", folder / "weights"});
+  auto command = program + Arguments{"--device", "cpu", "--full-determinism", "--export", folder / "weights"};
   if (setting.resumed) {
-    command = with(command, {"--checkpoint-dir", folder / "checkpoints"});
-    run_ok(with(command, {"--workers", "2", "--stop-after", "2"}));
+    command = command + Arguments{"--checkpoint-dir", folder / "checkpoints"};
+    run_ok(command + Arguments{"--workers", "2", "--stop-after", "2"});
   }
-  const auto output = run_ok(with(
-      command, {"--nproc", std::to_string(setting.ranks), "--workers", std::to_string(setting.workers)}));
+  const auto output = run_ok(command + Arguments{"--nproc", std::to_string(setting.ranks), "--workers",
+                                                 std::to_string(setting.workers)});
   INFO(output);
   CHECK((output.find("resumed after step 2") != std::string::npos) == setting.resumed);
   std::smatch result;
@@ -134,11 +129,11 @@ TEST_CASE("hdf5_shards reaches its checkpoints on uneven files, in both ways of 
   const auto command = [&](const std::string& name, const Arguments& more) {
     const Arguments common{
         example("hdf5_shards"), "--data", folder / "data", "--vocabulary", "64", "--device", "cpu"};
-    return with(
-        with(common, {"--full-determinism", "--steps", "12", "--batch", "300", "--micro-batch", "50"}),
-        with({"--checkpoint-dir", folder / name, "--checkpoint-every", "5", "--export",
-              folder / (name + ".weights")},
-             more));
+    return common +
+           Arguments{"--full-determinism", "--steps", "12", "--batch", "300", "--micro-batch", "50"} +
+           Arguments{"--checkpoint-dir",          folder / name, "--checkpoint-every", "5", "--export",
+                     folder / (name + ".weights")} +
+           more;
   };
 
   CHECK_THAT(run_ok(command("one", {})), Says({"epoch 1: 1484 rows seen, 0 left"}));

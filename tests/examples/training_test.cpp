@@ -1,6 +1,7 @@
 #include <catch2/generators/catch_generators.hpp>
 #include <nlohmann/json.hpp>
 
+#include <algorithm>
 #include <csignal>
 #include <sstream>
 
@@ -10,11 +11,6 @@
 namespace training_test {
 using namespace support;
 using Json = nlohmann::json;
-
-Arguments operator+(Arguments first, const Arguments& second) {
-  first.insert(first.end(), second.begin(), second.end());
-  return first;
-}
 
 Arguments on(int ranks) { return {"--nproc", std::to_string(ranks)}; }
 

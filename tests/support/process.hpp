@@ -16,6 +16,11 @@ namespace support {
 
 using Arguments = std::vector<std::string>;
 
+inline Arguments operator+(Arguments first, const Arguments& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
 struct ProcessOptions {
   std::map<std::string, std::string> environment{};  ///< Added to this process's own.
   std::chrono::seconds time_limit{180};

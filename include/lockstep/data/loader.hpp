@@ -2,6 +2,7 @@
 
 #include <lockstep/comm/group.hpp>
 #include <lockstep/core/error.hpp>
+#include <lockstep/core/loop_iterator.hpp>
 #include <lockstep/core/state.hpp>
 #include <lockstep/data/feed.hpp>
 #include <lockstep/data/loader_options.hpp>
@@ -25,32 +26,6 @@ struct BatchOptions {
   LoaderOptions loader{};
 };
 
-namespace detail {
-
-/// Walks an owner whose `advance()` gives a pointer to the next value, or null.
-template <class Owner, class Value>
-class PullIterator {
- public:
-  using value_type = Value;
-  using difference_type = std::ptrdiff_t;
-
-  explicit PullIterator(Owner& owner) : owner_(&owner), value_(owner.advance()) {}
-
-  Value& operator*() const { return *value_; }
-  PullIterator& operator++() {
-    value_ = owner_->advance();
-    return *this;
-  }
-  void operator++(int) { ++*this; }
-  bool operator==(std::default_sentinel_t /*end*/) const { return value_ == nullptr; }
-
- private:
-  Owner* owner_;
-  Value* value_;
-};
-
-}  // namespace detail
-
 /// The batches that `Run` would take from a dataset or a stream, for a loop that does not use `Run`.
 /// One loop over it goes to the end of an epoch. The source must outlive it.
 template <class Source>
@@ -63,7 +38,7 @@ class Loader {
    public:
     auto begin() {
       next_ = 0;
-      return detail::PullIterator<Step, Batch>(*this);
+      return detail::LoopIterator<Step, Batch>(*this);
     }
     std::default_sentinel_t end() const { return {}; }
 
@@ -74,7 +49,7 @@ class Loader {
 
    private:
     friend Loader;
-    friend detail::PullIterator<Step, Batch>;
+    friend detail::LoopIterator<Step, Batch>;
 
     explicit Step(detail::Feed<Source>& feed) : feed_(&feed) {}
 
@@ -82,6 +57,7 @@ class Loader {
       batch_.reset();
       return next_ < fed_.present ? &batch_.emplace(feed_->batch(next_++)) : nullptr;
     }
+    void leave() noexcept { batch_.reset(); }
 
     detail::Feed<Source>* feed_;
     detail::FedStep fed_;
@@ -112,7 +88,7 @@ class Loader {
     if (!started_) feed_.start(state_.progress);
     started_ = true;
     epoch_ = state_.progress.epoch;
-    return detail::PullIterator<Loader, Step>(*this);
+    return detail::LoopIterator<Loader, Step>(*this);
   }
   std::default_sentinel_t end() const { return {}; }
 
@@ -133,7 +109,7 @@ class Loader {
   }
 
  private:
-  friend detail::PullIterator<Loader, Step>;
+  friend detail::LoopIterator<Loader, Step>;
 
   static detail::FeedOptions feed_options(const BatchOptions& options, const Group& group) {
     const auto even_share = detail::divide_up(options.batch.largest_size(), group.layout().replicas());
@@ -146,7 +122,6 @@ class Loader {
   }
 
   Step* advance() {
-    step_.batch_.reset();
     if (state_.progress.epoch != epoch_) return nullptr;
     const auto fed = feed_.next();
     if (!fed) return nullptr;
@@ -154,6 +129,7 @@ class Loader {
     step_.fed_ = *fed;
     return &step_;
   }
+  void leave() noexcept { step_.leave(); }
 
   detail::Feed<Source> feed_;
   State state_;

@@ -1,7 +1,7 @@
 #pragma once
 
+#include <lockstep/core/loop_iterator.hpp>
 #include <lockstep/run/step_engine.hpp>
-#include <lockstep/train/loop_iterator.hpp>
 
 #include <functional>
 #include <optional>

@@ -1,10 +1,10 @@
 #pragma once
 
+#include <lockstep/core/loop_iterator.hpp>
 #include <lockstep/data/feed.hpp>
 #include <lockstep/random/seed.hpp>
 #include <lockstep/train/autocast.hpp>
 #include <lockstep/train/gathered_rows.hpp>
-#include <lockstep/train/loop_iterator.hpp>
 #include <lockstep/train/step_buffers.hpp>
 #include <lockstep/train/tally.hpp>
 
