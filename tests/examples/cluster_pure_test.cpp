@@ -117,27 +117,31 @@ TEST_CASE("under torchrun a killed rank leads to a restart that ends with the sa
   CHECK(training.matches_unbroken_run());
 }
 
-TEST_CASE("two torchrun nodes train together, and one goes on alone when the other is lost", "[cluster]") {
+TEST_CASE("a torchrun job gains a second node and loses it again, and ends with the same bytes",
+          "[cluster]") {
   const Training training;
   const auto port = support::free_port();
   const auto node = [&](int hosts_rendezvous) {
-    return torchrun(port,
-                    fmt::format("--nnodes 1:2 --max-restarts 3 --rdzv-conf is_host={},last_call_timeout=5,"
-                                "keep_alive_interval=1,keep_alive_max_attempt=5",
-                                hosts_rendezvous)) +
-           training.command("--checkpoint-every 5 --stop-after 300");
+    const auto flags = fmt::format(
+        "--nnodes 1:2 --max-restarts 3 --rdzv-conf is_host={},last_call_timeout=1,"
+        "keep_alive_interval=1,keep_alive_max_attempt=5",
+        hosts_rendezvous);
+    return words("env TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1") + torchrun(port, flags) +
+           training.command("--checkpoint-every 5");
   };
   Process first(node(1));
-  Process second(node(0));
   REQUIRE(training.saves_after(0, first));
-  const auto lost_ranks = support::children_of(second);
-  REQUIRE(lost_ranks.size() == 1);
-  ::kill(lost_ranks[0], SIGKILL);
+
+  Process second(node(0));
+  REQUIRE(second.wait_until([&] { return !support::children_of(second).empty(); }));
+  REQUIRE(first.wait_until([&] { return first.output().find("resumed after") != std::string::npos; }));
+  REQUIRE(training.saves_after(training.saved(), first));
+
+  ::kill(support::children_of(second).at(0), SIGKILL);
   ::kill(second.id(), SIGKILL);
-  const auto outcome = first.wait();
-  INFO(outcome.output);
-  CHECK(outcome.status == 0);
-  CHECK_THAT(outcome.output, Says({"rank 1 has died", "resumed after step", "stopped after step 300"}));
+  REQUIRE(training.saves_after(training.saved() + 5, first));
+  ::kill(first.id(), SIGTERM);
+  CHECK_THAT(first.wait().output, Says({"rank 1 has died"}));
   CHECK(training.matches_unbroken_run());
 }
 

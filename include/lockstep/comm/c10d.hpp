@@ -15,6 +15,8 @@
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 #endif
 
+#include <sched.h>
+
 #include <chrono>
 
 namespace lockstep::detail {
@@ -49,10 +51,32 @@ inline StorePtr with_prefix(const std::string& prefix, const StorePtr& store) {
   return c10::make_intrusive<c10d::PrefixStore>(prefix, store);
 }
 
+/// Threads that start while this lives do not preempt others when they wake. Gloo's network thread spins
+/// while a sender holds a connection's lock. With no core to spare it would preempt that very sender, and
+/// a collective of 0.3 ms would take a whole time slice, 4 ms.
+class WithoutPreemption {
+ public:
+  WithoutPreemption() : changed_(::sched_getscheduler(0) == SCHED_OTHER && set_policy(SCHED_BATCH)) {}
+  WithoutPreemption(const WithoutPreemption&) = delete;
+  WithoutPreemption& operator=(const WithoutPreemption&) = delete;
+  ~WithoutPreemption() {
+    if (changed_) set_policy(SCHED_OTHER);
+  }
+
+ private:
+  static bool set_policy(int policy) {
+    const sched_param no_priority{};
+    return ::sched_setscheduler(0, policy, &no_priority) == 0;
+  }
+
+  bool changed_;
+};
+
 /// Gloo's end of the network, with its one thread. Without a named interface it takes the one that leads
 /// to the meeting point.
 inline GlooDevice open_gloo_device(const MeetingPoint& point, const std::string& network_interface) {
   using Gloo = c10d::ProcessGroupGloo;
+  const WithoutPreemption for_its_thread;
   if (point.one_host) return Gloo::createDeviceForHostname(loopback_address);
   if (!network_interface.empty()) return Gloo::createDeviceForInterface(network_interface);
   const auto address = own_address_towards(point.host, point.port);

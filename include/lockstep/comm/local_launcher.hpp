@@ -33,7 +33,16 @@ class RankProcess {
     }
     variables.push_back(nullptr);
 
+    // Until exec the child has this process's handlers, which would swallow a signal meant for the rank.
+    sigset_t all_signals;
+    sigset_t blocked_before;
+    sigfillset(&all_signals);
+    ::pthread_sigmask(SIG_SETMASK, &all_signals, &blocked_before);
     id_ = ::fork();
+    for (int signal = 1; id_ == 0 && signal < NSIG; ++signal) {
+      if (std::signal(signal, SIG_DFL) == SIG_IGN) std::signal(signal, SIG_IGN);
+    }
+    ::pthread_sigmask(SIG_SETMASK, &blocked_before, nullptr);
     if (id_ == 0) {
       ::prctl(PR_SET_PDEATHSIG, SIGKILL);
       if (::getppid() == launch.launcher) ::execve(program.c_str(), arguments.data(), variables.data());
