@@ -3,9 +3,10 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 add_compile_options(-Wall -Wextra $<$<BOOL:${LOCKSTEP_WERROR}>:-Werror>)
 
+# Targets with a precompiled header go without it: hashing a gigabyte costs more than it saves.
 find_program(LOCKSTEP_CCACHE ccache)
 if(LOCKSTEP_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
-  set(CMAKE_CXX_COMPILER_LAUNCHER ${LOCKSTEP_CCACHE} sloppiness=pch_defines,time_macros)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${LOCKSTEP_CCACHE} depend_mode=true)
 endif()
 
 lockstep_require(CLI11 2.1 CLI11::CLI11 CLIUtils/CLI11 v2.5.0)
@@ -32,6 +33,7 @@ if(TARGET lockstep::lockstep)
   add_library(lockstep_precompiled OBJECT EXCLUDE_FROM_ALL ${PROJECT_BINARY_DIR}/precompiled.cpp)
   target_link_libraries(lockstep_precompiled PRIVATE lockstep::lockstep)
   target_precompile_headers(lockstep_precompiled PRIVATE <torch/torch.h> <lockstep/lockstep.hpp>)
+  set_target_properties(lockstep_precompiled PROPERTIES CXX_COMPILER_LAUNCHER "")
 endif()
 
 function(lockstep_reuse_precompiled target)
@@ -39,6 +41,7 @@ function(lockstep_reuse_precompiled target)
     return()
   endif()
   target_precompile_headers(${target} REUSE_FROM lockstep_precompiled)
+  set_target_properties(${target} PROPERTIES CXX_COMPILER_LAUNCHER "")
   # GCC accepts macros that the header does not use; where it cannot, it reads the plain header instead.
   target_compile_options(${target} PRIVATE -Wno-error=invalid-pch)
 endfunction()

@@ -55,6 +55,7 @@ if(CMAKE_DISABLE_PRECOMPILE_HEADERS)
   target_compile_options(torch_test PRIVATE -include${CMAKE_CURRENT_SOURCE_DIR}/support/precompiled.hpp)
 else()
   target_precompile_headers(torch_test PRIVATE support/precompiled.hpp)
+  set_target_properties(torch_test PROPERTIES CXX_COMPILER_LAUNCHER "")
 endif()
 
 add_subdirectory(benchmarks)

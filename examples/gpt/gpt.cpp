@@ -11,10 +11,10 @@ struct Options {
   lockstep::Flags flags{.run = {.seed = 42,
                                 .batch = lockstep::BatchSchedule::parse("0:16 1024:32"),
                                 .micro_batch = 8,
-                                .length = lockstep::steps(600)},
+                                .length = lockstep::steps(800)},
                         .data = LOCKSTEP_DEFAULT_CORPUS};
   GptOptions model{};
-  double lr = 3e-3;
+  double lr = 5e-3;
   int token_bits = 16;
   std::int64_t sample_length = 200;
 };

@@ -50,7 +50,7 @@ void accept_flags_that_change_no_plan(CLI::App& app) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  DescribeOptions run{.micro_batch = 8, .lr = 3e-3};
+  DescribeOptions run{.micro_batch = 8, .lr = 5e-3};
   std::optional<std::int64_t> step_count;
   std::int64_t epoch_count = 1;
   std::string batch = "0:16 1024:32";

@@ -22,7 +22,8 @@ TEST_CASE("launch runs a body and returns its status", "[api]") {
                                         .timeout = 30min,
                                         .start_timeout = 10min,
                                         .network_interface = "lo",
-                                        .forwarded_signals = {SIGTERM, SIGUSR2}};
+                                        .forwarded_signals = {SIGTERM, SIGUSR2},
+                                        .keep_freed_memory = false};
   CHECK(lockstep::launch(0, nullptr, options,
                          [](lockstep::Group&) { return lockstep::interrupted_status; }) == 75);
   CHECK(lockstep::DeviceChoice::automatic != lockstep::DeviceChoice::cuda);

@@ -5,7 +5,8 @@
 
 namespace run_api {
 
-static_assert(LOCKSTEP_VERSION_MAJOR >= 0 && LOCKSTEP_VERSION_MINOR >= 0 && LOCKSTEP_VERSION_PATCH >= 0);
+static_assert(std::tuple(LOCKSTEP_VERSION_MAJOR, LOCKSTEP_VERSION_MINOR, LOCKSTEP_VERSION_PATCH) >=
+              std::tuple(0, 1, 0));
 static_assert(std::derived_from<lockstep::Error, std::runtime_error> &&
               std::derived_from<lockstep::OptionError, lockstep::Error> &&
               std::derived_from<lockstep::UsageError, lockstep::Error> &&

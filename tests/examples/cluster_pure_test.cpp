@@ -13,17 +13,13 @@
 namespace cluster_test {
 using namespace std::chrono_literals;
 using support::Arguments;
+using support::operator+;
 using support::Process;
 using support::Says;
 
 Arguments words(const std::string& text) {
   std::istringstream stream(text);
   return {std::istream_iterator<std::string>(stream), {}};
-}
-
-Arguments operator+(Arguments first, const Arguments& second) {
-  first.insert(first.end(), second.begin(), second.end());
-  return first;
 }
 
 /// A run that is too long to finish, and its checkpoints.
@@ -95,13 +91,10 @@ Arguments torchrun(const std::string& port, const std::string& flags) {
              port, flags));
 }
 
-/// mpirun refuses to run as root, so root runs it as nobody, unless the user has told Open MPI otherwise.
-Arguments mpirun(const Training& training) {
-  const auto command = Arguments{support::peer("mpirun")} + words("-n 2 --host localhost:2 --bind-to none");
-  if (::geteuid() != 0 || std::getenv("OMPI_ALLOW_RUN_AS_ROOT") != nullptr) return command;
-  std::filesystem::permissions(training.folder(), std::filesystem::perms::all);
-  return words("setpriv --reuid 65534 --regid 65534 --clear-groups env -C") +
-         Arguments{training.folder(), "HOME=" + training.folder().string()} + command;
+/// CI containers run as root, which Open MPI accepts only with this flag.
+Arguments mpirun() {
+  return Arguments{support::peer("mpirun")} +
+         words("--allow-run-as-root -n 2 --host localhost:2 --bind-to none");
 }
 
 TEST_CASE("under torchrun a killed rank leads to a restart that ends with the same bytes", "[cluster]") {
@@ -147,7 +140,7 @@ TEST_CASE("a torchrun job gains a second node and loses it again, and ends with 
 
 TEST_CASE("mpirun trains to the same bytes, and its death leaves no orphan", "[cluster]") {
   const Training training;
-  Process job(mpirun(training) + training.command("--checkpoint-every 5"));
+  Process job(mpirun() + training.command("--checkpoint-every 5"));
   const bool saves = training.saves_after(0, job);
   INFO(job.output());
   REQUIRE(saves);
@@ -157,7 +150,7 @@ TEST_CASE("mpirun trains to the same bytes, and its death leaves no orphan", "[c
   REQUIRE(support::all_end(ranks));
 
   const auto flags = fmt::format("--stop-after {}", training.saved() + 5);
-  CHECK_THAT(support::run_ok(mpirun(training) + training.command(flags)), Says({"resumed after step"}));
+  CHECK_THAT(support::run_ok(mpirun() + training.command(flags)), Says({"resumed after step"}));
   CHECK(training.matches_unbroken_run());
 }
 

@@ -14,7 +14,7 @@ namespace fs = std::filesystem;
 std::vector<fs::path> files_in(const fs::path& folder, const std::vector<std::string>& extensions) {
   std::vector<fs::path> files;
   for (const auto& entry : fs::recursive_directory_iterator(source_path(folder))) {
-    if (std::ranges::count(extensions, entry.path().extension()) > 0) files.push_back(entry.path());
+    if (std::ranges::count(extensions, entry.path().extension().string()) > 0) files.push_back(entry.path());
   }
   return files;
 }

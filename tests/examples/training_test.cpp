@@ -52,7 +52,7 @@ TEST_CASE("gpt learns its default corpus on two ranks", "[examples]") {
   const auto output =
       run_ok(Arguments{example("gpt"), "--device", "cpu"} + on(2), {.time_limit = std::chrono::minutes(10)});
   CHECK(number_after("validation loss ", output) < 2.1);
-  CHECK_THAT(output, Says({"step 600/600", "sample:"}));
+  CHECK_THAT(output, Says({"step 800/800", "sample:"}));
 }
 
 TEST_CASE("without full determinism, gpt takes the same course on any layout up to rounding", "[examples]") {
@@ -120,7 +120,7 @@ TEST_CASE("gpt refuses a bad option by name, value and fix, before any training"
       {{"--seed", "-1"}, "18446744073709551615"},
       {{"--steps", "ten"}, "whole number"},
       {{"--precision", "fp8"}, "bf16"},
-      {{"--batch", "64:16"}, "0"},
+      {{"--batch", "64:16"}, "start at 0"},
       {{"--rampup", "8:0:100"}, "increment"},
       {{"--heads", "5"}, "divisor"},
   }));

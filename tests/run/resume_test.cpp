@@ -161,6 +161,43 @@ TEST_CASE("a save holds what was done after the update, and break saves nothing"
   CHECK(leave_at(3) == std::vector<std::int64_t>{4, 8, 9});
 }
 
+/// Uses all that a stored run depends on: the order, the keys of the generators, and every saved state.
+std::vector<double> train_for_the_record(const std::filesystem::path& directory, std::int64_t last_step) {
+  Run run(Group::single(), quiet({.seed = 0x1234'5678'9abc'def0,
+                                  .batch = BatchSchedule::parse("0:4 12:10"),
+                                  .micro_batch = 4,
+                                  .length = steps(20),
+                                  .precision = Precision::fp16,
+                                  .checkpoints = {.directory = directory},
+                                  .stop = {.after_steps = last_step}}));
+  OneWeight model(torch::kCPU);
+  FusedAdamW optimizer(model.parameters(), 0.1);
+  run.attach("model", model, optimizer, cosine({.warmup = samples(8)}),
+             {.loss_scaler = {.growth_interval = 3}});
+  std::vector<double> losses;
+  run.add("losses", losses);
+  for (auto& step : run.steps(numbers(75))) {
+    for (auto& batch : step) {
+      step.backward_mean((model.weight * torch::rand({batch.size(0)}) - batch / 75).square().mean(),
+                         batch.size(0));
+    }
+    losses.push_back(step.update().loss);
+  }
+  return losses;
+}
+
+TEST_CASE("a run that was stored in format 1 goes on as an unbroken one does", "[run]") {
+  const TempDir folder;
+  std::filesystem::copy(source_path("tests/run/format1"), folder.path(),
+                        std::filesystem::copy_options::recursive);
+  REQUIRE(newest_checkpoint(folder.path())->step == 11);
+  const auto resumed = train_for_the_record(folder.path(), 20);
+  const auto unbroken = train_for_the_record({}, 20);
+  REQUIRE(resumed.size() == 20);
+  for (std::size_t step = 0; step < 20; ++step)
+    CHECK(resumed[step] == Catch::Approx(unbroken[step]).epsilon(1e-4));
+}
+
 const RankProgram half_precision("half_precision", [](Group& group, const Json& arguments) {
   Run run(group, saving_to(arguments["directory"], {.batch = 2,
                                                     .micro_batch = 1,

@@ -36,11 +36,14 @@ TEST_CASE("evaluation counts every sample once and keeps the dataset's order, on
   for (const int ranks : {2, 4}) CHECK(agreed(evaluate.run(ranks)) == alone);
 }
 
-const RankProgram train_and_evaluate("train_and_evaluate", [](Group& group, const Json&) {
+const RankProgram train_and_evaluate("train_and_evaluate", [](Group& group, const Json& arguments) {
   Json digests;
   for (const bool evaluating : {false, true}) {
-    Run run(group,
-            quiet({.batch = 4, .micro_batch = 4, .length = steps(3), .reduction = {.bucket_bytes = 64}}));
+    Run run(group, quiet({.batch = 4,
+                          .micro_batch = 4,
+                          .length = steps(3),
+                          .full_determinism = arguments["exact"].get<bool>(),
+                          .reduction = {.bucket_bytes = 64}}));
     torch::nn::Sequential model(torch::nn::Linear(1, 8), torch::nn::BatchNorm1d(8), torch::nn::Dropout(),
                                 torch::nn::Dropout());
     model->to(group.device());
@@ -69,8 +72,10 @@ const RankProgram train_and_evaluate("train_and_evaluate", [](Group& group, cons
   return digests;
 });
 
-TEST_CASE("evaluating does not change the training that follows", "[train][device]") {
-  const auto digests = agreed(train_and_evaluate.run(2));
+// One rank has buckets in flight during the evaluation, and the others have no micro-batch.
+TEST_CASE("evaluating does not change the training that follows, even before the update", "[train][device]") {
+  const auto [ranks, exact] = GENERATE(table<int, bool>({{2, false}, {3, false}, {3, true}}));
+  const auto digests = agreed(train_and_evaluate.run(ranks, {{"exact", exact}}));
   CHECK(digests[0] == digests[1]);
 }
 

@@ -81,7 +81,8 @@ class BackendChannel final : public Channel {
     WorkPtr work;
     diagnosed(*watchdog_, [&] { work = begin(); });
     watchdog_->track(lane_, work);
-    return Pending([watchdog = watchdog_, work, target, staged] {
+    const auto done = [work] { return work->isCompleted(); };
+    return Pending(done, [watchdog = watchdog_, work, target, staged] {
       diagnosed(*watchdog, [&] { work->wait(); });
       watchdog->tidy();
       if (!staged.is_same(target)) target.copy_(staged);

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -17,20 +18,29 @@ namespace detail {
 class [[nodiscard]] Pending {
  public:
   Pending() = default;
-  explicit Pending(std::function<void()> finish) : finish_(std::move(finish)) {}
-  Pending(Pending&& other) noexcept : finish_(std::exchange(other.finish_, nullptr)) {}
+  Pending(std::function<bool()> done, std::function<void()> finish)
+      : calls_(Calls{std::move(done), std::move(finish)}) {}
+  Pending(Pending&& other) noexcept : calls_(std::exchange(other.calls_, std::nullopt)) {}
   Pending& operator=(Pending&& other) noexcept {
-    finish_ = std::exchange(other.finish_, nullptr);
+    calls_ = std::exchange(other.calls_, std::nullopt);
     return *this;
   }
 
+  /// Whether `wait` would no longer depend on another rank.
+  bool done() const { return !calls_ || calls_->done(); }
+
   /// Throws a GroupError that names the cause if the job fails first. On NCCL only the stream waits.
   void wait() {
-    if (finish_) std::exchange(finish_, nullptr)();
+    if (calls_) std::exchange(calls_, std::nullopt)->finish();
   }
 
  private:
-  std::function<void()> finish_;
+  struct Calls {
+    std::function<bool()> done;
+    std::function<void()> finish;
+  };
+
+  std::optional<Calls> calls_;
 };
 
 /// Asynchronous collectives on contiguous 1-D tensors that own their memory. They run in the order of the

@@ -31,6 +31,8 @@ struct LaunchOptions {
   std::string network_interface{};
   /// What the process that started local ranks passes on to them.
   std::vector<int> forwarded_signals{SIGTERM, SIGINT, SIGUSR1};
+  /// On a CPU, has glibc keep freed memory for the next step, rather than return it to the system.
+  bool keep_freed_memory = true;
 };
 
 namespace detail {

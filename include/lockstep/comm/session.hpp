@@ -14,6 +14,9 @@ namespace lockstep::detail {
 inline c10::Device choose_device(const LaunchOptions& options, const Membership& member) {
   const int visible = options.device == DeviceChoice::cpu ? 0 : static_cast<int>(torch::cuda::device_count());
   const auto gpu = choose_gpu(options, member, visible);
+  // Full determinism needs this before CUDA starts, which is before a Run can ask. A workspace is then 32
+  // MiB.
+  if (gpu) ::setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", 0);
   return gpu ? c10::Device(c10::kCUDA, static_cast<c10::DeviceIndex>(*gpu)) : c10::Device(c10::kCPU);
 }
 

@@ -67,7 +67,7 @@ std::int64_t sample_count(T& dataset) {
 inline at::Generator generator_for(SampleKeys keys) { return seed_worker(keys.seed, keys.first_position); }
 
 template <class Source, class Item>
-auto collate_for(Source& source, std::vector<Item> items) {
+auto collate_for(Source& source, std::vector<Item>&& items) {
   if constexpr (requires { source.collate(std::move(items)); }) {
     return source.collate(std::move(items));
   } else {

@@ -55,14 +55,15 @@ class Loader {
 
     Batch* advance() {
       batch_.reset();
-      return next_ < fed_.present ? &batch_.emplace(feed_->batch(next_++)) : nullptr;
+      if (next_ < fed_.present) batch_ = std::make_unique<Batch>(feed_->batch(next_++));
+      return batch_.get();
     }
     void leave() noexcept { batch_.reset(); }
 
     detail::Feed<Source>* feed_;
     detail::FedStep fed_;
     std::int64_t next_ = 0;
-    std::optional<Batch> batch_;
+    std::unique_ptr<Batch> batch_;
   };
 
   struct State {

@@ -83,8 +83,8 @@ class TorchSampler {
         try {
           ended_ = inner_ == loader_->end();
           if (!ended_) ++inner_;
-        } catch (
-            const torch::data::WorkerException&) {  // NOLINT(bugprone-empty-catch): nobody wants that batch
+        } catch (const torch::data::WorkerException&) {
+          continue;  // Nobody wants that batch.
         } catch (...) {
           break;
         }

@@ -34,8 +34,7 @@ struct DeterminismOptions {
 namespace detail {
 
 inline bool cuda_has_started() {
-  const auto devices = static_cast<int>(torch::cuda::device_count());
-  for (int index = 0; index < devices; ++index) {
+  for (std::size_t index = 0; index < static_cast<std::uint8_t>(torch::cuda::device_count()); ++index) {
     if (at::detail::getCUDAHooks().hasPrimaryContext(static_cast<c10::DeviceIndex>(index))) return true;
   }
   return false;

@@ -22,14 +22,14 @@ struct Flags {
 
 namespace detail {
 
-/// Adds a flag whose text goes to `set`, and puts the flag's name on the errors of that.
+/// Adds a flag whose text goes to `set`, and puts the flag's name and value on the errors of that.
 inline CLI::Option* add_flag(CLI::App& app, const std::string& name, const std::string& type,
                              const std::string& help, std::function<void(const std::string&)> set) {
   const auto checked = [name, set = std::move(set)](const std::string& text) {
     try {
       set(text);
     } catch (const OptionError& error) {
-      throw CLI::ValidationError(name, error.what());
+      throw CLI::ValidationError(fmt::format("{} \"{}\"", name, text), error.what());
     }
   };
   return app.add_option_function<std::string>(name, checked, help)->type_name(type);
@@ -40,8 +40,7 @@ T parse_integer(const std::string& text, T least) {
   T value{};
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
   require(error == std::errc() && end == text.data() + text.size() && value >= least,
-          "the value is \"{}\"; give a whole number from {} to {}", text, least,
-          std::numeric_limits<T>::max());
+          "give a whole number from {} to {}", least, std::numeric_limits<T>::max());
   return value;
 }
 
@@ -59,7 +58,7 @@ void add_choice(CLI::App& app, const std::string& name, const std::string& help,
   add_flag(app, name, fmt::format("{}", fmt::join(names, "|")), help,
            [names, &target](const std::string& text) {
              const auto found = std::ranges::find(names, text);
-             require(found != names.end(), "the value is \"{}\"; choose from {}", text, names);
+             require(found != names.end(), "choose from {}", names);
              target = static_cast<Enum>(found - names.begin());
            })
       ->default_str(names[static_cast<std::size_t>(target)]);
@@ -91,7 +90,7 @@ inline void add_training_flags(CLI::App& app, RunOptions& run) {
   add_flag(app, "--rampup", "START:INCREMENT:SAMPLES", "Linear ramp of the global batch up to --batch",
            [&run, batch](const auto& text) {
              require(batch->empty() || run.batch.size_at(0) == run.batch.largest_size(),
-                     "the value is \"{}\", but --batch is a schedule already; give --batch one size", text);
+                     "--batch is a schedule already; give --batch one size");
              run.batch = BatchSchedule::parse_ramp(text, run.batch.largest_size());
            });
   add_integer(app, "--micro-batch", "Samples in one forward and backward", one, run.micro_batch)
@@ -104,7 +103,7 @@ inline void add_storage_flags(CLI::App& app, Flags& flags) {
   const auto add_path = [&app](const std::string& name, const std::string& help,
                                std::filesystem::path& target) {
     return add_flag(app, name, "PATH", help, [&target](const std::string& text) {
-      require(!text.empty(), "the value is empty; give a path");
+      require(!text.empty(), "give a path");
       target = text;
     });
   };
@@ -128,7 +127,7 @@ inline void add_storage_flags(CLI::App& app, Flags& flags) {
   add_flag(app, "--export", "PATH", "The final weights, as safetensors", [&flags](const std::string& text) {
     flags.export_file = text;
     require(flags.export_file.has_filename() && !std::filesystem::is_directory(flags.export_file),
-            "the value is \"{}\"; give the name of a file", text);
+            "give the name of a file");
   });
 }
 

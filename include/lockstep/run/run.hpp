@@ -43,10 +43,7 @@ class Steps {
 
   Step<Batch>* advance() {
     if (!loop_.between_steps()) return nullptr;
-    const auto fed = [&] {
-      const detail::Stopwatch stopwatch(loop_.engine.time.data);
-      return feed_->next();
-    }();
+    const auto fed = loop_.engine.load([&] { return feed_->next(); });
     fed ? loop_.begin_step(*fed) : loop_.end(Ending::finished);
     return fed ? &step_ : nullptr;
   }

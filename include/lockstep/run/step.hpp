@@ -88,10 +88,7 @@ class Step {
     batch_.reset();
     const auto local = engine_.next_micro_batch();
     if (!local) return nullptr;
-    {
-      const detail::Stopwatch stopwatch(engine_.time.data);
-      batch_.emplace(fetch_(*local));
-    }
+    batch_.emplace(engine_.load([&] { return fetch_(*local); }));
     engine_.rekey_for_micro_batch();
     return &*batch_;
   }

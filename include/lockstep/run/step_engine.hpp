@@ -2,32 +2,17 @@
 
 #include <lockstep/data/feed.hpp>
 #include <lockstep/random/seed.hpp>
+#include <lockstep/report/stopwatch.hpp>
 #include <lockstep/run/options.hpp>
 #include <lockstep/run/trainee.hpp>
 #include <lockstep/run/votes.hpp>
 #include <lockstep/train/step_buffers.hpp>
 
-#include <chrono>
 #include <memory>
 #include <optional>
 #include <vector>
 
 namespace lockstep::detail {
-
-/// Adds the time of a scope to a count of seconds.
-class Stopwatch {
- public:
-  explicit Stopwatch(double& seconds) : seconds_(seconds) {}
-  Stopwatch(const Stopwatch&) = delete;
-  Stopwatch& operator=(const Stopwatch&) = delete;
-  ~Stopwatch() {
-    seconds_ += std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
-  }
-
- private:
-  double& seconds_;
-  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
-};
 
 /// What happens within a step, whatever the type of its batches: passes, backward, updates. It also checks
 /// that the user's calls come in an order that means the same on any layout.
@@ -49,6 +34,13 @@ class StepEngine {
   bool has_updated() const { return updates_ > 0; }
   /// The step's loss, rate, tokens and metrics.
   StepRecord& record() { return record_; }
+
+  /// Times a wait for data, and names it in case it stalls.
+  auto load(std::invocable auto&& wait) {
+    const Stopwatch stopwatch(time.data);
+    const Place place(group_, "the data loader");
+    return wait();
+  }
 
   void begin_step(const FedStep& fed) {
     fed_ = fed;

@@ -15,22 +15,20 @@ namespace lockstep::detail {
 
 /// Adds up the ranks' gradient stacks into the bottom level of each, bucket by bucket.
 ///
-/// The plain route is an all-reduce. The exact route sends each rank one slice of every tree node; the
-/// rank finishes the tree for its slice, and an all-gather spreads the results. No collective does
-/// arithmetic there, so the backend's algorithm cannot matter. Every rank issues the same collectives in
-/// the same order, however early or late its buckets become ready.
+/// Every rank issues the same collectives in the same order, however early or late its buckets become
+/// ready. On the two exact routes no collective does arithmetic, so the backend's algorithm cannot matter.
 class GradientExchange {
  public:
   GradientExchange(const Group& group, const GradientStack& stack, std::int64_t bucket_bytes, bool exact)
-      : group_(group), stack_(stack), exact_(exact) {
+      : group_(group), stack_(stack), route_(choose_route(group, exact)) {
     if (group.size() == 1) return;
     for (std::size_t arena = 0; arena < stack.arenas().size(); ++arena) cut_into_buckets(arena, bucket_bytes);
     std::ranges::stable_sort(buckets_, {}, &Bucket::parameters_needed);
   }
 
   void begin(std::int64_t micro_batches) {
-    started_ = 0;
-    if (!exact_ || micro_batches == micro_batches_) return;
+    started_ = added_ = 0;
+    if (route_ != Route::slices || micro_batches == micro_batches_) return;
     micro_batches_ = micro_batches;
     const SumTree tree(micro_batches);
     node_counts_.clear();
@@ -42,28 +40,29 @@ class GradientExchange {
     }
   }
 
-  /// Starts the buckets that hold nothing but the first `ready` parameters.
-  void start_buckets(std::size_t ready) {
-    for (; started_ < buckets_.size() && buckets_[started_].parameters_needed <= ready; ++started_) {
-      auto& bucket = buckets_[started_];
-      if (!exact_) {
-        bucket.pending = step_channel(group_).all_reduce(values(bucket));
-        continue;
-      }
-      // The scratch that this bucket takes over must be free, so two buckets at most are in flight.
-      if (started_ >= 2) buckets_[started_ - 2].pending.wait();
-      scatter(started_);
-      if (started_ >= 1) add_and_gather(started_ - 1);
-    }
-  }
+  /// During backward: goes on with the buckets that hold nothing but the first `ready` parameters, as far
+  /// as it can without waiting. Another rank may send nothing until its update, and the user may put a
+  /// collective of their own before that.
+  void start_ready_buckets(std::size_t ready) { advance(ready, false); }
+
+  void start_all_buckets() { advance(stack_.parameters().size(), true); }
 
   /// Once all buckets are started.
   void finish() {
-    if (exact_ && !buckets_.empty()) add_and_gather(buckets_.size() - 1);
+    if (route_ != Route::all_reduce && !buckets_.empty()) add_received(buckets_.size() - 1);
     for (auto& bucket : buckets_) bucket.pending.wait();
   }
 
  private:
+  enum class Route {
+    all_reduce,
+    /// Two ranks hold the two halves of the tree, so each sends its sum to the other. That takes one round
+    /// where Gloo's all-reduce takes two.
+    swap,
+    /// Each rank gets one slice of every tree node and finishes the tree for it; an all-gather follows.
+    slices,
+  };
+
   struct Bucket {
     std::size_t arena;
     Range range;
@@ -74,6 +73,35 @@ class GradientExchange {
     at::Tensor sent;
     at::Tensor received;
   };
+
+  static Route choose_route(const Group& group, bool exact) {
+    if (group.size() == 2 && (exact || group.device().is_cpu())) return Route::swap;
+    return exact ? Route::slices : Route::all_reduce;
+  }
+
+  /// The exact routes send bucket 0, send 1, add 0, send 2, add 1, and so on, in two sets of scratch.
+  void advance(std::size_t ready, bool may_wait) {
+    const auto blocks = [&](std::size_t index) { return !may_wait && !buckets_[index].pending.done(); };
+    const auto can_start = [&] {
+      return started_ < buckets_.size() && buckets_[started_].parameters_needed <= ready;
+    };
+    if (route_ == Route::all_reduce) {
+      for (; can_start(); ++started_) {
+        buckets_[started_].pending = step_channel(group_).all_reduce(values(buckets_[started_]));
+      }
+      return;
+    }
+    while (true) {
+      if (added_ + 1 < started_) {
+        if (blocks(added_)) return;
+        add_received(added_++);
+      }
+      if (!can_start() || (started_ >= 2 && blocks(started_ - 2))) return;
+      if (started_ >= 2) buckets_[started_ - 2].pending.wait();
+      route_ == Route::swap ? swap(started_) : scatter(started_);
+      ++started_;
+    }
+  }
 
   /// Buckets ignore the edges of parameters, so that a huge one does not make a huge bucket.
   void cut_into_buckets(std::size_t arena, std::int64_t bucket_bytes) {
@@ -95,9 +123,24 @@ class GradientExchange {
     return stack_.arenas(level)[bucket.arena].slice(0, bucket.range.begin, bucket.range.end);
   }
 
+  const at::Tensor& room_to_receive(std::size_t index, std::int64_t size) {
+    auto& [sent, received] = scratch_[index % 2];
+    if (!received.defined() || received.dtype() != sent.dtype()) received = sent.new_empty({0});
+    return received.resize_({size});
+  }
+
+  void swap(std::size_t index) {
+    auto& bucket = buckets_[index];
+    const auto& sent = scratch_[index % 2].sent = values(bucket);
+    std::vector splits(2, sent.numel());
+    splits[group_.rank()] = 0;
+    bucket.pending =
+        step_channel(group_).all_to_all(room_to_receive(index, sent.numel()), sent, splits, splits);
+  }
+
   void scatter(std::size_t index) {
     auto& bucket = buckets_[index];
-    auto& [sent, received] = scratch_[index % 2];
+    auto& sent = scratch_[index % 2].sent;
     const auto slice = bucket.range.size() / group_.size();
     const auto own_nodes = node_counts_[group_.rank()];
 
@@ -110,8 +153,7 @@ class GradientExchange {
         nodes.push_back(values(bucket, level).view({-1, slice}));
       sent = at::stack(nodes, 1).view(-1);
     }
-    if (!received.defined() || received.dtype() != sent.dtype()) received = sent.new_empty({0});
-    received.resize_({std::ssize(merges_) * slice});
+    const auto& received = room_to_receive(index, std::ssize(merges_) * slice);
 
     auto from_each = node_counts_;
     for (auto& count : from_each) count *= slice;
@@ -119,10 +161,15 @@ class GradientExchange {
                                                      std::vector(group_.size(), own_nodes * slice));
   }
 
-  void add_and_gather(std::size_t index) {
+  void add_received(std::size_t index) {
     auto& bucket = buckets_[index];
     bucket.pending.wait();
-    const auto nodes = scratch_[index % 2].received.view({std::ssize(merges_), -1});
+    const auto& [sent, received] = scratch_[index % 2];
+    if (route_ == Route::swap) {
+      sent.add_(received);
+      return;
+    }
+    const auto nodes = received.view({std::ssize(merges_), -1});
     std::vector<at::Tensor> sums;
     for (std::int64_t node = 0; node < std::ssize(merges_); ++node) {
       sums.push_back(nodes[node]);
@@ -136,9 +183,10 @@ class GradientExchange {
 
   Group group_;
   const GradientStack& stack_;
-  bool exact_;
+  Route route_;
   std::vector<Bucket> buckets_;
   std::size_t started_ = 0;
+  std::size_t added_ = 0;
   std::int64_t micro_batches_ = 0;
   std::vector<std::int64_t> node_counts_;  ///< By rank.
   std::vector<int> merges_;                ///< After each node of each rank.

@@ -74,10 +74,10 @@ class Reducer {
                         "update: a backward of this step failed, so its gradients are partial; "
                         "let the error end the run, and resume from a checkpoint");
     skip_to(share_.end);
-    if (depth_ == 0 && !exact_) {
+    if (depth_ == 0) {
       for (const auto& arena : stack_.arenas()) arena.fill_(-0.0);
     }
-    exchange_.start_buckets(size());
+    exchange_.start_all_buckets();
   }
 
   /// Collective. Afterwards the bottom of the stack holds the step's sum.
@@ -139,7 +139,7 @@ class Reducer {
     take(index);
     if (next_ + 1 < share_.end) return;
     while (taken_in_order_ < size() && taken_[taken_in_order_]) ++taken_in_order_;
-    exchange_.start_buckets(taken_in_order_);
+    exchange_.start_ready_buckets(taken_in_order_);
   }
 
   Group group_;

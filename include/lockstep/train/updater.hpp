@@ -252,7 +252,8 @@ class Updater {
     auto index = stack.parameters().size();
     for (const auto& [name, tensor] : parameters_) {
       if (!tensor.requires_grad()) continue;
-      if (index-- == 0 || !tensor.is_same(stack.parameters()[index])) return false;
+      if (index == 0) return false;
+      if (!tensor.is_same(stack.parameters()[--index])) return false;
       if (tensor.dtype() != stack.sum(index).dtype() || tensor.sizes() != stack.sum(index).sizes())
         return false;
     }
