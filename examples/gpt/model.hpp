@@ -15,6 +15,11 @@ struct GptOptions {
   double dropout = 0.05;
 };
 
+/// On a batch of sequences, `Linear::forward` adds the bias in a second pass; this operator takes one.
+inline torch::Tensor dense(const torch::nn::Linear& layer, const torch::Tensor& x) {
+  return torch::linear(x, layer->weight, layer->bias);
+}
+
 /// Causal self-attention and a feed-forward network, each after a norm and around a residual.
 struct BlockImpl : torch::nn::Module {
   explicit BlockImpl(const GptOptions& options)
@@ -28,12 +33,13 @@ struct BlockImpl : torch::nn::Module {
         dropout(register_module("dropout", torch::nn::Dropout(options.dropout))) {}
 
   torch::Tensor forward(torch::Tensor x) {
-    x = x + dropout(project(attend(attention_norm(x))));
-    return x + dropout(contract(torch::gelu(expand(mlp_norm(x)))));
+    x = x + dropout(dense(project, attend(attention_norm(x))));
+    return x + dropout(dense(contract, torch::gelu(dense(expand, mlp_norm(x)))));
   }
 
   torch::Tensor attend(const torch::Tensor& x) {
-    const auto parts = qkv(x).view({x.size(0), x.size(1), 3, heads, -1}).permute({2, 0, 3, 1, 4}).unbind();
+    const auto parts =
+        dense(qkv, x).view({x.size(0), x.size(1), 3, heads, -1}).permute({2, 0, 3, 1, 4}).unbind();
     const auto mixed =
         torch::scaled_dot_product_attention(parts[0], parts[1], parts[2], {}, 0, /*is_causal=*/true);
     return mixed.transpose(1, 2).reshape(x.sizes());

@@ -108,6 +108,7 @@ TEST_CASE("api: batch schedules and the step plan", "[api]") {
   const auto ramp = BatchSchedule::ramp({.start = 32, .increment = 32, .final_size = 256, .samples = 50'000});
   const auto by_samples = BatchSchedule::parse("0:32 1.5M:64");
   const auto by_tokens = BatchSchedule::parse("0:768 250B:1536", 4096);
+  static_assert(std::is_aggregate_v<PerDeviceRampOptions>);
   const auto per_device = BatchSchedule::per_device_ramp(
       {.start = 0.5, .increment = 0.5, .final_size = 2, .samples = 10'000, .devices = 8});
   CHECK(by_samples == BatchSchedule::thresholds({BatchStage{.from = 0, .size = 32}, {1'500'000, 64}}));
@@ -128,7 +129,8 @@ TEST_CASE("api: batch schedules and the step plan", "[api]") {
   RampupBatchManager(rampup.schedule(), 0).restore(RampupBatchManager::State(rampup.state()));
 
   const auto epoch_end = GENERATE(EpochEnd::short_step, EpochEnd::drop, EpochEnd::carry);
-  const StepPlan plan({.dataset_size = 8, .batch = 4, .epoch_end = epoch_end, .max_steps_per_epoch = 9});
+  const StepPlan plan(
+      StepPlanOptions{.dataset_size = 8, .batch = 4, .epoch_end = epoch_end, .max_steps_per_epoch = 9});
   const PlannedStep step = plan.next(plan.after_steps(1));
   CHECK((step == plan.at(1) && step == plan.at_position(7) && step.ends_epoch() && step.size == 4));
   CHECK(step.before == Progress{.steps = 1, .samples = 4, .position = 4, .epoch = 0, .steps_in_epoch = 1});
@@ -140,7 +142,7 @@ TEST_CASE("api: batch schedules and the step plan", "[api]") {
                                          .ranks = 3,
                                          .schedule = cosine({.warmup = updates(200)}),
                                          .lr = 3e-4});
-  CHECK(text != describe_run({.plan = plan.options(), .tokens_per_sample = 2}));
+  CHECK(text != describe_run(DescribeOptions{.plan = plan.options(), .tokens_per_sample = 2}));
 }
 
 TEST_CASE("api: learning rates", "[api]") {
@@ -158,36 +160,38 @@ TEST_CASE("api: learning rates", "[api]") {
   const auto end = updates(9);
   const RunExtent extent{.updates = 9, .samples = 90, .tokens = 900, .unit = Unit::updates, .plan = {}};
   for (const LrSchedule& schedule :
-       {constant({.warmup = warmup, .warmup_from = 0.1}),
-        linear({.warmup = warmup, .end = end, .min_lr = 0, .min_factor = 0.1, .warmup_from = 0}),
-        cosine({.min_lr = 0.1, .min_factor = 0, .warmup_from = 0, .cycles = 2, .restart = Restart::hard}),
+       {constant(ConstantOptions{.warmup = warmup, .warmup_from = 0.1}),
+        linear(LinearOptions{.warmup = warmup, .end = end, .min_lr = 0, .min_factor = 0.1, .warmup_from = 0}),
+        cosine(CosineOptions{
+            .min_lr = 0.1, .min_factor = 0, .warmup_from = 0, .cycles = 2, .restart = Restart::hard}),
         cosine({.restart = Restart::smooth}),
-        polynomial(
-            {.warmup = warmup, .end = end, .min_lr = 0, .min_factor = 0, .warmup_from = 0, .power = 2}),
-        inverse_sqrt(
-            {.warmup = warmup, .end = end, .min_lr = 0, .min_factor = 0, .warmup_from = 0, .timescale = end}),
-        noam({.model_size = 512, .warmup = warmup}),
-        warmup_stable_decay({.warmup = warmup,
-                             .decay = warmup,
-                             .end = end,
-                             .min_lr = 0,
-                             .min_factor = 0,
-                             .warmup_from = 0,
-                             .warmup_curve = Curve::exponential,
-                             .decay_curve = Curve::one_minus_sqrt}),
-        one_cycle({.warmup = warmup,
-                   .end = end,
-                   .start_divisor = 9,
-                   .final_divisor = 9,
-                   .curve = Curve::linear,
-                   .three_phase = true,
-                   .momentum = MomentumRange{.low = 0.8, .high = 0.9}}),
+        polynomial(PolynomialOptions{
+            .warmup = warmup, .end = end, .min_lr = 0, .min_factor = 0, .warmup_from = 0, .power = 2}),
+        inverse_sqrt(InverseSqrtOptions{
+            .warmup = warmup, .end = end, .min_lr = 0, .min_factor = 0, .warmup_from = 0, .timescale = end}),
+        noam(NoamOptions{.model_size = 512, .warmup = warmup}),
+        warmup_stable_decay(WarmupStableDecayOptions{.warmup = warmup,
+                                                     .decay = warmup,
+                                                     .end = end,
+                                                     .min_lr = 0,
+                                                     .min_factor = 0,
+                                                     .warmup_from = 0,
+                                                     .warmup_curve = Curve::exponential,
+                                                     .decay_curve = Curve::one_minus_sqrt}),
+        one_cycle(OneCycleOptions{.warmup = warmup,
+                                  .end = end,
+                                  .start_divisor = 9,
+                                  .final_divisor = 9,
+                                  .curve = Curve::linear,
+                                  .three_phase = true,
+                                  .momentum = MomentumRange{.low = 0.8, .high = 0.9}}),
         one_cycle({.curve = Curve::cosine})}) {
     for (const auto clock : {LrClock::updates, LrClock::samples, LrClock::tokens, LrClock::per_process}) {
       torch::optim::SGD sgd({torch::zeros(1)}, 1.0);
-      ProcessAwareScheduler each(sgd, schedule, {.layout = {}, .clock = clock, .extent = extent});
+      ProcessAwareScheduler each(sgd, schedule,
+                                 SchedulerOptions{.layout = {}, .clock = clock, .extent = extent});
       each.set_extent(extent);
-      each.step({1, 10, 100});
+      each.step(AppliedWork{1, 10, 100});
       CHECK(each.lr() > 0);
     }
   }
@@ -198,12 +202,12 @@ TEST_CASE("api: learning rates", "[api]") {
   ProcessAwareScheduler plateau(optimizer, reduce_on_plateau({.factor = 0.5, .patience = 2}));
   plateau.report(validation_loss, group);
   CHECK(!plateau.report(validation_loss));
-  reduce_on_plateau({.warmup = warmup,
-                     .better = GENERATE(Better::lower, Better::higher),
-                     .threshold = 0.1,
-                     .threshold_kind = GENERATE(Threshold::relative, Threshold::absolute),
-                     .cooldown = 1,
-                     .min_lr = 0});
+  reduce_on_plateau(PlateauOptions{.warmup = warmup,
+                                   .better = GENERATE(Better::lower, Better::higher),
+                                   .threshold = 0.1,
+                                   .threshold_kind = GENERATE(Threshold::relative, Threshold::absolute),
+                                   .cooldown = 1,
+                                   .min_lr = 0});
 }
 
 }  // namespace plan_api

@@ -62,12 +62,12 @@ TENFOLD = [
 def show(title: str, series: Mapping[str, list[float]], scale: float = 1) -> None:
     print(f"\n{title}")
     for name, values in series.items():
-        print(f"  {name:34}{Spread.of(values, scale)}", flush=True)
+        print(f"  {name:42}{Spread.of(values, scale)}", flush=True)
 
 
 def show_ratio(series: Series, above: str, below: str) -> Spread:
     ratio = Spread.of_ratios(series[above], series[below])
-    print(f"  {above + ' / ' + below:34}{ratio}", flush=True)
+    print(f"  {above + ' / ' + below:42}{ratio}", flush=True)
     return ratio
 
 
@@ -166,13 +166,17 @@ class Benchmark:
     def loader(self) -> None:
         job: Job = {"work": "loader", "samples": 1000 if self.smoke else 30_000, "batch": 128}
         counts = [count for count in (0, 1, 2, 4, 8) if count <= CORES]
-        peers = {f"{count} workers": Side(PEERS, {**job, "workers": count}) for count in counts}
-        times = take_turns({"lockstep": Side(self.programs / "bench_data", job), **peers}, 1, self.pairs, 1)
+        program = self.programs / "bench_data"
+        ours = {f"lockstep, {count} workers": Side(program, {**job, "workers": count}) for count in counts}
+        peers = {f"torch, {count} workers": Side(PEERS, {**job, "workers": count}) for count in counts}
+        times = take_turns({**ours, **peers}, 1, self.pairs, 1)
         rates = {name: [job["samples"] / seconds for seconds in values] for name, values in times.items()}
         show(
             "28x28 float images in batches of 128, beside DataLoader: thousand samples a second", rates, 1e-3
         )
-        self.results["loader_vs_torch"] = show_ratio(times, fastest(times, list(peers)), "lockstep")
+        self.results["loader_vs_torch"] = show_ratio(
+            times, fastest(times, list(peers)), fastest(times, list(ours))
+        )
 
     def sampler(self) -> None:
         job = {"work": "sampler", "samples": 10**5 if self.smoke else 10**8, "replicas": 8}
@@ -215,7 +219,7 @@ class Benchmark:
             print(f"  {size.name:20}" + "".join(f"{factor:10.2f}" for factor in growth))
 
     def compile_time(self) -> None:
-        rounds = max(1, self.pairs // 10)
+        rounds = max(1, self.pairs // 20)
         times = compile_times(self.programs.parent / "compile_commands.json", self.folder, rounds)
         show("Seconds to parse all of a layer's headers (goal: plan/ alone under 2)", times)
 

@@ -30,7 +30,7 @@ class Compiler:
         for word in words:
             if word in ("-isystem", "-I", "-D"):
                 self.command += [word, next(words)]
-            elif word.startswith(("-I", "-D", "-isystem", "-std", "--sysroot", "-pthread")):
+            elif word.startswith(("-I", "-D", "-isystem", "-idirafter", "-std", "--sysroot", "-pthread")):
                 self.command.append(word)
 
     def seconds(self, source: Path, text: str, *flags: str) -> float:

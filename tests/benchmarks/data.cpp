@@ -16,7 +16,7 @@ using bench::Json;
 /// A unit of work is a shuffled epoch. The labels' sum shows that it held every sample.
 void load_epochs(const Json& job, std::int64_t samples, std::int64_t batch) {
   lockstep::InMemory dataset(std::pair(at::rand({samples, 1, 28, 28}), at::arange(samples, at::kLong)));
-  lockstep::Loader loader(dataset, {.batch = batch});
+  lockstep::Loader loader(dataset, {.batch = batch, .loader = {.workers = job.at("workers").get<int>()}});
   bench::Pace pace(job);
   std::int64_t sum = 0;
   do {

@@ -190,6 +190,11 @@ TEST_CASE("bad options of a run are refused by name, value and fix", "[run]") {
   CHECK_THROWS_MATCHES(Run(Group::single(), options), OptionError, Says({name, fix}));
 }
 
+TEST_CASE("a run with no dataset refuses a length in epochs that never end", "[run]") {
+  Toy toy(Group::single(), {.micro_batch = 1, .length = epochs(2)});
+  CHECK_THROWS_MATCHES(toy.run.steps(), OptionError, Says({"epochs(2)", "max_steps_per_epoch"}));
+}
+
 TEST_CASE("attach refuses what a run cannot train", "[run]") {
   Run run(Group::single(), {.micro_batch = 1});
   OneWeight model(torch::kCPU), other(torch::kCPU), elsewhere(torch::kMeta);

@@ -4,7 +4,6 @@
 
 #include <cstdint>
 #include <functional>
-#include <optional>
 #include <utility>
 #include <vector>
 
@@ -19,28 +18,26 @@ class [[nodiscard]] Pending {
  public:
   Pending() = default;
   Pending(std::function<bool()> done, std::function<void()> finish)
-      : calls_(Calls{std::move(done), std::move(finish)}) {}
-  Pending(Pending&& other) noexcept : calls_(std::exchange(other.calls_, std::nullopt)) {}
+      : done_(std::move(done)), finish_(std::move(finish)) {}
+  Pending(Pending&& other) noexcept { *this = std::move(other); }
   Pending& operator=(Pending&& other) noexcept {
-    calls_ = std::exchange(other.calls_, std::nullopt);
+    done_ = std::exchange(other.done_, nullptr);
+    finish_ = std::exchange(other.finish_, nullptr);
     return *this;
   }
 
   /// Whether `wait` would no longer depend on another rank.
-  bool done() const { return !calls_ || calls_->done(); }
+  bool done() const { return !done_ || done_(); }
 
   /// Throws a GroupError that names the cause if the job fails first. On NCCL only the stream waits.
   void wait() {
-    if (calls_) std::exchange(calls_, std::nullopt)->finish();
+    done_ = nullptr;
+    if (finish_) std::exchange(finish_, nullptr)();
   }
 
  private:
-  struct Calls {
-    std::function<bool()> done;
-    std::function<void()> finish;
-  };
-
-  std::optional<Calls> calls_;
+  std::function<bool()> done_;
+  std::function<void()> finish_;
 };
 
 /// Asynchronous collectives on contiguous 1-D tensors that own their memory. They run in the order of the

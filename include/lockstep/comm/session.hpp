@@ -84,7 +84,7 @@ class Session {
 
   /// Collective. Waits for the others to finish, and returns whether any was interrupted.
   bool finish(bool interrupted) {
-    const Place place(make_group(state_), "launch");
+    const Place place(make_group(state_), "launch (its body has returned)");
     const auto votes = exchange_payloads(*state_, "the end of the job", interrupted ? "interrupted" : "");
     for (const auto& backend : nccl_backends_) backend->shutdown();
     watchdog_->stop_watching();

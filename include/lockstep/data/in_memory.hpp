@@ -16,7 +16,7 @@
 namespace lockstep {
 namespace detail {
 
-/// index_select, but plain memory is copied directly, while the processor fetches the next row's start.
+/// index_select, but plain memory is copied directly, while the processor fetches a later row.
 inline at::Tensor gather_rows(const at::Tensor& tensor, std::span<const std::int64_t> indices) {
   const bool plain = tensor.is_cpu() && tensor.layout() == at::kStrided && tensor.is_contiguous() &&
                      !tensor.is_quantized() && !tensor.is_conj() && !tensor.is_neg() && tensor.numel() > 0;
@@ -31,10 +31,10 @@ inline at::Tensor gather_rows(const at::Tensor& tensor, std::span<const std::int
   };
   auto* out = static_cast<char*>(rows.data_ptr());
   constexpr std::size_t cache_line = 64;
-  const auto ahead = std::min(bytes, 16 * cache_line);
+  const auto ahead = std::min(bytes, 64 * cache_line);
   for (std::size_t i = 0; i < indices.size(); ++i) {
-    for (std::size_t byte = 0; i + 1 < indices.size() && byte < ahead; byte += cache_line) {
-      __builtin_prefetch(row(i + 1) + byte);
+    for (std::size_t byte = 0; i + 2 < indices.size() && byte < ahead; byte += cache_line) {
+      __builtin_prefetch(row(i + 2) + byte, /*write=*/0, /*locality=*/2);
     }
     std::memcpy(out + i * bytes, row(i), bytes);
   }

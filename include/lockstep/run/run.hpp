@@ -109,7 +109,14 @@ class Run {
   }
 
   /// For a run with no dataset: each micro-batch is a range of `Positions`.
-  [[nodiscard]] auto steps() { return steps(detail::NoData{}); }
+  [[nodiscard]] auto steps() {
+    const auto& options = loop_.options;
+    detail::require(!options.length || options.length->unit != Unit::epochs || options.max_steps_per_epoch,
+                    "Run: length is {}, but with no dataset an epoch never ends; give it in steps, or set "
+                    "max_steps_per_epoch",
+                    detail::text_of(options.length));
+    return steps(detail::NoData{});
+  }
 
   /// An evaluation of all the run's models. It changes nothing in the training that follows.
   template <class Source>

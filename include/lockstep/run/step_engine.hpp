@@ -60,7 +60,7 @@ class StepEngine {
   void end_step() {
     require<UsageError>(has_updated(),
                         "Run: step {} ended with no update; call step.update() after the loop over its "
-                        "micro-batches, and step.skip_update() before that to leave the weights alone",
+                        "micro-batches, even in a step that you skip with step.skip_update()",
                         number());
     for (const auto& trainee : trainees) {
       require<UsageError>(!trainee->updater.is_open(),
