@@ -58,5 +58,12 @@ else()
   set_target_properties(torch_test PROPERTIES CXX_COMPILER_LAUNCHER "")
 endif()
 
+# Run by `./run test-gpu`, and compiled by `./run build-cuda`.
+if(TARGET torch_cuda)
+  add_executable(gpu_test EXCLUDE_FROM_ALL gpu/gpu_only.cpp)
+  target_link_libraries(gpu_test PRIVATE test_support lockstep::lockstep Catch2::Catch2WithMain)
+  target_compile_options(gpu_test PRIVATE -O0)
+endif()
+
 add_subdirectory(benchmarks)
 add_subdirectory(install)
