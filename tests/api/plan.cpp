@@ -108,9 +108,9 @@ TEST_CASE("api: batch schedules and the step plan", "[api]") {
   const auto ramp = BatchSchedule::ramp({.start = 32, .increment = 32, .final_size = 256, .samples = 50'000});
   const auto by_samples = BatchSchedule::parse("0:32 1.5M:64");
   const auto by_tokens = BatchSchedule::parse("0:768 250B:1536", 4096);
-  static_assert(std::is_aggregate_v<PerDeviceRampOptions>);
   const auto per_device = BatchSchedule::per_device_ramp(
       {.start = 0.5, .increment = 0.5, .final_size = 2, .samples = 10'000, .devices = 8});
+  static_assert(std::is_aggregate_v<PerDeviceRampOptions>);
   CHECK(by_samples == BatchSchedule::thresholds({BatchStage{.from = 0, .size = 32}, {1'500'000, 64}}));
   CHECK((by_tokens.largest_size() == 1536 && by_tokens.stages().size() == 2 && by_tokens.stage_at(0) == 0));
   CHECK(per_device.rounded_down(4).size_at(0) == BatchSchedule::per_device(0.5, 8).size_at(0));

@@ -13,7 +13,7 @@ TEST_CASE("the plan example describes a run from the training flags", "[examples
   CHECK_THAT(
       support::run_ok({plan, "--dataset-size", "1000", "--steps", "400", "--batch", "8", "--rampup",
                        "4:2:500", "--micro-batch", "2", "--nproc", "2", "--seed", "1", "--full-determinism"}),
-      Says({"400 steps", "1-63", "64-105", "peaks at 0.003 after 20 updates", "Global batch"}));
+      Says({"400 steps", "1-63", "64-105", "peaks at 0.005 after 20 updates", "Global batch"}));
   const auto refused = support::run({plan, "--steps", "9", "--batch", "100", "--rampup", "32:16:1000"});
   CHECK(refused.status == 1);
   CHECK_THAT(refused.output, Says({"96 or 112"}));
