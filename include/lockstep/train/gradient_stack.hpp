@@ -72,7 +72,7 @@ class GradientStack {
           arenas()[index].as_strided({arenas_[index].size / norm_chunk, norm_chunk}, {norm_chunk, 1});
       const auto precision = c10::promoteTypes(chunks.scalar_type(), at::kFloat);
       const auto norms = at::linalg_vector_norm(chunks, 2, {1}, false, precision).to(at::kDouble);
-      total = total.defined() ? total + norms.dot(norms) : norms.dot(norms);
+      total = total.defined() ? total.add(norms.dot(norms)) : norms.dot(norms);
     }
     return total;
   }
