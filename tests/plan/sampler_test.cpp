@@ -168,4 +168,12 @@ TEST_CASE("a sampler refuses options and states that cannot work", "[plan]") {
                        Says({"between batches"}));
 }
 
+TEST_CASE("the PyTorch order draws what std::mt19937 draws", "[plan]") {
+  for (const std::uint32_t seed : {0U, 5489U, 0xffffffffU}) {
+    lockstep::detail::MersenneTwister ours(seed);
+    std::mt19937 standard(seed);
+    for (int draw = 0; draw < 2000; ++draw) REQUIRE(ours() == standard());
+  }
+}
+
 }  // namespace sampler_test
