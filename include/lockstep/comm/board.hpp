@@ -18,7 +18,10 @@ enum class Lane { host, device, step };
 struct Sighting {
   std::int64_t pulses = 0;                    ///< Stands still when the process does.
   std::array<std::int64_t, 3> collectives{};  ///< Begun so far, by lane.
+  std::int64_t update_awaits = 0;  ///< The collective of the step lane that holds up its update, if any.
   std::string whereabouts = "before its start";
+
+  std::int64_t begun(Lane lane) const { return collectives[static_cast<std::size_t>(lane)]; }
 };
 
 /// Why a job ends early.
@@ -63,7 +66,8 @@ class Board {
 
   void post(int rank, const Sighting& seen) const {
     store_->set(fmt::format("seen/{}", rank),
-                fmt::format("{} {} {}", seen.pulses, fmt::join(seen.collectives, " "), seen.whereabouts));
+                fmt::format("{} {} {} {}", seen.pulses, fmt::join(seen.collectives, " "), seen.update_awaits,
+                            seen.whereabouts));
   }
 
   Sighting sighting(int rank) const {
@@ -72,6 +76,7 @@ class Board {
       std::istringstream text(*notice);
       text >> seen.pulses;
       for (auto& count : seen.collectives) text >> count;
+      text >> seen.update_awaits;
       std::getline(text >> std::ws, seen.whereabouts);
     }
     return seen;
@@ -130,6 +135,22 @@ class Board {
   StorePtr store_;
 };
 
+/// For a rank that waits in its latest collective of the host lane. If the next rank has not begun that one,
+/// and waits in an update for a collective that this rank has not begun, neither can ever go on. Some rank
+/// has such a neighbour whenever the job is split that way, so one look each is enough.
+inline std::optional<std::string> find_deadlock(const Board& board, const Membership& member,
+                                                const Sighting& mine) {
+  const int next = (member.rank + 1) % member.size;
+  const auto other = board.sighting(next);
+  if (other.begun(Lane::host) >= mine.begun(Lane::host) || other.update_awaits <= mine.begun(Lane::step)) {
+    return std::nullopt;
+  }
+  return fmt::format(
+      "rank {} waits in a collective {}, while rank {} waits for it {}; look for a collective call, a break "
+      "or a return that only some ranks reach",
+      member.rank, mine.whereabouts, next, other.whereabouts);
+}
+
 /// Says who has not begun collective `number` of a lane, and who is frozen. Takes `observation` to tell.
 inline std::string list_missing_ranks(const Board& board, const Membership& member, Lane lane,
                                       std::int64_t number, std::chrono::milliseconds observation) {
@@ -148,7 +169,7 @@ inline std::string list_missing_ranks(const Board& board, const Membership& memb
   std::vector<std::string> notes(member.size);
   for (int rank = 0; rank < member.size; ++rank) {
     const auto seen = board.sighting(rank);
-    const bool behind = seen.collectives[static_cast<std::size_t>(lane)] < number;
+    const bool behind = seen.begun(lane) < number;
     const bool silent = seen.pulses == pulses[rank];
     if (rank == member.rank || !(behind || silent)) continue;
     missing.push_back(rank);

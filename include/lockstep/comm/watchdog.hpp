@@ -121,10 +121,17 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
 
   std::string here() const { return describe_whereabouts(whereabouts_->place.load(), whereabouts_->step); }
 
-  // The next five run under the lock.
+  // The next six run under the lock.
 
   void forget_landed() {
     std::erase_if(flights_, [](const Flight& flight) { return flight.work->isCompleted(); });
+  }
+
+  /// The number of the lane's latest collective that has not landed, or 0.
+  std::int64_t in_flight(Lane lane) const {
+    const auto latest = std::find_if(flights_.rbegin(), flights_.rend(),
+                                     [&](const Flight& flight) { return flight.lane == lane; });
+    return latest == flights_.rend() ? 0 : latest->number;
   }
 
   void claim(Claim proposal) {
@@ -182,12 +189,19 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
       std::unique_lock lock(mutex_);
       if (pulses > 1) changed_.wait_for(lock, period, [&] { return stopping_ || claim_ || cause_; });
       if (stopping_ || cause_) return std::nullopt;
-      const Sighting mine{pulses, collectives_, here()};
+      forget_landed();
+      const bool updating = std::string_view(whereabouts_->place.load()) == update_place;
+      const Sighting mine{pulses, collectives_, updating ? in_flight(Lane::step) : 0, here()};
+      const bool in_group_call = in_flight(Lane::host) > 0;
       auto proposal = claim_;
       lock.unlock();
 
       board_.post(member_.rank, mine);
       if (auto cause = board_.cause()) return cause;
+      if (!proposal && in_group_call) {
+        if (auto deadlock = find_deadlock(board_, member_, mine))
+          proposal = Claim{{member_.rank, false, *deadlock}};
+      }
       if (proposal) {
         if (proposal->details) proposal->cause.text += proposal->details();
         board_.propose(proposal->cause);

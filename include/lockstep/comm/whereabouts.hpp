@@ -13,6 +13,9 @@
 
 namespace lockstep::detail {
 
+/// A rank in this place makes no collective call of the Group until those of its step have landed.
+inline constexpr const char* update_place = "update";
+
 /// Where a rank is. It writes these as it goes, and its watchdog's thread reads them.
 struct Whereabouts {
   std::atomic<const char*> place{""};
