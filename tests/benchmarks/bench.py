@@ -119,6 +119,7 @@ class Benchmark:
         return {name: sides[name] for name in names}
 
     def step_times(self, size: Size, names: list[str], pairs: int, starts: int = 1) -> Series:
+        """A process keeps the luck of its memory layout, so a close comparison needs several `starts`."""
         description, job = self.training_job(size)
         burst = 1 if self.smoke else size.burst * (1 if self.hardware["device"] == "cpu" else 4)
         times: Series = {name: [] for name in names}
@@ -136,7 +137,7 @@ class Benchmark:
             others = [*peers, "exact"] if self.wants("exact_vs_fast") else peers
             if not others:
                 continue
-            times = self.step_times(size, ["lockstep", *others], self.pairs)
+            times = self.step_times(size, ["lockstep", *others], self.pairs, self.few_pairs)
             if peers:
                 self.results[key] = show_ratio(times, fastest(times, peers), "lockstep")
             if "exact" in times:
@@ -145,7 +146,6 @@ class Benchmark:
             self.results["exact_vs_fast"] = max(exact, key=lambda ratio: ratio.median)
 
     def overhead(self) -> None:
-        # A process keeps the luck of its memory layout, so each side starts several times.
         times = self.step_times(replace(SMALL, burst=5), ["one rank", "bare"], 2 * self.pairs, self.few_pairs)
         self.results["overhead_vs_bare"] = show_ratio(times, "one rank", "bare")
 
@@ -219,8 +219,7 @@ class Benchmark:
             print(f"  {size.name:20}" + "".join(f"{factor:10.2f}" for factor in growth))
 
     def compile_time(self) -> None:
-        rounds = max(1, self.pairs // 20)
-        times = compile_times(self.programs.parent / "compile_commands.json", self.folder, rounds)
+        times = compile_times(self.programs.parent / "compile_commands.json", self.folder, self.few_pairs)
         show("Seconds to parse all of a layer's headers (goal: plan/ alone under 2)", times)
 
     def report(self) -> None:

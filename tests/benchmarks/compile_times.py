@@ -11,7 +11,7 @@ from sides import BenchmarkError
 HEADERS = Path(__file__).resolve().parents[2] / "include" / "lockstep"
 TORCH_FREE_LAYERS = ["core", "plan"]
 LAYERS = [*TORCH_FREE_LAYERS, "random", "comm", "data", "train", "checkpoint", "report", "run"]
-OPT_IN = {"hdf5_shards.hpp"}
+OPT_IN = {"hdf5_shards.hpp", "flags.hpp"}
 
 
 class Compiler:
@@ -55,7 +55,7 @@ def compile_times(database: Path, folder: Path, rounds: int) -> dict[str, list[f
     times = {"torch/torch.h alone": [compiler.seconds(source, torch, "-fsyntax-only")]}
     compiler.seconds(base, torch, "-x", "c++-header", "-o", f"{base}.gch")
     for _ in range(rounds):
-        for layer in TORCH_FREE_LAYERS:
+        for layer in 3 * TORCH_FREE_LAYERS:
             alone = compiler.seconds(source, includes([layer]), "-fsyntax-only")
             times.setdefault(f"{layer}/ alone", []).append(alone)
         on_torch = ("-fsyntax-only", "-include", str(base))
