@@ -58,8 +58,8 @@ void train(const lockstep::Group& group, const lockstep::Flags& flags, double lr
     evaluation.add_sum("correct", (network->forward(to_input(images)).argmax(1) == labels).sum());
   }
   const double correct = evaluation.finish().metrics["correct"];
-  run.print(fmt::format("{:.0f} of {} test images correct ({:.2f}%)", correct, test.size(),
-                        100 * correct / static_cast<double>(test.size())));
+  run.print("{:.0f} of {} test images correct ({:.2f}%)", correct, test.size(),
+            100 * correct / static_cast<double>(test.size()));
 }
 
 }  // namespace

@@ -97,8 +97,8 @@ void train(const lockstep::Group& group, const lockstep::Flags& flags) {
     }
   }
   if (run.ending() != lockstep::Ending::finished) return;
-  run.print(fmt::format("best distance {:.4f} after {} steps", early_stopping.best, run.progress().steps));
-  if (group.is_main() && !flags.export_file.empty()) lockstep::export_weights(*average, flags.export_file);
+  run.print("best distance {:.4f} after {} steps", early_stopping.best, run.progress().steps);
+  if (group.is_main() && !flags.export_file.empty()) lockstep::export_weights(average, flags.export_file);
 }
 
 }  // namespace

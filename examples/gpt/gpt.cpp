@@ -58,15 +58,15 @@ void train(const lockstep::Group& group, const Options& options, Windows windows
   }
   if (run.ending() != lockstep::Ending::finished) return;
   if (group.is_main() && !options.flags.export_file.empty()) {
-    lockstep::export_weights(*model, options.flags.export_file);
+    lockstep::export_weights(model, options.flags.export_file);
   }
 
   auto evaluation = run.evaluate(validation);
   for (auto& batch : evaluation) {
     evaluation.add_mean("loss", model->loss(batch.to(torch::kLong)), batch.size(0) * context);
   }
-  run.print(fmt::format("validation loss {:.4f} nats a token", evaluation.finish().metrics["loss"]));
-  run.print(fmt::format("weights {:016x}", lockstep::weights_digest(model)));
+  run.print("validation loss {:.4f} nats a token", evaluation.finish().metrics["loss"]);
+  run.print("weights {:016x}", lockstep::weights_digest(model));
   if (group.is_main() && options.sample_length > 0)
     run.print("sample:\n" + generate(model, options, group.device()));
 }

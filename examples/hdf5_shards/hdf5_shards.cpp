@@ -90,7 +90,7 @@ void train(const lockstep::Group& group, const Options& options) {
     step.update();
     seen += step.size();
     if (step.ends_epoch()) {
-      run.print(fmt::format("epoch {}: {} rows seen, {} left", step.epoch(), seen, step.left_unused()));
+      run.print("epoch {}: {} rows seen, {} left", step.epoch(), seen, step.left_unused());
       seen = 0;
     }
   }

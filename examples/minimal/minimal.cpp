@@ -24,6 +24,6 @@ int main(int argc, char** argv) {
       }
       step.update();  // reduce, optimizer, schedule: the same on every rank
     }
-    run.print(fmt::format("weights {:016x}", lockstep::weights_digest(model)));
+    run.print("weights {:016x}", lockstep::weights_digest(model));
   });
 }

@@ -72,7 +72,7 @@ int main(int argc, char** argv) {
       app.add_option("--batch", batch, "Global batch, as 64 or by samples consumed as \"0:16 4096:64\"");
   app.add_option("--rampup", rampup, "START:INCREMENT:SAMPLES, a linear ramp up to --batch");
   app.add_option("--micro-batch", run.micro_batch, "Samples in one forward and backward")->default_str("8");
-  app.add_option("--nproc", run.ranks, "Ranks");
+  app.add_option("--nproc", run.world_size, "Ranks")->check(CLI::PositiveNumber);
   app.add_option("--epoch-end", epoch_end, "The fate of a short last step")->check(CLI::IsMember(epoch_ends));
   app.add_option("--tokens-per-sample", run.tokens_per_sample, "For counts in tokens");
   app.add_option("--lr", run.lr, "Peak learning rate");

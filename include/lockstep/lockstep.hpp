@@ -11,6 +11,7 @@
 #include <lockstep/comm/group.hpp>
 #include <lockstep/comm/launch.hpp>
 #include <lockstep/comm/launch_options.hpp>
+#include <lockstep/core/better.hpp>
 #include <lockstep/core/error.hpp>
 #include <lockstep/core/layout.hpp>
 #include <lockstep/core/seed.hpp>
@@ -58,14 +59,15 @@
 #include <lockstep/run/votes.hpp>
 #include <lockstep/train/autocast.hpp>
 #include <lockstep/train/evaluation.hpp>
-#include <lockstep/train/fit_memory.hpp>
+#include <lockstep/train/fit_micro_batch.hpp>
 #include <lockstep/train/fused_adamw.hpp>
-#include <lockstep/train/loss_scale.hpp>
 #include <lockstep/train/loss_scaler.hpp>
 #include <lockstep/train/metrics.hpp>
 #include <lockstep/train/model.hpp>
+#include <lockstep/train/model_ref.hpp>
 #include <lockstep/train/number.hpp>
 #include <lockstep/train/optimizers.hpp>
 #include <lockstep/train/reducer.hpp>
 #include <lockstep/train/scheduler.hpp>
+#include <lockstep/train/unscale_gradients.hpp>
 #include <lockstep/train/update.hpp>

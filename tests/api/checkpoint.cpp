@@ -1,5 +1,6 @@
 #include <lockstep/checkpoint/checkpointer.hpp>
 #include <lockstep/checkpoint/weights.hpp>
+#include <lockstep/train/model.hpp>
 
 #include "support/files.hpp"
 
@@ -33,8 +34,7 @@ void train(const lockstep::Group& group, const std::filesystem::path& directory,
   History history;
 
   lockstep::Checkpointer checkpoints(
-      group,
-      {.directory = directory, .keep = 2, .keep_best = lockstep::KeepBest::lowest, .background = true});
+      group, {.directory = directory, .keep = 2, .keep_best = lockstep::Better::lower, .background = true});
   checkpoints.add("model", model);
   checkpoints.add("optimizer", model, optimizer);
   checkpoints.add("history", history);
@@ -59,10 +59,10 @@ TEST_CASE("api: a loop saves, resumes and finds its checkpoints", "[api]") {
   CHECK(all.back().step == 15);
   CHECK(all.back().score.has_value());
   CHECK(lockstep::newest_checkpoint(directory)->path == all.back().path);
-  CHECK(lockstep::best_checkpoint(directory, lockstep::KeepBest::highest).has_value());
+  CHECK(lockstep::best_checkpoint(directory, lockstep::Better::higher).has_value());
 
   torch::nn::Linear model(4, 2);
-  const auto best = lockstep::best_checkpoint(directory, lockstep::KeepBest::lowest);
+  const auto best = lockstep::best_checkpoint(directory, lockstep::Better::lower);
   lockstep::load_weights(model, best->path, {.model = "model"});
   lockstep::export_weights(model, directory / "best.safetensors");
 
@@ -71,11 +71,16 @@ TEST_CASE("api: a loop saves, resumes and finds its checkpoints", "[api]") {
   const lockstep::LoadedWeights loaded =
       lockstep::load_weights(*model, directory / "best.safetensors", lenient);
   CHECK((loaded.missing.empty() && loaded.unexpected.empty()));
+
+  const auto digest = lockstep::weights_digest(std::as_const(model));
+  lockstep::export_weights(std::as_const(*model), directory / "again.safetensors");
+  lockstep::load_weights(model.ptr(), directory / "again.safetensors");
+  CHECK(lockstep::weights_digest(std::as_const(*model)) == digest);
 }
 
 TEST_CASE("api: without a directory there are no checkpoints", "[api]") {
   const lockstep::CheckpointOptions options{.every = lockstep::steps(100),
-                                            .keep_best = lockstep::KeepBest::none,
+                                            .keep_best = std::nullopt,
                                             .allow_changes = {"seed"},
                                             .lock_timeout = std::chrono::seconds(5)};
   lockstep::Checkpointer checkpoints(lockstep::Group::single(), options);

@@ -39,6 +39,7 @@ TEST_CASE("a group has its layout, collectives and helpers", "[api]") {
   group.all_reduce(tensor, lockstep::Reduce::sum);
   group.broadcast(tensor, 0);
   group.barrier();
+  group.print(std::string("a line that is made at run time"));
   CHECK(group.all_reduce(3, lockstep::Reduce::min) == 3);
   CHECK(group.all_gather(std::vector<int>{1, 2}).size() == 1);
 

@@ -25,6 +25,7 @@ TEST_CASE("api: a loader without Run", "[api][data]") {
   CHECK(seen == 80);
   CHECK(validation.size() == 20);
   STATIC_CHECK(lockstep::Dataset<decltype(training)>);
+  STATIC_CHECK((lockstep::DataSource<decltype(training)> && !lockstep::DataSource<torch::Tensor>));
 
   const lockstep::BatchOptions options{
       .seed = 42,

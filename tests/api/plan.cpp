@@ -70,8 +70,11 @@ TEST_CASE("api: stream shard", "[api]") {
   CHECK((batch.position(1) == 3 && batch.for_device(0).size() == 2));
   CHECK((batch.first_position == 2 && batch.stride == 1 && batch.devices == 1));
 
-  const ShardOptions options{
-      .drop_last = true, .split_batches = true, .devices = 1, .already_sharded = true, .max_batches = 2};
+  const ShardOptions options{.drop_last = true,
+                             .split_batches = true,
+                             .devices = 1,
+                             .already_sharded = true,
+                             .max_steps_per_epoch = 2};
   IterableDatasetShard own(Records{}, options);
   const auto loader = torch::data::make_data_loader(TorchStream(own));
   for (auto& items : *loader) CHECK(items.size() == 1);
@@ -139,7 +142,7 @@ TEST_CASE("api: batch schedules and the step plan", "[api]") {
   const std::string text = describe_run({.plan = {.dataset_size = 60'000, .batch = ramp},
                                          .length = epochs(5),
                                          .micro_batch = 16,
-                                         .ranks = 3,
+                                         .world_size = 3,
                                          .schedule = cosine({.warmup = updates(200)}),
                                          .lr = 3e-4});
   CHECK(text != describe_run(DescribeOptions{.plan = plan.options(), .tokens_per_sample = 2}));

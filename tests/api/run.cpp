@@ -71,7 +71,7 @@ TEST_CASE("api: a run with every option", "[api]") {
       .precision = lockstep::Precision::fp32,
       .full_determinism = false,
       .threads = 1,
-      .checkpoints = {.directory = folder.path(), .keep_best = lockstep::KeepBest::lowest},
+      .checkpoints = {.directory = folder.path(), .keep_best = lockstep::Better::lower},
       .loader = {},
       .report = {.progress = false},
       .stop =
@@ -118,7 +118,7 @@ TEST_CASE("api: a run with every option", "[api]") {
   CHECK(trainee.applied().tokens == 120);
   CHECK(trainee.loss_scale() == 1);
   CHECK(trainee.scheduler().lr() == 0.1);
-  CHECK(lockstep::best_checkpoint(folder.path(), lockstep::KeepBest::lowest).has_value());
+  CHECK(lockstep::best_checkpoint(folder.path(), lockstep::Better::lower).has_value());
   lockstep::check_replicas(group, model);
   CHECK(lockstep::weights_digest(model) == lockstep::weights_digest(model.ptr()));
 
@@ -172,7 +172,7 @@ TEST_CASE("api: the calls of a step", "[api]") {
     run.finish();
   }
   CHECK(run.ending() != lockstep::Ending::interrupted);
-  run.print(fmt::format("finished after {} steps", run.progress().steps));
+  run.print("finished after {} steps", run.progress().steps);
 }
 
 }  // namespace run_api

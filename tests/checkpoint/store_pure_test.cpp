@@ -106,7 +106,8 @@ TEST_CASE("a checkpoint is on the disk before it appears, and before an older on
 }
 
 TEST_CASE("the newest checkpoints stay, and the best one across restarts", "[checkpoint]") {
-  const auto best = GENERATE(KeepBest::none, KeepBest::lowest, KeepBest::highest);
+  const auto [best, expected] = GENERATE(table<std::optional<Better>, Steps>(
+      {{std::nullopt, {6, 7}}, {Better::lower, {2, 6, 7}}, {Better::higher, {4, 6, 7}}}));
   const support::TempDir directory;
   const std::optional<double> scores[] = {std::nan(""), 3, 1, 1, 9, std::nullopt, 5, 5};
   std::int64_t step = 0;
@@ -115,10 +116,8 @@ TEST_CASE("the newest checkpoints stay, and the best one across restarts", "[che
     save(store, step, score);
     save(store, step++);  // Keeps the score.
   }
-  const Steps expected[] = {{6, 7}, {2, 6, 7}, {4, 6, 7}};
-  CHECK(steps_in(directory.path()) == expected[static_cast<int>(best)]);
-  if (best != KeepBest::none)
-    CHECK(best_checkpoint(directory.path(), best)->step == steps_in(directory.path())[0]);
+  CHECK(steps_in(directory.path()) == expected);
+  if (best) CHECK(best_checkpoint(directory.path(), *best)->step == expected[0]);
 }
 
 TEST_CASE("retention deletes only what the library wrote", "[checkpoint]") {
@@ -162,7 +161,7 @@ TEST_CASE("a damaged checkpoint is passed over, and never displaces a whole one"
   for (const int step : {10, 20, 30}) save(store, step, -step);
   support::write_file(tensors_of(directory, 20), "changed");
   fs::remove(tensors_of(directory, 30));
-  CHECK(best_checkpoint(directory.path(), KeepBest::lowest)->step == 10);
+  CHECK(best_checkpoint(directory.path(), Better::lower)->step == 10);
   CHECK(store.open_newest(detail::verify_checkpoint)->step == 10);
   save(store, 15);
   CHECK(steps_in(directory.path()) == Steps{10, 15, 20, 30});
@@ -209,7 +208,7 @@ TEST_CASE("a directory with no checkpoints has no newest and no best", "[checkpo
   }
   CHECK(!newest_checkpoint(directory.path()));
   CHECK(!newest_checkpoint(directory / "absent"));
-  CHECK(!best_checkpoint(directory.path(), KeepBest::lowest));
+  CHECK(!best_checkpoint(directory.path(), Better::lower));
 }
 
 TEST_CASE("a second job on a directory is refused, unless the first ends in time", "[checkpoint]") {

@@ -138,17 +138,17 @@ TEST_CASE("a micro-batch may be asked for again, late or never", "[data]") {
   Made dataset{1000, [](std::int64_t index, at::Generator& generator) { return index ^ draw(generator); }};
   const lockstep::detail::FeedOptions options{
       .batch = 6, .micro_batch = 2, .loader = {.workers = GENERATE(0, 2), .shuffle = false}};
-  const auto expected = lockstep::detail::make_feed(dataset, Group::single(), options);
-  const auto feed = lockstep::detail::make_feed(stream, Group::single(), options);
-  expected->start({});
-  feed->start({});
+  lockstep::detail::Feed expected(dataset, Group::single(), options);
+  lockstep::detail::Feed feed(stream, Group::single(), options);
+  expected.start({});
+  feed.start({});
   for (const auto& asked : std::vector<Numbers>{{0, 1, 2, 0, 1, 2}, {}, {1}, {2, 0}, {0, 0, 1, 2}}) {
-    REQUIRE(feed->next()->plan == expected->next()->plan);
+    REQUIRE(feed.next()->plan == expected.next()->plan);
     const std::map<std::int64_t, at::Tensor> batches{
-        {0, expected->batch(0)}, {1, expected->batch(1)}, {2, expected->batch(2)}};
-    for (const auto k : asked) CHECK(feed->batch(k).equal(batches.at(k)));
+        {0, expected.batch(0)}, {1, expected.batch(1)}, {2, expected.batch(2)}};
+    for (const auto k : asked) CHECK(feed.batch(k).equal(batches.at(k)));
   }
-  CHECK_THROWS_AS(feed->batch(3), UsageError);
+  CHECK_THROWS_AS(feed.batch(3), UsageError);
 }
 
 struct Corrupt : std::runtime_error {

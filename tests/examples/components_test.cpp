@@ -1,3 +1,5 @@
+#include <regex>
+
 #include "support/errors.hpp"
 #include "support/process.hpp"
 
@@ -17,6 +19,18 @@ TEST_CASE("the plan example describes a run from the training flags", "[examples
   const auto refused = support::run({plan, "--steps", "9", "--batch", "100", "--rampup", "32:16:1000"});
   CHECK(refused.status == 1);
   CHECK_THAT(refused.output, Says({"96 or 112"}));
+}
+
+TEST_CASE("the plan example knows every flag that the training examples share", "[examples]") {
+  const auto help = support::run_ok({support::example("gan"), "--help"});
+  const std::regex flag(R"(\n +(--[a-z-]+))");
+  int flags = 0;
+  for (std::sregex_iterator match(help.begin(), help.end(), flag), end; match != end; ++match, ++flags) {
+    const auto output = support::run({support::example("plan"), "--steps", "1", (*match)[1].str()}).output;
+    CHECK_THAT(output, !Says({"not expected"}));
+  }
+  CHECK(flags > 20);
+  CHECK_THAT(support::run({support::example("plan"), "--no-such-flag"}).output, Says({"not expected"}));
 }
 
 }  // namespace components_test

@@ -1,5 +1,5 @@
 #include <lockstep/plan/schedule_clock.hpp>
-#include <lockstep/train/loss_scale.hpp>
+#include <lockstep/train/loss_scaler.hpp>
 
 #include <algorithm>
 #include <cmath>

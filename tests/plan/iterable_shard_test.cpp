@@ -108,8 +108,8 @@ TEST_CASE("a source that is already sharded is not sharded again", "[plan]") {
   }
   CHECK(seen == Items{0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15});
 
-  IterableDatasetShard own(OnePass{9},
-                           {.batch_size = 2, .layout = {1, 2}, .already_sharded = true, .max_batches = 2});
+  IterableDatasetShard own(
+      OnePass{9}, {.batch_size = 2, .layout = {1, 2}, .already_sharded = true, .max_steps_per_epoch = 2});
   CHECK(rest_of_epoch(own) == std::vector<Items>{{0, 1, 0}, {2, 3, 0}});
   IterableDatasetShard elsewhere(OnePass{9}, {.layout = {1, 3}, .already_sharded = true});
   CHECK_THROWS_MATCHES(elsewhere.restore(own.state()), OptionError, Says({"among 2", "among 3"}));
@@ -135,6 +135,15 @@ struct Boxes {
   }
   void reset() { numbers.reset(); }
 };
+
+TEST_CASE("a shard that owns its source can be moved in the middle of an epoch", "[plan]") {
+  IterableDatasetShard shard(std::array{1, 2, 3, 4}, {.batch_size = 2});
+  STATIC_CHECK(!std::is_copy_constructible_v<decltype(shard)>);
+  shard.next_batch();
+  auto moved = std::move(shard);
+  shard = IterableDatasetShard(std::array{0, 0, 0, 0}, {.batch_size = 2});
+  CHECK(moved.next_batch()->items == std::vector{3, 4});
+}
 
 TEST_CASE("move-only items are padded by reading again, or else left short", "[plan]") {
   auto padded = IterableDatasetShard(Boxes{{{3}}}, {.batch_size = 2, .layout = {1, 2}}).next_batch();

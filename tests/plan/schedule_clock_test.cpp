@@ -126,7 +126,7 @@ TEST_CASE("a run's description gives its stages, epochs and rates", "[plan]") {
       describe_run({.plan = {.dataset_size = 100, .batch = BatchSchedule::parse("0:4 16:16 1M:32")},
                     .length = steps(20),
                     .micro_batch = 2,
-                    .ranks = 3,
+                    .world_size = 3,
                     .schedule = linear({.warmup = samples(32)}),
                     .lr = 0.5});
   CHECK_THAT(text, Says({"20 steps, 248 samples", "2 whole and 3 steps more", "peaks at 0.5 after 5 updates",

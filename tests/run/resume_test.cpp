@@ -54,8 +54,8 @@ void fast_forward(const RunOptions& options, std::int64_t dataset_size, std::int
 
   Watched dataset{dataset_size};
   auto settings = lockstep::detail::deciding_settings(options);
-  const auto feed = lockstep::detail::make_feed(dataset, loop.group, lockstep::detail::feed_options(options));
-  for (const auto& setting : feed->identity()) settings.push_back(setting);
+  const lockstep::detail::Feed feed(dataset, loop.group, lockstep::detail::feed_options(options));
+  for (const auto& setting : feed.identity()) settings.push_back(setting);
   loop.checkpointer.resume(
       {.must_match = settings, .affect_bits = lockstep::detail::rounding_settings(options, torch::kCPU)});
   loop.state.progress = plan.at(step).before;

@@ -1,6 +1,6 @@
 #include <lockstep/train/autocast.hpp>
-#include <lockstep/train/fit_memory.hpp>
-#include <lockstep/train/loss_scaler.hpp>
+#include <lockstep/train/fit_micro_batch.hpp>
+#include <lockstep/train/unscale_gradients.hpp>
 
 #include "support/errors.hpp"
 #include "support/ranks.hpp"

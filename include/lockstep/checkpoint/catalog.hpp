@@ -145,11 +145,11 @@ inline std::optional<CheckpointInfo> first_whole_checkpoint(const std::vector<Ch
 }
 
 /// Those that have a score, best first. Of equal scores the earlier step wins.
-inline std::vector<CheckpointInfo> ranked_by_score(std::vector<CheckpointInfo> checkpoints, KeepBest best) {
+inline std::vector<CheckpointInfo> ranked_by_score(std::vector<CheckpointInfo> checkpoints, Better better) {
   std::erase_if(checkpoints, [&](const CheckpointInfo& checkpoint) {
-    return best == KeepBest::none || !checkpoint.score || std::isnan(*checkpoint.score);
+    return !checkpoint.score || std::isnan(*checkpoint.score);
   });
-  const double sign = best == KeepBest::lowest ? 1 : -1;
+  const double sign = better == Better::lower ? 1 : -1;
   std::sort(checkpoints.begin(), checkpoints.end(), [&](const CheckpointInfo& a, const CheckpointInfo& b) {
     return std::pair(sign * *a.score, a.step) < std::pair(sign * *b.score, b.step);
   });
@@ -175,10 +175,9 @@ inline std::optional<CheckpointInfo> newest_checkpoint(const std::filesystem::pa
 }
 
 /// The whole checkpoint with the best score. Throws if some have a score, but none of those is whole.
-inline std::optional<CheckpointInfo> best_checkpoint(const std::filesystem::path& directory, KeepBest best) {
-  detail::require(best != KeepBest::none, "best_checkpoint: best is KeepBest::none; give lowest or highest");
+inline std::optional<CheckpointInfo> best_checkpoint(const std::filesystem::path& directory, Better better) {
   std::vector<detail::CheckpointFolder> candidates;
-  for (const auto& checkpoint : detail::ranked_by_score(list_checkpoints(directory), best)) {
+  for (const auto& checkpoint : detail::ranked_by_score(list_checkpoints(directory), better)) {
     candidates.push_back({checkpoint.path, checkpoint.step});
   }
   return detail::first_whole_checkpoint(candidates, detail::verify_checkpoint);

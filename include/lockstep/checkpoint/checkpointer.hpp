@@ -5,6 +5,7 @@
 #include <lockstep/checkpoint/store.hpp>
 #include <lockstep/checkpoint/together.hpp>
 #include <lockstep/comm/group.hpp>
+#include <lockstep/train/model_ref.hpp>
 
 #include <algorithm>
 #include <cstdint>
@@ -50,15 +51,9 @@ class Checkpointer {
   }
 
   /// The optimizers' state and group options, under the module's parameter names. Not the module itself.
-  void add(const std::string& name, const torch::nn::Module& module, const Optimizers& optimizers) {
+  void add(const std::string& name, ModelRef model, const Optimizers& optimizers) {
     require_not_resumed(name);
-    registry_.add(name, module, optimizers);
-  }
-  template <detail::SavedModulePointer Pointer>
-  void add(const std::string& name, const Pointer& module, const Optimizers& optimizers) {
-    detail::require(static_cast<bool>(module), "Checkpointer: the module of '{}' is empty; construct it",
-                    name);
-    add(name, *module, optimizers);
+    registry_.add(name, *model, optimizers);
   }
 
   /// Collective. Restores every object from the newest whole checkpoint and returns its step, or nothing if
@@ -123,7 +118,7 @@ class Checkpointer {
         name);
   }
 
-  static void require_distinct_names(const detail::SettingList& settings) {
+  static void require_distinct_names(const detail::NamedTexts& settings) {
     std::set<std::string> names;
     for (const auto& [name, value] : settings) {
       detail::require_utf8_name(name, "Checkpointer");

@@ -41,17 +41,15 @@ struct Manifest {
   Json objects = Json::object();
 };
 
-using SettingList = decltype(RunSettings::must_match);
-
-inline Json settings_to_json(const SettingList& settings) {
+inline Json settings_to_json(const NamedTexts& settings) {
   auto json = Json::object();
   for (const auto& [name, value] : settings) json[name] = text_to_json(value);
   return json;
 }
 
-inline SettingList parse_settings(const Json& json, std::string_view who) {
+inline NamedTexts parse_settings(const Json& json, std::string_view who) {
   require<FileError>(json.is_object(), "{}: its settings are missing", who);
-  SettingList settings;
+  NamedTexts settings;
   for (const auto& [name, value] : json.get_ref<const Json::object_t&>()) {
     const auto text = json_text(value);
     require<FileError>(text.has_value(), "{}: the setting '{}' is not text", who, name);
@@ -117,8 +115,8 @@ struct SettingChange {
   }
 };
 
-inline std::vector<SettingChange> changed_settings(const SettingList& saved, const SettingList& current) {
-  const auto find = [](const SettingList& settings, const std::string& name) -> std::optional<std::string> {
+inline std::vector<SettingChange> changed_settings(const NamedTexts& saved, const NamedTexts& current) {
+  const auto find = [](const NamedTexts& settings, const std::string& name) -> std::optional<std::string> {
     for (const auto& setting : settings) {
       if (setting.first == name) return setting.second;
     }

@@ -3,6 +3,7 @@
 #include <lockstep/checkpoint/module_state.hpp>
 #include <lockstep/checkpoint/state_io.hpp>
 #include <lockstep/core/state.hpp>
+#include <lockstep/core/traits.hpp>
 
 #include <array>
 #include <concepts>
@@ -17,11 +18,6 @@
 
 namespace lockstep {
 namespace detail {
-
-template <class T, template <class...> class Template>
-inline constexpr bool instance_of = false;
-template <template <class...> class Template, class... Args>
-inline constexpr bool instance_of<Template<Args...>, Template> = true;
 
 template <class T>
 concept SavedModule = std::derived_from<T, torch::nn::Module>;

@@ -119,7 +119,7 @@ class CheckpointStore {
         sound.push_back(std::move(*checkpoint));
       }
     }
-    const auto ranked = ranked_by_score(sound, keep_best_);
+    const auto ranked = keep_best_ ? ranked_by_score(sound, *keep_best_) : std::vector<CheckpointInfo>();
     for (auto i = static_cast<std::size_t>(keep_); i < sound.size(); ++i) {
       if (ranked.empty() || ranked.front().step != sound[i].step) unwanted.push_back(sound[i].path);
     }
@@ -214,7 +214,7 @@ class CheckpointStore {
   std::filesystem::path directory_;
   DirectoryLock lock_;
   int keep_;
-  KeepBest keep_best_;
+  std::optional<Better> keep_best_;
   std::set<std::filesystem::path> damaged_;  ///< Those that a resume passed over.
 };
 

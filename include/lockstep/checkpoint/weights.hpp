@@ -3,6 +3,7 @@
 #include <lockstep/checkpoint/catalog.hpp>
 #include <lockstep/checkpoint/module_state.hpp>
 #include <lockstep/checkpoint/safetensors.hpp>
+#include <lockstep/train/model_ref.hpp>
 
 #include <filesystem>
 #include <string>
@@ -66,10 +67,13 @@ inline NamedTensors checkpoint_weights(std::filesystem::path folder, const std::
 inline void export_weights(const torch::nn::Module& module, const std::filesystem::path& path) {
   save_safetensors({.tensors = detail::module_weights(module), .metadata = {{"format", "pt"}}}, path);
 }
+inline void export_weights(ModelRef model, const std::filesystem::path& path) {
+  export_weights(*model, path);
+}
 
 /// Copies weights into the module from a safetensors file, a checkpoint, or the newest checkpoint of a
 /// directory. If it throws, the module is as it was. Not collective.
-inline LoadedWeights load_weights(torch::nn::Module& module, const std::filesystem::path& path,
+inline LoadedWeights load_weights(ModelRef model, const std::filesystem::path& path,
                                   const LoadWeightsOptions& options = {}) {
   std::error_code ignored;
   const auto all = std::filesystem::is_directory(path, ignored)
@@ -79,7 +83,7 @@ inline LoadedWeights load_weights(torch::nn::Module& module, const std::filesyst
   for (const auto& [name, tensor] : all) {
     if (name.starts_with(options.prefix)) chosen[name.substr(options.prefix.size())] = tensor;
   }
-  const detail::WeightMatch match(module, chosen, options.convert_dtype);
+  const detail::WeightMatch match(*model, chosen, options.convert_dtype);
   const auto problems = match.problems(options.allow_missing, options.allow_unexpected);
   detail::require(
       problems.empty(),
@@ -91,17 +95,6 @@ inline LoadedWeights load_weights(torch::nn::Module& module, const std::filesyst
                   path.string(), detail::first_few(match.missing));
   match.apply();
   return {match.missing, match.unexpected};
-}
-
-template <class Impl>
-void export_weights(const torch::nn::ModuleHolder<Impl>& module, const std::filesystem::path& path) {
-  export_weights(*module, path);
-}
-
-template <class Impl>
-LoadedWeights load_weights(torch::nn::ModuleHolder<Impl>& module, const std::filesystem::path& path,
-                           const LoadWeightsOptions& options = {}) {
-  return load_weights(*module, path, options);
 }
 
 }  // namespace lockstep

@@ -3,6 +3,7 @@
 #include <lockstep/comm/channel.hpp>
 #include <lockstep/comm/exchange.hpp>
 #include <lockstep/core/layout.hpp>
+#include <lockstep/core/named_texts.hpp>
 
 #include <ATen/ops/cat.h>
 
@@ -133,11 +134,15 @@ class Group {
   }
 
   /// One line on the standard output of rank 0, and nothing on the others. Not a collective.
-  template <class... Args>
-  void print(fmt::format_string<Args...> format, Args&&... args) const {
+  void print(std::string_view line) const {
     if (!is_main()) return;
-    fmt::print("{}\n", fmt::format(format, std::forward<Args>(args)...));
+    fmt::print("{}\n", line);
     std::fflush(stdout);
+  }
+  template <class... Args>
+    requires(sizeof...(Args) > 0)
+  void print(fmt::format_string<Args...> format, Args&&... args) const {
+    print(fmt::format(format, std::forward<Args>(args)...));
   }
 
  private:
@@ -242,8 +247,7 @@ class Place {
 };
 
 /// Collective. Unless all ranks give the same names and values in the same order, throws on all of them.
-inline void require_agreement(const Group& group,
-                              const std::vector<std::pair<std::string, std::string>>& named_values) {
+inline void require_agreement(const Group& group, const NamedTexts& named_values) {
   std::string mine;
   for (const auto& [name, value] : named_values)
     mine.append(name).append(1, '\0').append(value).append(1, '\0');

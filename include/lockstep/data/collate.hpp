@@ -2,6 +2,7 @@
 
 #include <lockstep/core/error.hpp>
 #include <lockstep/core/state.hpp>
+#include <lockstep/core/traits.hpp>
 
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
@@ -20,11 +21,6 @@
 namespace lockstep {
 namespace detail {
 
-template <class T, template <class...> class Template>
-inline constexpr bool is_a = false;
-template <template <class...> class Template, class... Arguments>
-inline constexpr bool is_a<Template<Arguments...>, Template> = true;
-
 /// torch::data::Example, known by its members because its header is slow to compile.
 template <class T>
 concept ExampleLike = requires(T example) {
@@ -34,10 +30,10 @@ concept ExampleLike = requires(T example) {
 };
 
 template <class T>
-concept NumberVector = is_a<T, std::vector> && std::is_arithmetic_v<typename T::value_type>;
+concept NumberVector = instance_of<T, std::vector> && std::is_arithmetic_v<typename T::value_type>;
 
 template <class T>
-concept TupleLike = is_a<T, std::pair> || is_a<T, std::tuple>;
+concept TupleLike = instance_of<T, std::pair> || instance_of<T, std::tuple>;
 
 /// Calls `visit(at::Tensor&)` on each tensor of an item or a batch.
 template <class T, class Visit>
@@ -51,7 +47,7 @@ void for_each_tensor(T& value, const Visit& visit) {
   } else if constexpr (ExampleLike<T>) {
     for_each_tensor(value.data, visit);
     if constexpr (!std::is_void_v<typename T::TargetType>) for_each_tensor(value.target, visit);
-  } else if constexpr (is_a<T, std::optional>) {
+  } else if constexpr (instance_of<T, std::optional>) {
     if (value) for_each_tensor(*value, visit);
   } else if constexpr (requires { typename T::mapped_type; }) {
     for (auto& entry : value) for_each_tensor(entry.second, visit);
@@ -127,10 +123,10 @@ auto collate(const std::vector<Item>& items) {
     return items;
   } else if constexpr (HasFields<Item>) {
     return detail::collate_fields(items);
-  } else if constexpr (detail::is_a<Item, std::pair>) {
+  } else if constexpr (detail::instance_of<Item, std::pair>) {
     return std::pair(lockstep::collate(column(items, [](const Item& item) { return item.first; })),
                      lockstep::collate(column(items, [](const Item& item) { return item.second; })));
-  } else if constexpr (detail::is_a<Item, std::tuple>) {
+  } else if constexpr (detail::instance_of<Item, std::tuple>) {
     return [&]<std::size_t... I>(std::index_sequence<I...>) {
       return std::make_tuple(
           lockstep::collate(column(items, [](const Item& item) { return std::get<I>(item); }))...);
@@ -144,10 +140,7 @@ auto collate(const std::vector<Item>& items) {
       return typename detail::Rebind<Item, decltype(data), decltype(target)>::Type(std::move(data),
                                                                                    std::move(target));
     }
-  } else {
-    static_assert(detail::is_a<Item, std::map>,
-                  "lockstep cannot join these items; list their members in fields(), or give the dataset "
-                  "a collate(std::vector<Item>)");
+  } else if constexpr (detail::instance_of<Item, std::map>) {
     const auto same_key = [](const auto& a, const auto& b) { return a.first == b.first; };
     const auto& first = items.front();
     for (const auto& item : items) {
@@ -161,6 +154,11 @@ auto collate(const std::vector<Item>& items) {
           lockstep::collate(column(items, [&](const Item& item) { return item.at(entry.first); }));
     }
     return batch;
+  } else {
+    static_assert(sizeof(Item) == 0,
+                  "lockstep cannot join these items; list their members in fields(), or give the dataset "
+                  "a collate(std::vector<Item>)");
+    return at::Tensor();  // So that this is the only error.
   }
 }
 

@@ -33,7 +33,7 @@ inline SampleKeys dealt_keys(std::uint64_t seed, const Progress& before, const L
           dealt(before.position, layout.replica(), layout.replicas())};
 }
 
-inline Identity dealt_identity(const FeedOptions& options, const Layout& layout) {
+inline NamedTexts dealt_identity(const FeedOptions& options, const Layout& layout) {
   for (const auto& stage : options.batch.stages()) {
     require(stage.size >= layout.replicas(),
             "Loader: a batch of {} cannot take a sample from each of {} ranks that read on their own; give a "

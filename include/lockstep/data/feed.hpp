@@ -47,7 +47,7 @@ class Feed {
   }
 
   /// What must be equal on all ranks and on resume.
-  Identity identity() const { return reader_->identity(); }
+  NamedTexts identity() const { return reader_->identity(); }
   RunExtent extent(Amount length, std::optional<std::int64_t> tokens_per_sample) const {
     return reader_->extent(length, tokens_per_sample);
   }
@@ -147,10 +147,5 @@ class Feed {
   std::int64_t jobs_left_ = 0;                    ///< Of the current step, still to come from the queue.
   std::optional<Prefetcher<Job, Loaded>> queue_;  ///< Last, so that its workers stop before all else goes.
 };
-
-template <class Source>
-auto make_feed(Source& source, const Group& group, const FeedOptions& options) {
-  return std::make_unique<Feed<Source>>(source, group, options);
-}
 
 }  // namespace lockstep::detail

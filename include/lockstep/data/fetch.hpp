@@ -120,7 +120,7 @@ auto get_whole_batch(T& dataset, Indices indices, SampleKeys keys) {
   } else {
     const std::vector<std::size_t> request(indices.begin(), indices.end());
     auto batch = dataset.get_batch(c10::ArrayRef<std::size_t>(request));
-    if constexpr (is_a<decltype(batch), std::vector>) {
+    if constexpr (instance_of<decltype(batch), std::vector>) {
       return collate_for(dataset, std::move(batch));
     } else {
       return batch;

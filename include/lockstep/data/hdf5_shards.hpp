@@ -35,8 +35,8 @@ inline std::mutex& hdf5_mutex() {
 }
 
 struct Hdf5ShardsOptions {
-  std::vector<std::string>
-      arrays{};  ///< Names, or paths in the file. None: all at the top of the first file.
+  /// Names, or paths in the file. None: all at the top of the first file.
+  std::vector<std::string> arrays{};
   std::vector<std::string> extensions{".h5", ".hdf5", ".hdf"};  ///< Of the files to take from a directory.
   BlockShuffle shuffle{};
 };

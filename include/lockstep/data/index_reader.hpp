@@ -36,7 +36,7 @@ class IndexReader : public StepReader<std::int64_t> {
     }
   }
 
-  Identity identity() const override { return identity_; }
+  NamedTexts identity() const override { return identity_; }
   RunExtent extent(Amount length, std::optional<std::int64_t> tokens_per_sample) const override {
     return plan_.extent(length, tokens_per_sample);
   }
@@ -69,7 +69,7 @@ class IndexReader : public StepReader<std::int64_t> {
   Layout layout_;
   FeedOptions options_;
   StepPlan plan_;
-  Identity identity_;
+  NamedTexts identity_;
   std::optional<SampleOrder> order_;
   Progress progress_;
 };

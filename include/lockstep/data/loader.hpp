@@ -28,7 +28,7 @@ struct BatchOptions {
 
 /// The batches that `Run` would take from a dataset or a stream, for a loop that does not use `Run`.
 /// One loop over it goes to the end of an epoch. The source must outlive it.
-template <class Source>
+template <DataSource Source>
 class Loader {
  public:
   using Batch = typename detail::Feed<Source>::Batch;
@@ -76,6 +76,7 @@ class Loader {
       field("settings", settings);
       field("progress", progress);
     }
+    bool operator==(const State&) const = default;
   };
 
   Loader(Source& source, const BatchOptions& options, const Group& group = Group::single())

@@ -20,8 +20,8 @@ struct LoaderOptions {
   int workers = 0;   ///< Threads on each rank that load ahead of the loop. With 0, the loop's thread loads.
   int prefetch = 2;  ///< Micro-batches that each worker may hold ready.
   bool shuffle = true;
-  std::int64_t shuffle_buffer =
-      0;  ///< Items of a stream that are held and drawn at random; 0 keeps its order.
+  /// Items of a stream that are held and drawn at random; 0 keeps its order.
+  std::int64_t shuffle_buffer = 0;
   Reading reading = Reading::global;
   Imbalance imbalance = Imbalance::drain;  ///< For Reading::per_rank.
 };

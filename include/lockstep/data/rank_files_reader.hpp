@@ -71,7 +71,7 @@ class RankFilesReader : public StepReader<std::int64_t> {
                    options.loader.shuffle ? std::optional(seed) : std::nullopt, shards.shuffle());
   }
 
-  Identity identity() const override { return identity_; }
+  NamedTexts identity() const override { return identity_; }
 
   RunExtent extent(Amount length, std::optional<std::int64_t> tokens_per_sample) const override {
     if (length.unit == Unit::samples || length.unit == Unit::tokens) {
@@ -140,7 +140,7 @@ class RankFilesReader : public StepReader<std::int64_t> {
 
   Layout layout_;
   FeedOptions options_;
-  Identity identity_;
+  NamedTexts identity_;
   std::int64_t total_;
   std::vector<std::int64_t> lengths_;
   std::int64_t first_end_ = 0;

@@ -35,7 +35,7 @@ class RankStreamReader : public StepReader<SourceItem<S>> {
                       {"shuffle_buffer", std::to_string(shuffle_buffer_size(options.loader))}});
   }
 
-  Identity identity() const override { return identity_; }
+  NamedTexts identity() const override { return identity_; }
   RunExtent extent(Amount length, std::optional<std::int64_t> tokens_per_sample) const override {
     return options_.plan(std::nullopt).extent(length, tokens_per_sample);
   }
@@ -111,7 +111,7 @@ class RankStreamReader : public StepReader<SourceItem<S>> {
   Group group_;
   Layout layout_;
   FeedOptions options_;
-  Identity identity_;
+  NamedTexts identity_;
 
   ShuffledStream<S> stream_;
   Progress ahead_;  ///< Of reading. It counts every step as full.

@@ -27,17 +27,21 @@ struct Positions {
   }
 };
 
+/// What a run, a loader or an evaluation takes its samples from.
+template <class T>
+concept DataSource = Dataset<T> || StreamSource<T>;
+
 namespace detail {
 
 struct NoData {};
 
+/// A stream whose items are gone once they are read.
+template <class T>
+concept ReadOnce = !Dataset<T> && StreamSource<T> && !SourceReader<T>::can_restart;
+
 /// For each kind of source: who decides its steps, in which units, and how those become a batch.
 template <class Source>
-struct SourceKind {
-  static_assert(Dataset<Source> || StreamSource<Source>,
-                "lockstep needs a dataset, with size() and get(index) or get_batch(indices), or a stream: a "
-                "range, or an object whose next() returns a std::optional");
-};
+struct SourceKind;
 
 template <class Source>
   requires std::is_same_v<std::remove_const_t<Source>, NoData>

@@ -2,6 +2,7 @@
 
 #include <lockstep/core/error.hpp>
 #include <lockstep/core/layout.hpp>
+#include <lockstep/core/named_texts.hpp>
 #include <lockstep/core/units.hpp>
 #include <lockstep/data/loader_options.hpp>
 #include <lockstep/plan/batch_schedule.hpp>
@@ -52,8 +53,7 @@ struct FedStep {
   std::int64_t micro_batches = 0;  ///< Of all ranks.
   Range share{};                   ///< This rank's micro-batches.
   std::int64_t present = 0;        ///< How many of those exist: fewer when a rank that reads alone runs out.
-  std::int64_t left_unused =
-      0;  ///< Samples that the epoch leaves behind, if it ends here and they are known.
+  std::int64_t left_unused = 0;    ///< Samples that the epoch leaves, if it ends here and they are known.
 };
 
 /// A step cut into micro-batches, and which of its samples are this rank's.
@@ -94,8 +94,6 @@ struct ReadStep {
   bool exhausted = false;  ///< This rank's own stream has nothing after these units.
 };
 
-using Identity = std::vector<std::pair<std::string, std::string>>;
-
 enum class Settled {
   go_on,
   reopen,  ///< What was read ahead of this step is void. Reading stops, and reopen() is called.
@@ -109,7 +107,7 @@ class StepReader {
   virtual ~StepReader() = default;
 
   /// What must be equal on all ranks and on resume.
-  virtual Identity identity() const = 0;
+  virtual NamedTexts identity() const = 0;
   virtual RunExtent extent(Amount length, std::optional<std::int64_t> tokens_per_sample) const = 0;
   virtual void start(const Progress& progress) = 0;
   /// Runs ahead of the loop, on one thread at a time.

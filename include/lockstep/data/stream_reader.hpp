@@ -30,7 +30,7 @@ class StreamReader : public StepReader<SourceItem<S>> {
         layout_(layout),
         options_(options) {}
 
-  Identity identity() const override {
+  NamedTexts identity() const override {
     return {{"dataset size", size_ ? fmt::format("a stream of {}", *size_) : "a stream"},
             {"shuffle_buffer", std::to_string(shuffle_buffer_size(options_.loader))}};
   }

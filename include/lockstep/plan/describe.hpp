@@ -19,7 +19,7 @@ struct DescribeOptions {
   StepPlanOptions plan{};
   Amount length = epochs(1);
   std::optional<std::int64_t> micro_batch{};  ///< None: a step is one micro-batch.
-  int ranks = 1;
+  int world_size = 1;
   LrSchedule schedule = constant();
   double lr = 1;  ///< The optimizer's own rate.
   std::optional<std::int64_t> tokens_per_sample{};
@@ -88,9 +88,9 @@ inline std::string describe_stages(const DescribeOptions& options, const StepPla
     if (first.steps == last) continue;
     const auto size = stages[stage].size;
     const auto micro_batches = divide_up(size, options.micro_batch.value_or(size));
-    text +=
-        fmt::format(row, count_or_range(first.steps + 1, last), first.samples, size, micro_batches,
-                    count_or_range(micro_batches / options.ranks, divide_up(micro_batches, options.ranks)));
+    text += fmt::format(
+        row, count_or_range(first.steps + 1, last), first.samples, size, micro_batches,
+        count_or_range(micro_batches / options.world_size, divide_up(micro_batches, options.world_size)));
   }
   if (reached < stages.size()) {
     text += fmt::format("  The run ends before the batch reaches {}.\n", stages.back().size);
@@ -134,7 +134,7 @@ inline std::string plot(std::int64_t steps, auto&& value_at) {
 /// Steps count from 1, as in a log.
 inline std::string describe_run(const DescribeOptions& options) {
   using detail::require;
-  require(options.ranks >= 1, "describe_run: ranks is {}; give 1 or more", options.ranks);
+  require(options.world_size >= 1, "describe_run: world_size is {}; give 1 or more", options.world_size);
   require(options.micro_batch.value_or(1) >= 1, "describe_run: micro_batch is {}; give 1 or more",
           options.micro_batch.value_or(1));
   require(options.lr >= 0 && std::isfinite(options.lr), "describe_run: lr is {}; give 0 or more", options.lr);
@@ -151,7 +151,7 @@ inline std::string describe_run(const DescribeOptions& options) {
 
   auto text = fmt::format("Run: {} steps, {} samples", steps, end.samples);
   if (options.tokens_per_sample) text += fmt::format(", {} tokens", end.samples * *options.tokens_per_sample);
-  text += fmt::format(", on {} rank{}\n", options.ranks, options.ranks == 1 ? "" : "s");
+  text += fmt::format(", on {} rank{}\n", options.world_size, options.world_size == 1 ? "" : "s");
   text += detail::describe_epochs(plan, end);
   text += fmt::format("Rate: starts at {:.6g}, peaks at {:.6g} after {} updates, ends at {:.6g}\n",
                       rates.at(0), rates.at(peak_step), peak_step, rates.at(steps - 1));

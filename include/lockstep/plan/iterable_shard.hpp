@@ -9,7 +9,6 @@
 #include <algorithm>
 #include <cstdint>
 #include <iterator>
-#include <memory>
 #include <optional>
 #include <type_traits>
 #include <vector>
@@ -25,7 +24,7 @@ struct ShardOptions {
   /// The source holds only this replica's items. A source can say so itself, with `sharded()`.
   bool already_sharded = false;
   /// Ends each epoch after so many batches, which keeps sources that are already sharded in step.
-  std::optional<std::int64_t> max_batches{};
+  std::optional<std::int64_t> max_steps_per_epoch{};
 };
 
 namespace detail {
@@ -95,17 +94,18 @@ class IterableDatasetShard {
   };
 
   IterableDatasetShard(Source&& source, const ShardOptions& options)
-      : held_(std::make_unique<Held>(std::forward<Source>(source))),
-        reader_(held_->source),
-        options_(options) {
+      : reader_(held_.emplace_back(std::forward<Source>(source)).source), options_(options) {
     round_of(options.batch_size);
-    detail::require(options.max_batches.value_or(1) >= 1,
-                    "IterableDatasetShard: max_batches is {}; give 1 or more",
-                    options.max_batches.value_or(1));
-    if (options.already_sharded || detail::source_is_sharded(held_->source)) {
+    detail::require(options.max_steps_per_epoch.value_or(1) >= 1,
+                    "IterableDatasetShard: max_steps_per_epoch is {}; give 1 or more",
+                    options.max_steps_per_epoch.value_or(1));
+    if (options.already_sharded || detail::source_is_sharded(held_.front().source)) {
       state_.sharded_among = options.layout.replicas();
     }
   }
+
+  IterableDatasetShard(IterableDatasetShard&&) = default;
+  IterableDatasetShard& operator=(IterableDatasetShard&&) = default;
 
   std::int64_t epoch() const { return state_.epoch; }
   bool sharded() const { return true; }
@@ -115,7 +115,7 @@ class IterableDatasetShard {
     const auto items = reader_.size();
     if (!items) return std::nullopt;
     const auto count = round_of(options_.batch_size).batches_in(*items, remainder());
-    return std::min(count, options_.max_batches.value_or(count));
+    return std::min(count, options_.max_steps_per_epoch.value_or(count));
   }
 
   /// Goes to the start of an epoch. Setting the present one changes nothing, so it cannot undo a restore.
@@ -134,7 +134,7 @@ class IterableDatasetShard {
   std::optional<Batch> next_batch(std::optional<std::int64_t> batch_size = {}) {
     const auto round = round_of(batch_size.value_or(options_.batch_size));
     std::optional<Batch> batch;
-    if (state_.batches < options_.max_batches.value_or(state_.batches + 1)) batch = read(round);
+    if (state_.batches < options_.max_steps_per_epoch.value_or(state_.batches + 1)) batch = read(round);
     if (batch) {
       ++state_.batches;
     } else {
@@ -261,7 +261,7 @@ class IterableDatasetShard {
     }
   }
 
-  std::unique_ptr<Held> held_;
+  std::vector<Held> held_;  // Of one; `<memory>` would add a tenth to the time that `plan/` takes to compile.
   Reader reader_;
   ShardOptions options_;
   State state_;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <lockstep/core/better.hpp>
 #include <lockstep/core/error.hpp>
 #include <lockstep/core/units.hpp>
 
@@ -9,7 +10,6 @@
 
 namespace lockstep {
 
-enum class Better { lower, higher };
 enum class Threshold { relative, absolute };
 
 struct PlateauOptions {

@@ -54,24 +54,24 @@ struct RunOptions {
 
 namespace detail {
 
-inline void require_positive(std::string_view name, const std::optional<std::int64_t>& value) {
+inline void require_count(std::string_view name, const std::optional<std::int64_t>& value) {
   require(value.value_or(1) > 0, "Run: {} is {}; give 1 or more", name, value.value_or(1));
 }
 
-inline void require_countable(std::string_view name, const std::optional<Amount>& amount) {
+inline void require_amount(std::string_view name, const std::optional<Amount>& amount) {
   if (!amount || (amount->unit != Unit::fraction && amount->count > 0)) return;
   fail("Run: {} is {}; give 1 or more steps, updates, samples, tokens or epochs", name, to_string(*amount));
 }
 
 inline const RunOptions& validated(const RunOptions& options) {
-  require_positive("micro_batch", options.micro_batch);
-  require_countable("length", options.length);
-  require_positive("tokens_per_sample", options.tokens_per_sample);
-  require_positive("max_steps_per_epoch", options.max_steps_per_epoch);
-  require_positive("threads", options.threads);
-  require_countable("checkpoints.every", options.checkpoints.every);
-  require_positive("stop.after_steps", options.stop.after_steps);
-  require_positive("reduction.bucket_bytes", options.reduction.bucket_bytes);
+  require_count("micro_batch", options.micro_batch);
+  require_amount("length", options.length);
+  require_count("tokens_per_sample", options.tokens_per_sample);
+  require_count("max_steps_per_epoch", options.max_steps_per_epoch);
+  require_count("threads", options.threads);
+  require_amount("checkpoints.every", options.checkpoints.every);
+  require_count("stop.after_steps", options.stop.after_steps);
+  require_count("reduction.bucket_bytes", options.reduction.bucket_bytes);
   require(options.check_replicas_every >= 0,
           "Run: check_replicas_every is {}; give a number of steps, or 0 for never",
           options.check_replicas_every);

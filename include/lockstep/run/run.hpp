@@ -12,10 +12,10 @@ namespace lockstep {
 /// The steps of a run that are still to do. Saves and stops happen when a loop over it advances.
 template <class Source>
 class Steps {
-  using FeedPointer = decltype(detail::make_feed(std::declval<Source&>(), std::declval<const Group&>(), {}));
+  using Feed = detail::Feed<std::remove_reference_t<Source>>;
 
  public:
-  using Batch = typename FeedPointer::element_type::Batch;
+  using Batch = typename Feed::Batch;
 
   auto begin() {
     detail::require<UsageError>(!std::exchange(begun_, true),
@@ -33,17 +33,17 @@ class Steps {
   Steps(detail::RunLoop& loop, Source&& source)
       : loop_(loop),
         source_(std::forward<Source>(source)),
-        step_(loop.engine, [this](std::int64_t local) { return feed_->batch(local); }) {
+        feed_(source_, loop.group, detail::feed_options(loop.options)),
+        step_(loop.engine, [this](std::int64_t local) { return feed_.batch(local); }) {
     const auto& options = loop.options;
-    feed_ = detail::make_feed(source_, loop.group, detail::feed_options(options));
-    loop.start(feed_->identity(),
-               options.length ? feed_->extent(*options.length, options.tokens_per_sample) : RunExtent{});
-    feed_->start(loop.state.progress);
+    loop.start(feed_.identity(),
+               options.length ? feed_.extent(*options.length, options.tokens_per_sample) : RunExtent{});
+    feed_.start(loop.state.progress);
   }
 
   Step<Batch>* advance() {
     if (!loop_.between_steps()) return nullptr;
-    const auto fed = loop_.engine.load([&] { return feed_->next(); });
+    const auto fed = loop_.engine.load([&] { return feed_.next(); });
     fed ? loop_.begin_step(*fed) : loop_.end(Ending::finished);
     return fed ? &step_ : nullptr;
   }
@@ -52,7 +52,7 @@ class Steps {
 
   detail::RunLoop& loop_;
   Source source_;  ///< A reference, unless a temporary was passed.
-  FeedPointer feed_;
+  Feed feed_;
   Step<Batch> step_;
   bool begun_ = false;
 };
@@ -77,7 +77,7 @@ class Run {
     detail::require_agreement(loop_.group,
                               {{name + " max_grad_norm", detail::text_of(options.max_grad_norm)}});
     loop_.add_model(name, model);
-    loop_.checkpointer.add(name + "/optimizer", *model, optimizers);
+    loop_.checkpointer.add(name + "/optimizer", model, optimizers);
     loop_.checkpointer.add(name + "/update", attached->updater);
     loop_.checkpointer.add(name + "/scheduler", attached->scheduler);
     loop_.engine.trainees.push_back(attached);
@@ -104,7 +104,14 @@ class Run {
 
   /// Restores the newest checkpoint, and returns the steps that are left. `source` is a dataset or a stream.
   template <class Source>
+    requires DataSource<std::remove_reference_t<Source>>
   [[nodiscard]] Steps<Source> steps(Source&& source) {
+    if constexpr (std::is_reference_v<Source> && detail::ReadOnce<std::remove_reference_t<Source>>) {
+      detail::require<UsageError>(
+          !loop_.has_started(),
+          "Run: steps() is called again with a stream that cannot restart, whose items "
+          "may have been read ahead; give it a reset(), or pass a new one as a temporary");
+    }
     return Steps<Source>(loop_, std::forward<Source>(source));
   }
 
@@ -115,11 +122,11 @@ class Run {
                     "Run: length is {}, but with no dataset an epoch never ends; give it in steps, or set "
                     "max_steps_per_epoch",
                     detail::text_of(options.length));
-    return steps(detail::NoData{});
+    return Steps<detail::NoData>(loop_, {});
   }
 
   /// An evaluation of all the run's models. It changes nothing in the training that follows.
-  template <class Source>
+  template <DataSource Source>
   [[nodiscard]] Evaluation<Source> evaluate(Source& source, EvaluationOptions options = {}) {
     options.micro_batch = options.micro_batch.value_or(loop_.options.micro_batch);
     options.seed = options.seed.value_or(loop_.options.seed);
@@ -138,6 +145,11 @@ class Run {
 
   /// Prints a line on the main rank, above the progress bar. Not collective.
   void print(std::string_view line) { loop_.print(line); }
+  template <class... Args>
+    requires(sizeof...(Args) > 0)
+  void print(fmt::format_string<Args...> format, Args&&... args) {
+    print(fmt::format(format, std::forward<Args>(args)...));
+  }
 
   /// Up to the last step that has ended.
   const Progress& progress() const { return loop_.state.progress; }

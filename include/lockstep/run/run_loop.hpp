@@ -2,6 +2,7 @@
 
 #include <lockstep/checkpoint/checkpointer.hpp>
 #include <lockstep/random/determinism.hpp>
+#include <lockstep/random/unseeded.hpp>
 #include <lockstep/report/reporter.hpp>
 #include <lockstep/run/settings.hpp>
 #include <lockstep/run/step_engine.hpp>
@@ -42,6 +43,11 @@ class RunLoop {
     } else if (options.threads) {
       at::set_num_threads(*options.threads);
     }
+    if (group.is_main() && drew_before_seeding()) {
+      warn(
+          "Run: random numbers were drawn before any seed was set, so a model or data made from them differ "
+          "at every start; make them after the Run, or call set_seed first");
+    }
     set_seed(options.seed);
     checkpointer.add("run", state);
   }
@@ -54,8 +60,10 @@ class RunLoop {
   Ending ending = Ending::none;
   std::vector<ModelRef> models;
 
+  bool has_started() const { return data_.has_value(); }
+
   void require_not_started(std::string_view name) const {
-    require<UsageError>(!data_,
+    require<UsageError>(!has_started(),
                         "Run: \"{}\" comes after steps(), which has restored everything else; attach "
                         "and add before that call",
                         name);
@@ -157,7 +165,7 @@ class RunLoop {
   }
 
   void request_checkpoint(std::optional<double> score) {
-    require<UsageError>(data_.has_value(), "Run: checkpoint() comes after steps(), which restores the run");
+    require<UsageError>(has_started(), "Run: checkpoint() comes after steps(), which restores the run");
     checkpoint_due_ = true;
     score_ = score;
     if (looping_) return;
@@ -165,14 +173,7 @@ class RunLoop {
     checkpointer.wait();
   }
 
-  void print(std::string_view line) {
-    if (reporter_) {
-      reporter_->print(line);
-    } else if (group.is_main()) {
-      fmt::print("{}\n", line);
-      std::fflush(stdout);
-    }
-  }
+  void print(std::string_view line) { reporter_ ? reporter_->print(line) : group.print(line); }
 
  private:
   static const RunOptions& agreed(const Group& group, const RunOptions& options) {

@@ -10,14 +10,9 @@
 #endif
 
 #include <string>
-#include <utility>
-#include <vector>
 
-// A run's options as text, for comparing ranks with each other and a resumed run with its checkpoint.
-// The names and the wording are stored in checkpoints and never change.
+// A run's options as text. The names and the wording are stored in checkpoints and never change.
 namespace lockstep::detail {
-
-using NamedTexts = std::vector<std::pair<std::string, std::string>>;
 
 template <class T>
 std::string text_of(const std::optional<T>& value) {

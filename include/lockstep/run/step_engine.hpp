@@ -207,7 +207,7 @@ class StepEngine {
 
   UpdateResult exchange_gradients(Attached& trainee) {
     require_whole_pass(trainee);
-    const Place place(group_, "update");
+    const Place place(group_, update_place);
     auto tallied = [&] {
       const Stopwatch stopwatch(group_.size() > 1 ? time.communication : time.compute);
       start_tally(trainee.updater.start_reduction(fed_.micro_batches, tally_));
@@ -226,7 +226,7 @@ class StepEngine {
   /// Since `reduce`, the user may have changed the gradients or asked to skip.
   UpdateResult confirm(Attached& trainee) {
     require_whole_pass(trainee);
-    const Place place(group_, "update");
+    const Place place(group_, update_place);
     auto result = *trainee.reduced;
     start_tally({});
     const auto tallied = tally_.finish(trainee.updater.measure_again());
@@ -235,7 +235,7 @@ class StepEngine {
     return result;
   }
 
-  void write_down(const Attached& trainee, const UpdateResult& result, std::int64_t tokens) {
+  void write_down(Attached& trainee, const UpdateResult& result, std::int64_t tokens) {
     if (!has_updated()) {
       record_.loss = result.loss;
       record_.lr = result.lr;
@@ -246,7 +246,17 @@ class StepEngine {
       log(trainee.name + "/lr", result.lr);
     }
     if (!result.applied()) log(trainees.size() > 1 ? trainee.name + "/skipped" : "skipped", 1);
-    if (result.skip == Skip::non_finite && options_.precision != Precision::fp16 && group_.is_main()) {
+    if (group_.is_main()) warn_of_skip(trainee, result);
+  }
+
+  void warn_of_skip(Attached& trainee, const UpdateResult& result) const {
+    if (result.skip == Skip::no_weight && !std::exchange(trainee.warned_of_no_weight, true)) {
+      warn(
+          "{}: step {} is skipped, as any like it will be, since no backward had any weight; if that is a "
+          "mistake, call step.backward_mean or step.backward_sum with the count of samples or tokens",
+          trainee.name, number());
+    }
+    if (result.skip == Skip::non_finite && options_.precision != Precision::fp16) {
       warn("{}: step {} is skipped, since its loss is {} and its gradient norm {}", trainee.name, number(),
            result.loss, result.grad_norm);
     }

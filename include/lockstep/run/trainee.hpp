@@ -25,6 +25,7 @@ struct Attached {
 
   std::string name;
   Updater updater;
+  bool warned_of_no_weight = false;
 
   // Within a step. Passes count from 1.
   std::int64_t last_backward_pass = 0;

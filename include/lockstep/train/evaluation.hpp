@@ -76,12 +76,10 @@ class EvaluationScope {
 
 /// One pass over a dataset in which every sample counts once: nothing is padded, and batches are cut and
 /// added up in the same way on any number of ranks. Iterate it for this rank's batches, then call `finish`.
-template <class Source>
+template <DataSource Source>
 class Evaluation {
-  using FeedPointer = decltype(detail::make_feed(std::declval<Source&>(), std::declval<const Group&>(), {}));
-
  public:
-  using Batch = typename FeedPointer::element_type::Batch;
+  using Batch = typename detail::Feed<Source>::Batch;
 
   /// Collective. `source` and `models` must outlive it.
   Evaluation(const Group& group, std::vector<ModelRef> models, Source& source,
@@ -95,13 +93,14 @@ class Evaluation {
     detail::require(options.max_batches.value_or(1) > 0,
                     "Evaluation: max_batches is {}; give 1 or more, or leave it out",
                     options.max_batches.value_or(1));
-    feed_ = detail::make_feed(source, group,
-                              {.seed = options.seed.value_or(0),
-                               .batch = micro_batch * group.size(),
-                               .micro_batch = micro_batch,
-                               .epoch_end = EpochEnd::short_step,
-                               .max_steps_per_epoch = std::nullopt,
-                               .loader = {.workers = options.workers, .shuffle = false}});
+    feed_ = std::make_unique<detail::Feed<Source>>(
+        source, group,
+        detail::FeedOptions{.seed = options.seed.value_or(0),
+                            .batch = micro_batch * group.size(),
+                            .micro_batch = micro_batch,
+                            .epoch_end = EpochEnd::short_step,
+                            .max_steps_per_epoch = std::nullopt,
+                            .loader = {.workers = options.workers, .shuffle = false}});
     feed_->start({});
   }
 
@@ -181,7 +180,7 @@ class Evaluation {
   Group group_;
   std::vector<ModelRef> models_;
   EvaluationOptions options_;
-  FeedPointer feed_;
+  std::unique_ptr<detail::Feed<Source>> feed_;
   detail::Tally tally_;
   detail::GatheredRows rows_;
   std::unique_ptr<detail::EvaluationScope> scope_;

@@ -1,61 +1,97 @@
 #pragma once
 
-#include <lockstep/comm/group.hpp>
 #include <lockstep/core/error.hpp>
-#include <lockstep/train/loss_scale.hpp>
-#include <lockstep/train/optimizers.hpp>
+#include <lockstep/core/state.hpp>
 
-#include <ATen/core/Tensor.h>
-#include <ATen/ops/_amp_foreach_non_finite_check_and_unscale.h>
-#include <ATen/ops/full.h>
-#include <c10/core/GradMode.h>
-
-#include <unordered_map>
-#include <unordered_set>
-#include <vector>
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <limits>
 
 namespace lockstep {
-namespace detail {
 
-/// The dense values of every gradient, once each, by device. They can be changed in place.
-inline std::unordered_map<c10::Device, std::vector<at::Tensor>> gradient_values(
-    const Optimizers& optimizers) {
-  std::unordered_map<c10::Device, std::vector<at::Tensor>> by_device;
-  std::unordered_set<const void*> seen;
-  for (auto* optimizer : optimizers) {
-    for (auto& group : optimizer->param_groups()) {
-      for (auto& parameter : group.params()) {
-        auto& gradient = parameter.mutable_grad();
-        if (!gradient.defined() || !seen.insert(parameter.unsafeGetTensorImpl()).second) continue;
-        require(gradient.scalar_type() != at::kHalf,
-                "unscale_gradients: a parameter is fp16, so its gradient would underflow again; keep "
-                "parameters in fp32 and let Autocast cast them");
-        // Entries that are finite one by one may still overflow in their sum.
-        if (gradient.is_sparse()) gradient = gradient.coalesce();
-        by_device[gradient.device()].push_back(gradient.is_sparse() ? gradient._values() : gradient);
-      }
+struct LossScalerOptions {
+  double initial_scale = 65536;
+  double growth_factor = 2;
+  double backoff_factor = 0.5;
+  std::int64_t growth_interval = 2000;  ///< Steps in a row without overflow before growth. 0: never grow.
+  double min_scale = 1;                 ///< An overflow at this scale is an error. 0: no floor.
+};
+
+/// The factor that keeps fp16 gradients from underflowing: it backs off after an overflow and grows while
+/// there is none. Above the floor it follows Python's `GradScaler` bit for bit. Needs no LibTorch.
+class LossScaler {
+ public:
+  struct State {
+    int version = 1;
+    double scale = 0;
+    std::int64_t good_steps = 0;  ///< Since the last overflow or growth.
+
+    void fields(auto&& field) {
+      field("version", version);
+      field("scale", scale);
+      field("good_steps", good_steps);
+    }
+    bool operator==(const State&) const = default;
+  };
+
+  explicit LossScaler(LossScalerOptions options = {}) : options_(options) {
+    detail::require(options.initial_scale <= largest_scale && to_float(options.initial_scale) > 0,
+                    "LossScaler: initial_scale is {}; give a positive number that a float can hold",
+                    options.initial_scale);
+    detail::require(options.growth_factor > 1 && std::isfinite(options.growth_factor),
+                    "LossScaler: growth_factor is {}; give a finite number above 1", options.growth_factor);
+    detail::require(options.backoff_factor > 0 && options.backoff_factor < 1,
+                    "LossScaler: backoff_factor is {}; give a number between 0 and 1",
+                    options.backoff_factor);
+    detail::require(options.growth_interval >= 0,
+                    "LossScaler: growth_interval is {}; give a number of steps, or 0 for no growth",
+                    options.growth_interval);
+    detail::require(options.min_scale >= 0 && options.min_scale <= options.initial_scale,
+                    "LossScaler: min_scale is {}; give 0 to initial_scale, {}", options.min_scale,
+                    options.initial_scale);
+    state_.scale = to_float(options.initial_scale);
+  }
+
+  /// Multiply the loss by this before backward.
+  double scale() const { return state_.scale; }
+
+  /// Call once a step. Throws NumericError, and changes nothing, on an overflow at the floor.
+  void update(bool overflowed) {
+    if (overflowed) {
+      const double floor = to_float(options_.min_scale);
+      detail::require<NumericError>(
+          floor == 0 || state_.scale > floor,
+          "LossScaler: gradients are not finite even at the lowest loss scale, {}, so the model has diverged "
+          "or its forward pass overflows; lower the learning rate, use bf16, or lower min_scale",
+          state_.scale);
+      state_.scale = std::max(to_float(state_.scale * options_.backoff_factor), floor);
+      state_.good_steps = 0;
+    } else if (++state_.good_steps >= options_.growth_interval && options_.growth_interval > 0) {
+      const double grown = state_.scale * options_.growth_factor;
+      if (grown <= largest_scale) state_.scale = to_float(grown);
+      state_.good_steps = 0;
     }
   }
-  return by_device;
-}
 
-}  // namespace detail
+  State state() const { return state_; }
 
-/// Divides the gradients by the scale, and returns whether any overflowed on any rank. If so, skip the
-/// update; either way, pass the answer to `scaler.update`. Call it once a step, before clipping.
-/// Collective: every rank must call this. Makes the host wait for the device once.
-[[nodiscard]] inline bool unscale_gradients(const Optimizers& optimizers, const LossScaler& scaler,
-                                            const Group& group) {
-  const c10::NoGradGuard no_grad;
-  bool overflowed = false;
-  for (const auto& [device, gradients] : detail::gradient_values(optimizers)) {
-    const auto options = at::TensorOptions(at::kFloat).device(device);
-    auto found = at::full({}, 0, options);
-    at::_amp_foreach_non_finite_check_and_unscale_(gradients, found,
-                                                   at::full({}, 1 / scaler.scale(), options));
-    overflowed |= found.item<float>() != 0;
+  void restore(const State& state) {
+    detail::require_state_version("LossScaler", state.version, 1);
+    detail::require(state.scale >= 0 && state.scale <= largest_scale && state.good_steps >= 0,
+                    "LossScaler: the state has scale {} and {} good steps; give one that state() returned",
+                    state.scale, state.good_steps);
+    state_ = state;
   }
-  return group.all_reduce(static_cast<int>(overflowed), Reduce::max) != 0;
-}
+
+ private:
+  static constexpr double largest_scale = std::numeric_limits<float>::max();
+
+  /// The scale is always a float, so that a float tensor holds it exactly.
+  static double to_float(double value) { return static_cast<float>(value); }
+
+  LossScalerOptions options_;
+  State state_;
+};
 
 }  // namespace lockstep

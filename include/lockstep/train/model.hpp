@@ -3,33 +3,15 @@
 #include <lockstep/comm/group.hpp>
 #include <lockstep/core/crc32c.hpp>
 #include <lockstep/core/seed.hpp>
+#include <lockstep/train/model_ref.hpp>
 
 #include <fmt/ranges.h>
-#include <torch/nn/module.h>
 
-#include <concepts>
-#include <memory>
 #include <string>
 #include <unordered_set>
 #include <vector>
 
 namespace lockstep {
-
-/// A module however it is held: by value, in a `TORCH_MODULE` holder or in a shared pointer. Does not own it.
-class ModelRef {
- public:
-  ModelRef(torch::nn::Module& module) : module_(&module) {}
-  template <std::derived_from<torch::nn::Module> Module>
-  ModelRef(torch::nn::ModuleHolder<Module>& holder) : module_(holder.get()) {}
-  template <std::derived_from<torch::nn::Module> Module>
-  ModelRef(const std::shared_ptr<Module>& pointer) : module_(pointer.get()) {}
-
-  torch::nn::Module& operator*() const { return *module_; }
-  torch::nn::Module* operator->() const { return module_; }
-
- private:
-  torch::nn::Module* module_;
-};
 
 namespace detail {
 
@@ -49,9 +31,9 @@ inline std::vector<NamedTensor> distinct(const torch::OrderedDict<std::string, a
   return kept;
 }
 
-inline std::vector<NamedTensor> weights_of(ModelRef model) {
-  auto weights = distinct(model->named_parameters());
-  for (auto& buffer : distinct(model->named_buffers())) weights.push_back(std::move(buffer));
+inline std::vector<NamedTensor> weights_of(const torch::nn::Module& model) {
+  auto weights = distinct(model.named_parameters());
+  for (auto& buffer : distinct(model.named_buffers())) weights.push_back(std::move(buffer));
   return weights;
 }
 
@@ -62,8 +44,8 @@ inline std::uint32_t checksum_of(const at::Tensor& tensor) {
 
 /// Collective. Refuses models that differ in form, then gives every rank the main rank's values.
 inline void make_replicas_equal(const Group& group, const std::string& name, ModelRef model) {
-  const auto weights = weights_of(model);
-  std::vector<std::pair<std::string, std::string>> forms;
+  const auto weights = weights_of(*model);
+  NamedTexts forms;
   for (const auto& [key, tensor] : weights) {
     require(tensor.device() == group.device(),
             "{}: {} is on {}, but this rank computes on {}; call model->to(group.device()) first", name, key,
@@ -80,18 +62,19 @@ inline void make_replicas_equal(const Group& group, const std::string& name, Mod
 }  // namespace detail
 
 /// A 64-bit digest of the bytes of all parameters and buffers. It is for comparing runs, not for security.
-inline std::uint64_t weights_digest(ModelRef model) {
+inline std::uint64_t weights_digest(const torch::nn::Module& model) {
   std::uint64_t digest = 0;
   for (const auto& weight : detail::weights_of(model)) {
     digest = detail::absorb(digest, detail::checksum_of(weight.tensor));
   }
   return digest;
 }
+inline std::uint64_t weights_digest(ModelRef model) { return weights_digest(*model); }
 
 /// Collective. Throws `GroupError` on every rank, naming the first parameter or buffer that differs.
 inline void check_replicas(const Group& group, ModelRef model) {
   if (group.size() == 1) return;
-  const auto weights = detail::weights_of(model);
+  const auto weights = detail::weights_of(*model);
   std::vector<std::uint32_t> checksums;
   checksums.reserve(weights.size());
   for (const auto& weight : weights) checksums.push_back(detail::checksum_of(weight.tensor));

@@ -36,6 +36,12 @@ concept CountSchedule = std::is_invocable_r_v<double, S&, std::int64_t>;
 template <class S>
 concept WorkSchedule = std::is_invocable_r_v<double, S&, const AppliedWork&>;
 
+/// A `Group`, or whatever stands for one in a program with collectives of its own.
+template <class Ranks>
+concept GathersNumbers = requires(const Ranks& group, double value) {
+  { group.all_gather(value) } -> std::convertible_to<std::vector<double>>;
+};
+
 /// LibTorch's schedulers have no way to save or load their counter.
 struct TorchStepCount : torch::optim::LRScheduler {
   static unsigned& of(torch::optim::LRScheduler& scheduler) {
@@ -120,7 +126,7 @@ class ProcessAwareScheduler {
   }
 
   /// Collective. Judges the mean of the ranks' metrics, so that all decide alike. True if the rate fell.
-  template <class Ranks>
+  template <detail::GathersNumbers Ranks>
   bool report(double metric, const Ranks& group)
     requires std::same_as<S, PlateauSchedule>
   {

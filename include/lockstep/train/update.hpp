@@ -1,6 +1,6 @@
 #pragma once
 
-#include <lockstep/train/loss_scale.hpp>
+#include <lockstep/train/loss_scaler.hpp>
 #include <lockstep/train/metrics.hpp>
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-#include <lockstep/train/loss_scale.hpp>
+#include <lockstep/train/loss_scaler.hpp>
 
 #include <catch2/catch_test_macros.hpp>
 

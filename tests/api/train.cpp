@@ -1,8 +1,8 @@
 #include <lockstep/report/reporter.hpp>
 #include <lockstep/train/autocast.hpp>
-#include <lockstep/train/fit_memory.hpp>
+#include <lockstep/train/fit_micro_batch.hpp>
 #include <lockstep/train/fused_adamw.hpp>
-#include <lockstep/train/loss_scaler.hpp>
+#include <lockstep/train/unscale_gradients.hpp>
 
 #include "support/files.hpp"
 
