@@ -1,9 +1,12 @@
 """What each layer's headers add to the compilation of a user's file."""
 
 import json
-import resource
+import os
 import shlex
 import subprocess
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from pathlib import Path
 
 from sides import BenchmarkError
@@ -33,13 +36,17 @@ class Compiler:
             elif word.startswith(("-I", "-D", "-isystem", "-idirafter", "-std", "--sysroot", "-pthread")):
                 self.command.append(word)
 
-    def seconds(self, source: Path, text: str, *flags: str) -> float:
+    def seconds(self, text: str, *flags: str) -> float:
         """Processor time, which other processes disturb less than they do the clock."""
-        source.write_text(text)
-        before = resource.getrusage(resource.RUSAGE_CHILDREN)
-        subprocess.run([*self.command, *flags, str(source)], cwd=self.directory, check=True, timeout=900)
-        after = resource.getrusage(resource.RUSAGE_CHILDREN)
-        return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+        with tempfile.NamedTemporaryFile("w", suffix=".cpp") as source:
+            source.write(text)
+            source.flush()
+            command = [*self.command, *flags, source.name]
+            with subprocess.Popen(command, cwd=self.directory) as process:
+                _, status, usage = os.wait4(process.pid, 0)
+        if status != 0:
+            raise BenchmarkError(f"{shlex.join(command)} failed on:\n{text}")
+        return usage.ru_utime + usage.ru_stime
 
 
 def includes(layers: list[str]) -> str:
@@ -50,19 +57,19 @@ def includes(layers: list[str]) -> str:
 def compile_times(database: Path, folder: Path, rounds: int) -> dict[str, list[float]]:
     """Seconds by case. LibTorch's header is precompiled, or its noise would drown what a layer adds."""
     compiler = Compiler(database)
-    source, base = folder / "user.cpp", folder / "base.hpp"
-    torch = "#include <torch/torch.h>\n"
-    times = {"torch/torch.h alone": [compiler.seconds(source, torch, "-fsyntax-only")]}
-    compiler.seconds(base, torch, "-x", "c++-header", "-o", f"{base}.gch")
-    for _ in range(rounds):
-        for layer in 3 * TORCH_FREE_LAYERS:
-            alone = compiler.seconds(source, includes([layer]), "-fsyntax-only")
-            times.setdefault(f"{layer}/ alone", []).append(alone)
-        on_torch = ("-fsyntax-only", "-include", str(base))
-        nothing = before = compiler.seconds(source, "", *on_torch)
-        for count, layer in enumerate(LAYERS, 1):
-            after = compiler.seconds(source, includes(LAYERS[:count]), *on_torch)
-            times.setdefault(f"{layer}/ adds", []).append(after - before)
-            before = after
-        times.setdefault("all layers add", []).append(before - nothing)
+    base, torch = folder / "base.hpp", "#include <torch/torch.h>\n"
+    parse = "-fsyntax-only"
+    times = {"torch/torch.h alone": [compiler.seconds(torch, parse)]}
+    for layer in TORCH_FREE_LAYERS:
+        times[f"{layer}/ alone"] = [compiler.seconds(includes([layer]), parse) for _ in range(3 * rounds)]
+
+    base.write_text(torch)
+    compiler.seconds(torch, "-x", "c++-header", "-o", f"{base}.gch")
+    texts = [includes(LAYERS[:count]) for count in range(len(LAYERS) + 1)]
+    with ThreadPoolExecutor(2) as pool:
+        for _ in range(rounds):
+            totals = list(pool.map(lambda text: compiler.seconds(text, parse, "-include", str(base)), texts))
+            for layer, (before, after) in zip(LAYERS, pairwise(totals), strict=True):
+                times.setdefault(f"{layer}/ adds", []).append(after - before)
+            times.setdefault("all layers add", []).append(totals[-1] - totals[0])
     return times
