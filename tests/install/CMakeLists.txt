@@ -1,6 +1,16 @@
+set(prefixes ${CMAKE_PREFIX_PATH})
+# A copied example looks for an installed CLI11, so one that came as sources is given a package file.
+if(CLI11_SOURCE_DIR)
+  file(CONFIGURE OUTPUT cli11/CLI11Config.cmake CONTENT [[
+add_library(CLI11::CLI11 INTERFACE IMPORTED)
+target_include_directories(CLI11::CLI11 INTERFACE "@CLI11_SOURCE_DIR@/include")
+]] @ONLY)
+  list(APPEND prefixes ${CMAKE_CURRENT_BINARY_DIR}/cli11)
+endif()
+list(JOIN prefixes "|" prefixes)
+
 # Each way of getting the library builds and runs an example that was copied out of the tree.
 foreach(route moved_prefix archive fetch_content subdirectory plan_without_libtorch)
-  string(REPLACE ";" "|" prefixes "${CMAKE_PREFIX_PATH}")
   add_test(NAME "a copied example builds and runs: ${route}"
            COMMAND ${CMAKE_COMMAND} -DROUTE=${route} -DSOURCE=${PROJECT_SOURCE_DIR} -DBUILD=${PROJECT_BINARY_DIR}
                    -DCOMPILER=${CMAKE_CXX_COMPILER} -DPREFIXES=${prefixes} -DGENERATOR=${CMAKE_GENERATOR}
