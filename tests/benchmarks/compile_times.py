@@ -41,7 +41,7 @@ class Compiler:
         with tempfile.NamedTemporaryFile("w", suffix=".cpp") as source:
             source.write(text)
             source.flush()
-            command = [*self.command, *flags, source.name]
+            command = ["timeout", "900", *self.command, *flags, source.name]
             with subprocess.Popen(command, cwd=self.directory) as process:
                 _, status, usage = os.wait4(process.pid, 0)
         if status != 0:
