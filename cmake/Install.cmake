@@ -2,14 +2,15 @@ include(CMakePackageConfigHelpers)
 
 set(package_dir ${CMAKE_INSTALL_DATADIR}/cmake/lockstep)
 foreach(component IN LISTS lockstep_components)
-  install(TARGETS lockstep_${component} EXPORT ${component} FILE_SET HEADERS)
+  install(TARGETS lockstep_${component} EXPORT ${component} FILE_SET HEADERS FILE_SET detail FILE_SET definitions)
   install(EXPORT ${component} NAMESPACE lockstep:: FILE lockstep-${component}-targets.cmake DESTINATION ${package_dir})
 endforeach()
+install(DIRECTORY src DESTINATION ${package_dir})
 install(DIRECTORY include/lockstep/comm/gloo_stand_ins DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/lockstep/comm)
 
 write_basic_package_version_file(lockstepConfigVersion.cmake COMPATIBILITY SameMajorVersion ARCH_INDEPENDENT)
-install(FILES cmake/lockstepConfig.cmake cmake/lockstepTorch.cmake ${PROJECT_BINARY_DIR}/lockstepConfigVersion.cmake
-        DESTINATION ${package_dir})
+install(FILES cmake/lockstepConfig.cmake cmake/lockstepCompiled.cmake cmake/lockstepTorch.cmake
+        ${PROJECT_BINARY_DIR}/lockstepConfigVersion.cmake DESTINATION ${package_dir})
 install(FILES LICENSE README.md DESTINATION ${CMAKE_INSTALL_DOCDIR})
 
 if(PROJECT_IS_TOP_LEVEL)

@@ -1,13 +1,24 @@
 # What the project's own programs share: examples, tests and benchmarks. None of it reaches users' targets.
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
-add_compile_options(-Wall -Wextra $<$<BOOL:${LOCKSTEP_WERROR}>:-Werror>)
+set(warnings -Wall -Wextra $<$<BOOL:${LOCKSTEP_WERROR}>:-Werror>)
+add_compile_options(${warnings})
 
 # Targets with a precompiled header go without it: hashing a gigabyte costs more than it saves.
 find_program(LOCKSTEP_CCACHE ccache)
 if(LOCKSTEP_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   set(CMAKE_CXX_COMPILER_LAUNCHER ${LOCKSTEP_CCACHE} depend_mode=true)
 endif()
+
+function(lockstep_reuse_precompiled target)
+  if(CMAKE_DISABLE_PRECOMPILE_HEADERS)
+    return()
+  endif()
+  target_precompile_headers(${target} REUSE_FROM lockstep_precompiled)
+  set_target_properties(${target} PROPERTIES CXX_COMPILER_LAUNCHER "")
+  # GCC accepts macros that the header does not use; where it cannot, it reads the plain header instead.
+  target_compile_options(${target} PRIVATE -Wno-error=invalid-pch)
+endfunction()
 
 lockstep_require(CLI11 2.1 CLI11::CLI11 CLIUtils/CLI11 v2.5.0)
 
@@ -22,26 +33,24 @@ if(TARGET lockstep::lockstep)
     endif()
   endif()
 
-  # Headers are verified alone; the two opt-in ones need their libraries for that.
+  # Headers are verified alone, as declarations. The opt-in ones need their libraries for that.
   if(CMAKE_VERIFY_INTERFACE_HEADER_SETS)
-    target_link_libraries(lockstep_torch INTERFACE $<BUILD_INTERFACE:HighFive::HighFive>)
-    target_link_libraries(lockstep_lockstep INTERFACE $<BUILD_INTERFACE:CLI11::CLI11>)
+    target_compile_definitions(lockstep_plan INTERFACE $<BUILD_INTERFACE:LOCKSTEP_COMPILED>)
+    foreach(library HighFive::HighFive CLI11::CLI11 nlohmann_json::nlohmann_json)
+      target_link_libraries(lockstep_torch INTERFACE $<BUILD_INTERFACE:${library}>)
+    endforeach()
   endif()
 
   # LibTorch's headers take most of a program's compile time, so all optimised programs share one copy.
   file(CONFIGURE OUTPUT precompiled.cpp CONTENT "")
   add_library(lockstep_precompiled OBJECT EXCLUDE_FROM_ALL ${PROJECT_BINARY_DIR}/precompiled.cpp)
   target_link_libraries(lockstep_precompiled PRIVATE lockstep::lockstep)
-  target_precompile_headers(lockstep_precompiled PRIVATE <torch/torch.h> <lockstep/lockstep.hpp>)
+  target_precompile_headers(lockstep_precompiled PRIVATE <torch/torch.h> <fmt/format.h> <fmt/ranges.h>)
   set_target_properties(lockstep_precompiled PROPERTIES CXX_COMPILER_LAUNCHER "")
-endif()
 
-function(lockstep_reuse_precompiled target)
-  if(CMAKE_DISABLE_PRECOMPILE_HEADERS)
-    return()
-  endif()
-  target_precompile_headers(${target} REUSE_FROM lockstep_precompiled)
-  set_target_properties(${target} PROPERTIES CXX_COMPILER_LAUNCHER "")
-  # GCC accepts macros that the header does not use; where it cannot, it reads the plain header instead.
-  target_compile_options(${target} PRIVATE -Wno-error=invalid-pch)
-endfunction()
+  # Defined before this file, so it has none of the settings above.
+  target_compile_options(lockstep_compiled PRIVATE ${warnings})
+  set_target_properties(lockstep_compiled PROPERTIES CXX_EXTENSIONS OFF CXX_SCAN_FOR_MODULES OFF
+                                                     POSITION_INDEPENDENT_CODE "${CMAKE_POSITION_INDEPENDENT_CODE}")
+  lockstep_reuse_precompiled(lockstep_compiled)
+endif()

@@ -1,105 +1,108 @@
-// The components in an ordinary LibTorch program: its loader, its optimizer, and no Run.
-// It trains twice, once straight through and once with a restart in mid-epoch, and gets the same weights.
-#include <lockstep/data/torch_loader.hpp>
+// A loop of your own on several processes: the five components and DataParallel, with no Run.
+// `components [RANKS]` ends with the same weights on any number of ranks.
+#include <lockstep/comm/launch.hpp>
+#include <lockstep/plan/iterable_shard.hpp>
+#include <lockstep/plan/rampup.hpp>
+#include <lockstep/plan/sampler.hpp>
 #include <lockstep/random/determinism.hpp>
+#include <lockstep/random/seed.hpp>
+#include <lockstep/train/data_parallel.hpp>
+#include <lockstep/train/model.hpp>
 #include <lockstep/train/scheduler.hpp>
 
 #include <torch/torch.h>
 
-#include <sstream>
+#include <cstdlib>
 
 namespace {
 
 constexpr std::uint64_t seed = 42;
 constexpr std::int64_t dataset_size = 500;
-constexpr std::int64_t epochs = 4;
+constexpr std::int64_t micro_batch = 8;
+constexpr std::int64_t epochs = 8;
 
-/// Points on a sine, with fresh noise in every epoch.
-struct NoisySine {
-  std::size_t size() const { return dataset_size; }
-
-  torch::data::Example<> get(std::size_t index, at::Generator& generator) const {
-    const auto x = torch::full({1}, 6.0 * static_cast<double>(index) / dataset_size - 3);
-    return {x + 0.05 * torch::randn({1}, generator), x.sin()};
+/// A micro-batch of points on a sine. Their noise belongs to their positions, so it is fresh in every epoch.
+std::pair<torch::Tensor, torch::Tensor> load(const lockstep::ShardBatch<std::int64_t>& batch,
+                                             std::size_t first, torch::Device device) {
+  std::vector<torch::Tensor> inputs, targets;
+  for (auto i = first; i < std::min(first + micro_batch, batch.items.size()); ++i) {
+    const auto x = torch::full({1}, 6.0 * static_cast<double>(batch.items[i]) / dataset_size - 3);
+    inputs.push_back(x + 0.05 * torch::randn({1}, lockstep::seed_worker(seed, batch.position(i))));
+    targets.push_back(x.sin());
   }
+  return {torch::stack(inputs).to(device), torch::stack(targets).to(device)};
+}
+
+/// Held-out inputs, as a stream.
+struct Grid {
+  int at = 0;
+
+  std::optional<float> next() {
+    return at <= 100 ? std::optional(0.06F * static_cast<float>(at++) - 3) : std::nullopt;
+  }
+  void reset() { at = 0; }
 };
 
-/// The components' states are plain structs. `fields` lists their members for any file format.
-struct Snapshot {
-  std::stringstream model;
-  std::stringstream optimizer;
-  lockstep::TorchSampler::State sampler;
-  lockstep::SchedulerState scheduler;
-  lockstep::GeneratorState generators;
-};
+/// The mean squared error over the stream, of which each rank takes its part.
+double evaluate(const lockstep::Group& group, torch::nn::Sequential& model) {
+  const torch::NoGradGuard no_grad;
+  model->eval();
+  double error = 0;
+  std::int64_t count = 0;
+  for (auto& batch : lockstep::IterableDatasetShard(Grid{}, {.batch_size = 16, .layout = group.layout()})) {
+    const auto real = std::ssize(batch.items) - batch.padding;
+    const auto x = torch::tensor(batch.items).narrow(0, 0, real).unsqueeze(1).to(group.device());
+    error += (model->forward(x) - x.sin()).square().sum().item<double>();
+    count += real;
+  }
+  model->train();
+  return group.all_reduce(error) / static_cast<double>(group.all_reduce(count));
+}
 
-/// Returns the weights at the end, or after `stop_after` updates.
-torch::Tensor train(std::optional<Snapshot>& snapshot, int workers,
-                    std::optional<std::int64_t> stop_after = {}) {
-  lockstep::set_seed(seed);
+void train(const lockstep::Group& group) {
+  lockstep::enable_full_determinism({.seed = seed});
   torch::nn::Sequential model(torch::nn::Linear(1, 64), torch::nn::Tanh(), torch::nn::Dropout(0.02),
                               torch::nn::Linear(64, 1));
+  model->to(group.device());
   torch::optim::AdamW optimizer(model->parameters(), 3e-2);
 
-  // With several processes, each gives its own rank here and averages the gradients before the update.
-  const lockstep::Layout layout{.rank = 0, .world_size = 1};
-  const auto ramp =
-      lockstep::BatchSchedule::ramp({.start = 8, .increment = 8, .final_size = 32, .samples = 600});
-  lockstep::TorchSampler sampler({.size = dataset_size, .layout = layout, .seed = seed}, ramp);
-  auto dataset = lockstep::SeededDataset(NoisySine{}).map(torch::data::transforms::Stack<>());
-  auto loader =
-      torch::data::make_data_loader(dataset, sampler, torch::data::DataLoaderOptions().workers(workers));
-
+  lockstep::DataParallel parallel(group, model, {.full_determinism = true, .seed = seed});
+  lockstep::RampupBatchManager rampup({.start = 8, .increment = 8, .final_size = 40, .samples = 800});
+  lockstep::DistributedSampler sampler({.size = dataset_size,
+                                        .layout = group.layout(),
+                                        .seed = seed,
+                                        .remainder = lockstep::Remainder::uneven,
+                                        .sharding = lockstep::Sharding::split_batches,
+                                        .micro_batch = micro_batch});
   const auto schedule =
       lockstep::cosine({.warmup = lockstep::updates(10), .end = lockstep::samples(epochs * dataset_size)});
-  lockstep::ProcessAwareScheduler scheduler(optimizer, schedule, {.layout = layout});
+  lockstep::ProcessAwareScheduler scheduler(optimizer, schedule, {.layout = group.layout()});
 
-  if (snapshot) {
-    torch::load(model, snapshot->model);
-    torch::load(optimizer, snapshot->optimizer);
-    sampler.restore(snapshot->sampler);
-    scheduler.restore(snapshot->scheduler);
-    lockstep::restore_generator_state(snapshot->generators);
-  }
-
-  const auto weights = [&] { return torch::nn::utils::parameters_to_vector(model->parameters()); };
-  double last_loss = 0;
   while (sampler.epoch() < epochs) {
-    for (auto& batch : sampler.epoch_of(*loader)) {
-      optimizer.zero_grad();
-      const auto loss = torch::mse_loss(model->forward(batch.data), batch.target);
-      loss.backward();
-      optimizer.step();
-      scheduler.step({.updates = 1, .samples = sampler.last_batch().samples});
-      last_loss = loss.item<double>();
-
-      if (scheduler.applied().updates == stop_after) {
-        snapshot = Snapshot{{}, {}, sampler.state(), scheduler.state(), lockstep::generator_state()};
-        torch::save(model, snapshot->model);
-        torch::save(optimizer, snapshot->optimizer);
-        return weights();
-      }
+    const auto size = std::min(rampup.batch_size(), dataset_size - sampler.position());  // over all ranks
+    const auto batch = sampler.next_batch(rampup.batch_size());                          // this rank's part
+    if (!batch) {
+      group.print("epoch {}: {} steps, batch {}, error {:.4f}", sampler.epoch(), rampup.steps(),
+                  rampup.batch_size(), evaluate(group, model));
+      continue;
     }
-    fmt::print("  epoch {}: {} updates, lr {:.5f}, loss {:.5f}\n", sampler.epoch(),
-               scheduler.applied().updates, scheduler.lr(), last_loss);
+    parallel.begin_step(rampup.steps(), (size + micro_batch - 1) / micro_batch);
+    for (std::size_t first = 0; first < batch->items.size(); first += micro_batch) {
+      const auto [x, y] = load(*batch, first, group.device());
+      parallel.backward_mean(torch::mse_loss(model->forward(x), y), x.size(0));
+    }
+    if (parallel.reduce().applied()) {
+      optimizer.step();
+      scheduler.step({.updates = 1, .samples = size});
+    }
+    rampup.update(size);
   }
-  return weights();
+  group.print("{} ranks: weights {:016x}", group.size(), lockstep::weights_digest(model));
 }
 
 }  // namespace
 
-int main() {
-  lockstep::enable_full_determinism();
-  std::optional<Snapshot> snapshot;
-
-  fmt::print("Straight through, with no workers:\n");
-  const auto unbroken = train(snapshot, 0);
-
-  fmt::print("With 2 workers until update 50, then restarted with 3:\n");
-  train(snapshot, 2, 50);
-  const auto resumed = train(snapshot, 3);
-
-  const bool same = torch::equal(unbroken, resumed);
-  fmt::print("The weights are {}.\n", same ? "the same, bit for bit" : "DIFFERENT");
-  return same ? 0 : 1;
+int main(int argc, char** argv) {
+  // NOLINTNEXTLINE(bugprone-unchecked-string-to-number-conversion): launch refuses 0.
+  return lockstep::launch(argc, argv, {.nproc = argc > 1 ? std::atoi(argv[1]) : 2}, train);
 }

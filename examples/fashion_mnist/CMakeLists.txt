@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(fashion_mnist CXX)
 
-if(NOT TARGET lockstep::lockstep)
+if(NOT TARGET lockstep::compiled)
   find_package(lockstep REQUIRED)
 endif()
 if(NOT TARGET CLI11::CLI11)
@@ -12,4 +12,4 @@ if(NOT TARGET ZLIB::ZLIB)
 endif()
 
 add_executable(fashion_mnist fashion_mnist.cpp)
-target_link_libraries(fashion_mnist PRIVATE lockstep::lockstep CLI11::CLI11 ZLIB::ZLIB)
+target_link_libraries(fashion_mnist PRIVATE lockstep::compiled CLI11::CLI11 ZLIB::ZLIB)

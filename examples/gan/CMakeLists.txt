@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(gan CXX)
 
-if(NOT TARGET lockstep::lockstep)
+if(NOT TARGET lockstep::compiled)
   find_package(lockstep REQUIRED)
 endif()
 if(NOT TARGET CLI11::CLI11)
@@ -9,4 +9,4 @@ if(NOT TARGET CLI11::CLI11)
 endif()
 
 add_executable(gan gan.cpp)
-target_link_libraries(gan PRIVATE lockstep::lockstep CLI11::CLI11)
+target_link_libraries(gan PRIVATE lockstep::compiled CLI11::CLI11)

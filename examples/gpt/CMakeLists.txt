@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(gpt CXX)
 
-if(NOT TARGET lockstep::lockstep)
+if(NOT TARGET lockstep::compiled)
   find_package(lockstep REQUIRED)
 endif()
 if(NOT TARGET CLI11::CLI11)
@@ -9,7 +9,7 @@ if(NOT TARGET CLI11::CLI11)
 endif()
 
 add_executable(gpt gpt.cpp)
-target_link_libraries(gpt PRIVATE lockstep::lockstep CLI11::CLI11)
+target_link_libraries(gpt PRIVATE lockstep::compiled CLI11::CLI11)
 
 # With no --data, the model learns from the C++ API headers of the LibTorch that it is built against.
 cmake_path(SET corpus NORMALIZE "${Torch_DIR}/../../../include/torch/csrc/api/include")

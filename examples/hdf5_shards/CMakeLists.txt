@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(hdf5_shards C CXX)
 
-if(NOT TARGET lockstep::lockstep)
+if(NOT TARGET lockstep::compiled)
   find_package(lockstep REQUIRED)
 endif()
 if(NOT TARGET CLI11::CLI11)
@@ -12,4 +12,4 @@ if(NOT TARGET HighFive::HighFive)
 endif()
 
 add_executable(hdf5_shards hdf5_shards.cpp)
-target_link_libraries(hdf5_shards PRIVATE lockstep::lockstep CLI11::CLI11 HighFive::HighFive)
+target_link_libraries(hdf5_shards PRIVATE lockstep::compiled CLI11::CLI11 HighFive::HighFive)

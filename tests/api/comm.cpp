@@ -26,8 +26,14 @@ TEST_CASE("launch runs a body and returns its status", "[api]") {
                                         .keep_freed_memory = false};
   CHECK(lockstep::launch(0, nullptr, options,
                          [](lockstep::Group&) { return lockstep::interrupted_status; }) == 75);
-  CHECK(lockstep::DeviceChoice::automatic != lockstep::DeviceChoice::cuda);
-  CHECK(lockstep::Backend::automatic != lockstep::Backend::nccl);
+  CHECK(lockstep::LaunchOptions{}.device == lockstep::DeviceChoice::automatic);
+  CHECK(lockstep::LaunchOptions{}.backend == lockstep::Backend::automatic);
+  const auto status_with = [](lockstep::DeviceChoice device, lockstep::Backend backend) {
+    return lockstep::launch(0, nullptr, {.device = device, .backend = backend}, [](lockstep::Group&) {});
+  };
+  CHECK(status_with(lockstep::DeviceChoice::cpu, lockstep::Backend::nccl) == 1);
+  CHECK(status_with(lockstep::DeviceChoice::cuda, lockstep::Backend::gloo) ==
+        (torch::cuda::is_available() ? 0 : 1));
 }
 
 TEST_CASE("a group has its layout, collectives and helpers", "[api]") {

@@ -1,6 +1,7 @@
 # Built by `./run bench`, not with the tests.
 add_custom_target(benchmarks)
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+list(FILTER sources EXCLUDE REGEX "plain_program") # Only compile_times.py compiles it.
 foreach(source IN LISTS sources)
   cmake_path(GET source STEM name)
   add_executable(bench_${name} EXCLUDE_FROM_ALL ${source})
@@ -8,7 +9,7 @@ foreach(source IN LISTS sources)
   if(name STREQUAL "sampler")
     target_link_libraries(bench_${name} PRIVATE lockstep::plan nlohmann_json::nlohmann_json)
   else()
-    target_link_libraries(bench_${name} PRIVATE lockstep::lockstep)
+    target_link_libraries(bench_${name} PRIVATE lockstep::compiled)
     lockstep_reuse_precompiled(bench_${name})
   endif()
   add_dependencies(benchmarks bench_${name})

@@ -8,6 +8,7 @@ import argparse
 import json
 import os
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -16,10 +17,10 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import torch
-from compile_times import compile_times
+from compile_times import COMPILED, PLAIN, compile_times
 from gpt import Gpt, random_walks
 from safetensors.torch import save_file
-from sides import PEERS, BenchmarkError, Job, Side, Spread, peak_memory, running, take_turns
+from sides import PEERS, TIME_LIMIT, BenchmarkError, Job, Side, Spread, peak_memory, running, take_turns
 
 Series = dict[str, list[float]]
 
@@ -33,6 +34,7 @@ GOALS = {
     "loader_vs_torch": (">=", 10),
     "sampler_vs_torch": (">=", 50),
     "rss_vs_ddp": ("<=", 0.6),
+    "compile_time": ("<=", 1.4),
 }
 # Rounding may move two right runs apart over hundreds of steps. The warm-up is allowed a thousandth of it.
 LOSS_DRIFT = 0.02
@@ -218,9 +220,14 @@ class Benchmark:
             growth = (medians[size.name][name] / medians[SMALL.name][name] for name in names)
             print(f"  {size.name:20}" + "".join(f"{factor:10.2f}" for factor in growth))
 
+    def fast_paths(self) -> None:
+        print("\nSpeed of each hand-written fast path", flush=True)
+        subprocess.run([self.programs / "bench_fast_paths"], check=True, timeout=TIME_LIMIT)
+
     def compile_time(self) -> None:
-        times = compile_times(self.programs.parent / "compile_commands.json", self.folder, self.few_pairs)
-        show("Seconds to parse all of a layer's headers (goal: plan/ alone under 2)", times)
+        times = compile_times(self.programs.parent / "compile_commands.json", self.few_pairs)
+        show("Processor seconds to compile a file at -O2", times)
+        self.results["compile_time"] = show_ratio(times, COMPILED, PLAIN)
 
     def report(self) -> None:
         print()
@@ -239,6 +246,7 @@ MEASURES: dict[Callable[[Benchmark], None], list[str]] = {
     Benchmark.resume: ["resume"],
     Benchmark.checkpoint_pause: ["checkpoint_pause"],
     Benchmark.scaling: ["scaling"],
+    Benchmark.fast_paths: ["fast_paths"],
     Benchmark.compile_time: ["compile_time"],
 }
 

@@ -1,20 +1,18 @@
-"""What each layer's headers add to the compilation of a user's file."""
+"""Whole compile times of a user's file, beside a plain LibTorch program of its size."""
 
 import json
 import os
 import shlex
 import subprocess
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
 from pathlib import Path
 
 from sides import BenchmarkError
 
-HEADERS = Path(__file__).resolve().parents[2] / "include" / "lockstep"
-TORCH_FREE_LAYERS = ["core", "plan"]
-LAYERS = [*TORCH_FREE_LAYERS, "random", "comm", "data", "train", "checkpoint", "report", "run"]
-OPT_IN = {"hdf5_shards.hpp", "flags.hpp"}
+TOP = Path(__file__).resolve().parents[2]
+PLAIN = "plain LibTorch"
+COMPILED = "minimal, lockstep::compiled"
+HEADER_ONLY = "minimal, header-only"
 
 
 class Compiler:
@@ -36,40 +34,32 @@ class Compiler:
             elif word.startswith(("-I", "-D", "-isystem", "-idirafter", "-std", "--sysroot", "-pthread")):
                 self.command.append(word)
 
-    def seconds(self, text: str, *flags: str) -> float:
+    def seconds(self, source: Path, compiled: bool) -> float:
         """Processor time, which other processes disturb less than they do the clock."""
-        with tempfile.NamedTemporaryFile("w", suffix=".cpp") as source:
-            source.write(text)
-            source.flush()
-            command = ["timeout", "900", *self.command, *flags, source.name]
-            with subprocess.Popen(command, cwd=self.directory) as process:
-                _, status, usage = os.wait4(process.pid, 0)
+        mode = "-DLOCKSTEP_COMPILED" if compiled else "-ULOCKSTEP_COMPILED"
+        command = ["timeout", "900", *self.command, mode, "-O2", "-c", str(source), "-o", os.devnull]
+        with subprocess.Popen(command, cwd=self.directory) as process:
+            _, status, usage = os.wait4(process.pid, 0)
         if status != 0:
-            raise BenchmarkError(f"{shlex.join(command)} failed on:\n{text}")
+            raise BenchmarkError(f"{shlex.join(command)} failed")
         return usage.ru_utime + usage.ru_stime
 
 
-def includes(layers: list[str]) -> str:
-    headers = (header for layer in layers for header in sorted((HEADERS / layer).glob("*.hpp")))
-    return "".join(f'#include "{header}"\n' for header in headers if header.name not in OPT_IN)
-
-
-def compile_times(database: Path, folder: Path, rounds: int) -> dict[str, list[float]]:
-    """Seconds by case. LibTorch's header is precompiled, or its noise would drown what a layer adds."""
+def compile_times(database: Path, rounds: int) -> dict[str, list[float]]:
+    """Seconds by case, with no precompiled header. Cases that are compared start together."""
     compiler = Compiler(database)
-    base, torch = folder / "base.hpp", "#include <torch/torch.h>\n"
-    parse = "-fsyntax-only"
-    times = {"torch/torch.h alone": [compiler.seconds(torch, parse)]}
-    for layer in TORCH_FREE_LAYERS:
-        times[f"{layer}/ alone"] = [compiler.seconds(includes([layer]), parse) for _ in range(3 * rounds)]
-
-    base.write_text(torch)
-    compiler.seconds(torch, "-x", "c++-header", "-o", f"{base}.gch")
-    texts = [includes(LAYERS[:count]) for count in range(len(LAYERS) + 1)]
+    minimal = TOP / "examples/minimal/minimal.cpp"
+    cases = {
+        PLAIN: (TOP / "tests/benchmarks/plain_program.cpp", False),
+        COMPILED: (minimal, True),
+        HEADER_ONLY: (minimal, False),
+        **{f"src/{source.name}": (source, True) for source in sorted((TOP / "src").glob("*.cpp"))},
+    }
+    times: dict[str, list[float]] = {}
     with ThreadPoolExecutor(2) as pool:
-        for _ in range(rounds):
-            totals = list(pool.map(lambda text: compiler.seconds(text, parse, "-include", str(base)), texts))
-            for layer, (before, after) in zip(LAYERS, pairwise(totals), strict=True):
-                times.setdefault(f"{layer}/ adds", []).append(after - before)
-            times.setdefault("all layers add", []).append(totals[-1] - totals[0])
+        for names in [*rounds * [[PLAIN, COMPILED]], list(cases)[2:]]:
+            for name, seconds in zip(
+                names, pool.map(lambda name: compiler.seconds(*cases[name]), names), strict=True
+            ):
+                times.setdefault(name, []).append(seconds)
     return times

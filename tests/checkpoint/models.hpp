@@ -2,6 +2,9 @@
 
 #include <lockstep/checkpoint/checkpointer.hpp>
 #include <lockstep/checkpoint/weights.hpp>
+#include <lockstep/detail/formats/safetensors_io.hpp>
+#include <lockstep/detail/state/weight_match.hpp>
+#include <lockstep/detail/store/manifest.hpp>
 
 #include "support/errors.hpp"
 #include "support/ranks.hpp"
@@ -43,7 +46,7 @@ struct Net : torch::nn::Module {
 
 inline std::uint32_t digest(const torch::nn::Module& module) {
   lockstep::detail::FileChecksum checksum;
-  lockstep::detail::stream_safetensors({lockstep::detail::module_weights(module)}, "digest",
+  lockstep::detail::stream_safetensors({lockstep::detail::state_dict(module)}, "digest",
                                        [&](const void* data, std::size_t size) { checksum.add(data, size); });
   return checksum.crc;
 }

@@ -1,5 +1,9 @@
 #include <lockstep/checkpoint/catalog.hpp>
-#include <lockstep/checkpoint/safetensors_header.hpp>
+#include <lockstep/detail/base/file.hpp>
+#include <lockstep/detail/formats/json.hpp>
+#include <lockstep/detail/formats/safetensors_header.hpp>
+#include <lockstep/detail/store/folders.hpp>
+#include <lockstep/detail/store/manifest.hpp>
 
 #include "support/errors.hpp"
 #include "support/files.hpp"

@@ -1,3 +1,5 @@
+#include <lockstep/train/fused_adamw.hpp>
+
 #include "checkpoint/models.hpp"
 
 namespace checkpoint_state_test {

@@ -1,4 +1,7 @@
-#include <lockstep/checkpoint/store.hpp>
+#include <lockstep/detail/base/file.hpp>
+#include <lockstep/detail/store/folders.hpp>
+#include <lockstep/detail/store/manifest.hpp>
+#include <lockstep/detail/store/store.hpp>
 
 #include <catch2/generators/catch_generators.hpp>
 

@@ -1,3 +1,7 @@
+#include <lockstep/detail/formats/safetensors_header.hpp>
+#include <lockstep/detail/formats/safetensors_io.hpp>
+#include <lockstep/detail/state/weight_match.hpp>
+
 #include "checkpoint/models.hpp"
 
 namespace weights_test {
@@ -38,7 +42,7 @@ TEST_CASE("one model's weights load from a checkpoint, or from the newest of a d
 TEST_CASE("weights that do not fit are refused, unless the options allow it", "[checkpoint]") {
   const support::TempDir directory;
   Net source(1), target(2);
-  auto weights = lockstep::detail::module_weights(source);
+  auto weights = lockstep::detail::state_dict(source);
   const auto before = digest(target);
   const auto load = [&](const LoadWeightsOptions& options) {
     save_safetensors({weights}, directory / "file");
@@ -112,6 +116,14 @@ TEST_CASE("Python's safetensors opens our files, and we open its files", "[check
         support::read_file(directory / "ours.safetensors"));
   load_weights(model, directory / "doubled.safetensors");
   CHECK(model->parameters()[0].equal(doubled));
+}
+
+TEST_CASE("the parser and the tensor reader agree on the size of each safetensors type", "[checkpoint]") {
+  for (const auto& [name, type] : lockstep::detail::safetensors_dtypes) {
+    CAPTURE(name);
+    CHECK(lockstep::detail::safetensors_element_bytes(name) ==
+          static_cast<std::int64_t>(c10::elementSize(type)));
+  }
 }
 
 }  // namespace weights_test

@@ -1,6 +1,7 @@
-#include <lockstep/comm/environment.hpp>
-#include <lockstep/comm/placement.hpp>
-#include <lockstep/comm/signals.hpp>
+#include <lockstep/detail/launch/environment.hpp>
+#include <lockstep/detail/launch/launch_checks.hpp>
+#include <lockstep/detail/launch/placement.hpp>
+#include <lockstep/detail/launch/signals.hpp>
 
 #include <catch2/matchers/catch_matchers.hpp>
 
@@ -29,9 +30,9 @@ std::string who(const std::string& assignments) {
   return member ? fmt::format("{} of {}", member->rank, member->size) : "alone";
 }
 
-MeetingPoint where(const std::string& assignments) {
+Endpoint where(const std::string& assignments) {
   const auto environment = variables(assignments);
-  return find_meeting_point(environment, *find_membership(environment));
+  return find_rendezvous_endpoint(environment, *find_membership(environment));
 }
 
 TEST_CASE("each launcher's variables give the rank, and the innermost launcher counts", "[comm]") {
@@ -93,18 +94,19 @@ TEST_CASE("ranks meet where their launcher says, and on loopback if they share a
   CHECK_FALSE(where(torchrun + "TORCHELASTIC_USE_AGENT_STORE=True").served_by_rank_0);
 }
 
-Seat seat(char host, int first_core, int cores) {
-  Seat made{.host = {host}};
+RankAffinity affinity(char host, int first_core, int cores) {
+  RankAffinity made{.host = {host}};
   for (int core = first_core; core < first_core + cores; ++core) CPU_SET(core, &made.cores);
   return made;
 }
 
 TEST_CASE("local ranks share the cores without oversubscribing them", "[comm]") {
-  const std::vector<Seat> seats{seat('a', 0, 16), seat('b', 0, 4), seat('a', 0, 16), seat('b', 4, 4)};
-  CHECK(share_of_threads(8, 0, seats) == 4);
-  CHECK(share_of_threads(1, 0, seats) == 1);
-  CHECK(share_of_threads(8, 3, seats) == 4);
-  const auto member = with_local_ranks({.rank = 2, .size = 4}, seats);
+  const std::vector<RankAffinity> affinities{affinity('a', 0, 16), affinity('b', 0, 4), affinity('a', 0, 16),
+                                             affinity('b', 4, 4)};
+  CHECK(share_of_threads(8, 0, affinities) == 4);
+  CHECK(share_of_threads(1, 0, affinities) == 1);
+  CHECK(share_of_threads(8, 3, affinities) == 4);
+  const auto member = with_local_ranks({.rank = 2, .size = 4}, affinities);
   CHECK(member.local_rank == 1);
   CHECK(member.local_size == 2);
 }
@@ -122,9 +124,9 @@ TEST_CASE("a rank takes the GPU of its local rank, and a missing one is an error
 }
 
 TEST_CASE("a bad launch option is named with its value", "[comm]") {
-  CHECK_THROWS_MATCHES(validate(LaunchOptions{.nproc = 0}), OptionError, Says({"nproc is 0"}));
-  CHECK_THROWS_MATCHES(validate(LaunchOptions{.timeout = {}}), OptionError, Says({"timeout is 0"}));
-  CHECK_THROWS_MATCHES(validate(LaunchOptions{.device = DeviceChoice::cpu, .backend = Backend::nccl}),
+  CHECK_THROWS_MATCHES(validate_launch(LaunchOptions{.nproc = 0}), OptionError, Says({"nproc is 0"}));
+  CHECK_THROWS_MATCHES(validate_launch(LaunchOptions{.timeout = {}}), OptionError, Says({"timeout is 0"}));
+  CHECK_THROWS_MATCHES(validate_launch(LaunchOptions{.device = DeviceChoice::cpu, .backend = Backend::nccl}),
                        OptionError, Says({"nccl", "cpu"}));
   CHECK_THROWS_MATCHES(SignalWatch({SIGKILL}), OptionError, Says({"SIGKILL cannot be caught"}));
 }

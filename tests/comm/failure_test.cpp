@@ -1,4 +1,7 @@
 #include <lockstep/comm/launch.hpp>
+#include <lockstep/detail/launch/signals.hpp>
+#include <lockstep/detail/transport/group_access.hpp>
+#include <lockstep/detail/transport/sockets.hpp>
 
 #include <sys/resource.h>
 
@@ -13,7 +16,7 @@
 namespace failure_test {
 using namespace lockstep;
 using namespace std::chrono_literals;
-using lockstep::detail::Place;
+using lockstep::detail::ActivityScope;
 using support::Json;
 using support::Process;
 using support::Says;
@@ -21,7 +24,7 @@ using support::Says;
 void sleep_for_good() { std::this_thread::sleep_for(10min); }
 
 int misbehave(const Group& group, const std::string& trouble) {
-  const Place place(group, "checkpoint");
+  const ActivityScope place(group, "checkpoint");
   std::this_thread::sleep_for(1s);  // Long enough to be seen here.
   std::puts("trouble begins");
   std::fflush(stdout);
@@ -46,7 +49,7 @@ const support::MainProgram troubled("troubled job", [](int argc, char** argv, co
     group.barrier();
     if (group.rank() == job.value("culprit", 1)) return misbehave(group, job.at("trouble"));
     if (group.rank() == 2) sleep_for_good();
-    const Place place(group, "update");
+    const ActivityScope place(group, "update");
     if (job.at("trouble") == "leave") group.barrier();
     lockstep::detail::step_channel(group).all_reduce(at::ones({4})).wait();
     return 0;

@@ -1,26 +1,20 @@
 #include <lockstep/comm/launch.hpp>
+#include <lockstep/detail/transport/agreement.hpp>
+#include <lockstep/detail/transport/channel.hpp>
+#include <lockstep/detail/transport/group_access.hpp>
 
 #include "support/errors.hpp"
 #include "support/ranks.hpp"
 
 namespace group_test {
 using namespace lockstep;
+using support::error_of;
 using support::Json;
 using support::Says;
 
 std::vector<double> values_of(const at::Tensor& tensor) {
   const auto flat = tensor.detach().to(at::kCPU, at::kDouble).contiguous();
   return {flat.const_data_ptr<double>(), flat.const_data_ptr<double>() + flat.numel()};
-}
-
-template <class Call>
-std::string error_of(const Call& call) {
-  try {
-    call();
-  } catch (const GroupError& error) {
-    return error.what();
-  }
-  return "no error";
 }
 
 Json use_tensors(const Group& group) {
@@ -91,59 +85,70 @@ Json use_step_channel(const Group& group) {
 Json make_mistakes(const Group& group) {
   const bool odd = group.rank() == 1;
   lockstep::detail::note_step(group, 7);
-  return {{"shape", error_of([&] { group.all_reduce(at::ones({odd ? 400 : 3}, group.device())); })},
-          {"kind", error_of([&] { odd ? group.barrier() : static_cast<void>(group.all_reduce(1)); })},
-          {"place", error_of([&] {
-             const lockstep::detail::Place place(group, odd ? "checkpoint" : "update");
-             group.barrier();
-           })},
-          {"agreement", error_of([&] {
-             lockstep::detail::require_agreement(
-                 group, {{"seed", "1"}, {"dataset size", odd ? "99" : "100"}, {odd ? "a" : "b", ""}});
-           })},
-          {"agreed", error_of([&] { lockstep::detail::require_agreement(group, {{"seed", "1"}}); })}};
+  return {
+      {"shape", error_of<GroupError>([&] { group.all_reduce(at::ones({odd ? 400 : 3}, group.device())); })},
+      {"kind", error_of<GroupError>([&] { odd ? group.barrier() : static_cast<void>(group.all_reduce(1)); })},
+      {"place", error_of<GroupError>([&] {
+         const lockstep::detail::ActivityScope place(group, odd ? "checkpoint" : "update");
+         group.barrier();
+       })},
+      {"agreement", error_of<GroupError>([&] {
+         lockstep::detail::require_agreement(
+             group, {{"seed", "1"}, {"dataset size", odd ? "99" : "100"}, {odd ? "a" : "b", ""}});
+       })},
+      {"agreed", error_of<GroupError>([&] { lockstep::detail::require_agreement(group, {{"seed", "1"}}); })}};
 }
 
-const support::RankProgram collectives("group collectives", [](Group& group, const Json& arguments) {
-  const std::filesystem::path cache = arguments.at("cache").get<std::string>();
+Json take_turns(const Group& group, const std::filesystem::path& cache) {
   const auto fill = [&](const char* name) {
     if (std::filesystem::exists(cache / name)) return false;
     std::this_thread::sleep_for(std::chrono::milliseconds(50));
     support::write_file(cache / name, "");
     return true;
   };
-  Json result{
-      {"who", {group.rank(), group.size(), group.local_rank(), group.local_size()}},
-      {"tensors", use_tensors(group)},
-      {"values", use_values(group)},
-      {"filled",
-       {group.main_first([&] { return fill("a"); }), group.local_main_first([&] { return fill("b"); })}},
-      {"threads", at::get_num_threads()}};
-  result["channel"] = use_step_channel(group);
-  result["mistakes"] = make_mistakes(group);
+  return {group.main_first([&] { return fill("a"); }), group.local_main_first([&] { return fill("b"); })};
+}
+
+const support::RankProgram on_tensors("group tensors",
+                                      [](Group& group, const Json&) { return use_tensors(group); });
+const support::RankProgram on_values("group values",
+                                     [](Group& group, const Json&) { return use_values(group); });
+const support::RankProgram on_channel("group channel",
+                                      [](Group& group, const Json&) { return use_step_channel(group); });
+const support::RankProgram mistaken("group mistakes",
+                                    [](Group& group, const Json&) { return make_mistakes(group); });
+const support::RankProgram in_turns("group turns", [](Group& group, const Json& arguments) {
+  return take_turns(group, arguments.at("cache").get<std::string>());
+});
+const support::RankProgram introduced("group introductions", [](Group& group, const Json&) {
   group.print("{} ranks, said once", group.size());
-  return result;
+  return Json{{"who", {group.rank(), group.size(), group.local_rank(), group.local_size()}},
+              {"threads", at::get_num_threads()}};
 });
 
-TEST_CASE("three ranks get the same answers from every collective, and clear errors from mismatched ones",
-          "[comm][device]") {
+TEST_CASE("local ranks know their numbers, share the cores, and print once", "[comm][device]") {
   const support::TempDir folder;
-  auto command = collectives.command(3, {{"cache", folder.path()}}, folder.path());
+  auto command = introduced.command(3, Json::object(), folder.path());
   command.insert(command.begin(), {"env", "-u", "OMP_NUM_THREADS"});
   const auto output = support::run_ok(command);
   const auto said = output.find("3 ranks, said once\n");
   CHECK(said != std::string::npos);
   CHECK(said == output.rfind("3 ranks, said once\n"));
-
   const auto results = support::RankProgram::read_results(3, folder.path());
   for (int rank = 0; rank < 3; ++rank) {
-    CAPTURE(rank);
-    const auto& result = results[rank];
-    CHECK(result["who"] == Json{rank, 3, rank, 3});
-    CHECK(result["filled"] == Json{rank == 0, rank == 0});
-    CHECK(result["threads"] <= std::max(1U, std::thread::hardware_concurrency() / 3));
+    CHECK(results[rank]["who"] == Json{rank, 3, rank, 3});
+    CHECK(results[rank]["threads"] <= std::max(1U, std::thread::hardware_concurrency() / 3));
+  }
+}
 
-    const auto& tensors = result["tensors"];
+TEST_CASE("the main rank ends its turn before the others begin", "[comm][device]") {
+  const support::TempDir folder;
+  CHECK(Json(in_turns.run(3, {{"cache", folder.path()}})) ==
+        Json::parse("[[true, true], [false, false], [false, false]]"));
+}
+
+TEST_CASE("three ranks get the same tensors from every collective", "[comm][device]") {
+  for (const auto& tensors : on_tensors.run(3)) {
     for (const auto& reduced : tensors["reduced"]) CHECK(reduced == Json{6, 1, 3});
     CHECK(tensors["column"] == Json{6, 18});
     CHECK(tensors["other column"] == Json{0, 2});
@@ -153,18 +158,32 @@ TEST_CASE("three ranks get the same answers from every collective, and clear err
     CHECK(tensors["row shape"] == Json{3, 2});
     CHECK(tensors["no rows"] == Json{0, 3});
     CHECK(tensors["scalars"] == Json{0, 1, 2});
+  }
+}
 
-    CHECK(result["values"] == Json{{"sum", 1e16},  // Each 1 is lost only if they are added in rank order.
-                                   {"min", -1},
-                                   {"nan", true},
-                                   {"seed", ~std::uint64_t{0}},
-                                   {"text", "from 2"},
-                                   {"lists", Json::parse("[[], [1], [2, 2]]")},
-                                   {"longest", true}});
+TEST_CASE("three ranks get the same values from every collective", "[comm][device]") {
+  for (const auto& values : on_values.run(3)) {
+    CHECK(values == Json{{"sum", 1e16},  // Each 1 is lost only if they are added in rank order.
+                         {"min", -1},
+                         {"nan", true},
+                         {"seed", ~std::uint64_t{0}},
+                         {"text", "from 2"},
+                         {"lists", Json::parse("[[], [1], [2, 2]]")},
+                         {"longest", true}});
+  }
+}
+
+TEST_CASE("the step channel's collectives stay pending across a call of the group", "[comm][device]") {
+  const auto results = on_channel.run(3);
+  for (int rank = 0; rank < 3; ++rank) {
     const auto received = Json::parse("[[], [1, 2], [1, 1, 2, 2]]")[rank];
-    CHECK(result["channel"] == Json{{3, 3}, {1}, {0, 2, 6}, received});
+    CHECK(results[rank] == Json{{3, 3}, {1}, {0, 2, 6}, received});
+  }
+}
 
-    const auto mistake = [&](const char* name) { return result["mistakes"][name].get<std::string>(); };
+TEST_CASE("mismatched collectives give every rank an error that names each call", "[comm][device]") {
+  for (const auto& result : mistaken.run(3)) {
+    const auto mistake = [&](const char* name) { return result[name].get<std::string>(); };
     CHECK_THAT(mistake("shape"),
                Says({"ranks 0, 2: all_reduce(sum) of Float[3]", "rank 1: all_reduce(sum) of Float[400]"}));
     CHECK_THAT(mistake("kind"), Says({"all_reduce(sum) of 4-byte integer", "rank 1: barrier"}));

@@ -1,6 +1,8 @@
 #include <lockstep/core/layout.hpp>
 #include <lockstep/core/seed.hpp>
 #include <lockstep/core/units.hpp>
+#include <lockstep/detail/base/checks.hpp>
+#include <lockstep/detail/base/range.hpp>
 
 #include <limits>
 #include <set>

@@ -1,5 +1,5 @@
-#include <lockstep/core/crc32c.hpp>
-#include <lockstep/core/file.hpp>
+#include <lockstep/detail/base/crc32c.hpp>
+#include <lockstep/detail/base/file.hpp>
 
 #include "support/errors.hpp"
 #include "support/files.hpp"

@@ -1,6 +1,6 @@
 #include <lockstep/data/file_list.hpp>
 #include <lockstep/data/text_lines.hpp>
-#include <lockstep/data/token_format.hpp>
+#include <lockstep/detail/formats/token_parsing.hpp>
 
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
@@ -78,6 +78,12 @@ TEST_CASE("text as people have it gives the same lines as clean text", "[data]")
   CHECK(lines_of(root.path()) == Texts{"one", "  café ", "€😀"});
 }
 
+TEST_CASE("in UTF-16 only whole code units end a line", "[data]") {
+  const support::TempDir root;
+  support::write_file(root / "a.txt", utf16(u"\ufeff\u0a0d\u0100\u0a00\u010a\nb", GENERATE(false, true)));
+  CHECK(lines_of(root.path()) == Texts{"\u0a0d\u0100\u0a00\u010a", "b"});
+}
+
 TEST_CASE("lines may be longer than what is read at a time", "[data]") {
   const support::TempDir root;
   const auto line = std::string(65535, 'a') + "€" + std::string(65533, 'b');
@@ -97,6 +103,9 @@ TEST_CASE("text that cannot be read is refused with its file, place and cause", 
   refusal("a\n\xe2\x82", {"line 2", "cut short"});
   refusal("a\0b\0"s, {"line 1 (byte 1)", "zero byte"});
   refusal("\xff\xfe\x00\xdc"s, {"surrogate"});
+  refusal("\xff\xfe\x00\xd8\n\0"s, {"line 1 (byte 2)", "surrogate"});
+  refusal("\xff\xfe\n\0\x61"s, {"line 2 (byte 4)", "cut short"});
+  refusal("a\xe2\x82\nb", {"line 1 (byte 1)", "this is not UTF-8"});
   refusal(" \n\n", {"bad.txt", "blank"});
 
   support::write_file(root / "shrinks.txt", "a\nb\nc\n");

@@ -2,6 +2,7 @@
 #include <lockstep/data/loader.hpp>
 #include <lockstep/data/padding.hpp>
 #include <lockstep/data/subset.hpp>
+#include <lockstep/detail/loading/feed.hpp>
 
 #include <ATen/autocast_mode.h>
 
@@ -136,7 +137,7 @@ TEST_CASE("a micro-batch may be asked for again, late or never", "[data]") {
     std::int64_t prepare(std::int64_t item, at::Generator& generator) const { return item ^ draw(generator); }
   } stream{{0, 1000}};
   Made dataset{1000, [](std::int64_t index, at::Generator& generator) { return index ^ draw(generator); }};
-  const lockstep::detail::FeedOptions options{
+  const BatchOptions options{
       .batch = 6, .micro_batch = 2, .loader = {.workers = GENERATE(0, 2), .shuffle = false}};
   lockstep::detail::Feed expected(dataset, Group::single(), options);
   lockstep::detail::Feed feed(stream, Group::single(), options);

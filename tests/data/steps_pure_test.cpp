@@ -1,7 +1,10 @@
 // Which samples each step takes. All ranks are played in one process.
-#include <lockstep/data/index_reader.hpp>
-#include <lockstep/data/rank_files_reader.hpp>
-#include <lockstep/data/stream_reader.hpp>
+#include <lockstep/detail/order/index_reader.hpp>
+#include <lockstep/detail/order/rank_files_reader.hpp>
+#include <lockstep/detail/order/shard_ranges.hpp>
+#include <lockstep/detail/order/step_reader.hpp>
+#include <lockstep/detail/order/step_share.hpp>
+#include <lockstep/detail/order/stream_reader.hpp>
 
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
@@ -54,14 +57,14 @@ struct Seekable : Restartable {
 
 struct Epoch {
   Numbers samples{};
-  std::vector<FedStep> steps{};
+  std::vector<StepShare> steps{};
 };
 
 Epoch read_epoch(StepReader<std::int64_t>& reader) {
   Epoch epoch;
   while (epoch.steps.empty() || !epoch.steps.back().plan.ends_epoch()) {
     const auto read = reader.read().value();
-    append(epoch.samples, read.units);
+    append(epoch.samples, read.samples);
     epoch.steps.push_back(read.step);
   }
   return epoch;
@@ -94,16 +97,16 @@ TEST_CASE("the block shuffle of a seed never changes, and empty files do not cou
   const Shards shards(sizes, {.block_size = 2, .blocks = 2});
   IndexReader reader(12, &shards, {}, {.seed = 7, .batch = 5, .micro_batch = 5});
   CHECK(read_epoch(reader).samples == Numbers{7, 4, 10, 9, 8, 11, 2, 0, 3, 1, 5, 6});
-  CHECK(describe(shards) == describe(Shards({5, 3, 4}, shards.shuffle())));
-  CHECK(describe(shards) != describe(Shards({3, 5, 4}, shards.shuffle())));
+  CHECK(describe_shards(shards) == describe_shards(Shards({5, 3, 4}, shards.shuffle())));
+  CHECK(describe_shards(shards) != describe_shards(Shards({3, 5, 4}, shards.shuffle())));
 }
 
 TEST_CASE("the global order of many files is the same on any ranks and from any resume", "[data]") {
   const Shards shards({40, 3, 0, 17}, {.block_size = 4, .blocks = 2});
-  const FeedOptions options{.seed = 3,
-                            .batch = BatchSchedule::parse("0:4 20:14"),
-                            .micro_batch = 3,
-                            .epoch_end = GENERATE(EpochEnd::short_step, EpochEnd::drop, EpochEnd::carry)};
+  const BatchOptions options{.seed = 3,
+                             .batch = BatchSchedule::parse("0:4 20:14"),
+                             .micro_batch = 3,
+                             .epoch_end = GENERATE(EpochEnd::short_step, EpochEnd::drop, EpochEnd::carry)};
   const int ranks = GENERATE(2, 7);
   IndexReader whole(60, &shards, {}, options);
   for (int step = 0; step < 20; ++step) {
@@ -114,19 +117,19 @@ TEST_CASE("the global order of many files is the same on any ranks and from any 
       part.start(expected.step.plan.before);
       const auto read = part.read().value();
       REQUIRE(read.keys.first_position == expected.keys.first_position + std::ssize(joined));
-      append(joined, read.units);
+      append(joined, read.samples);
     }
-    REQUIRE(joined == expected.units);
+    REQUIRE(joined == expected.samples);
   }
 }
 
 TEST_CASE("a stream has the steps of a dataset with its items, from any resume", "[data]") {
   const std::int64_t size = GENERATE(6, 12, 13, 31);
-  const FeedOptions options{.batch = BatchSchedule::parse("0:2 10:6"),
-                            .micro_batch = 2,
-                            .epoch_end = GENERATE(EpochEnd::short_step, EpochEnd::drop, EpochEnd::carry),
-                            .max_steps_per_epoch = GENERATE(std::optional<std::int64_t>(), 3),
-                            .loader = {.shuffle = false}};
+  const BatchOptions options{.batch = BatchSchedule::parse("0:2 10:6"),
+                             .micro_batch = 2,
+                             .epoch_end = GENERATE(EpochEnd::short_step, EpochEnd::drop, EpochEnd::carry),
+                             .max_steps_per_epoch = GENERATE(std::optional<std::int64_t>(), 3),
+                             .loader = {.shuffle = false}};
   const auto layout = GENERATE(Layout{}, Layout{.rank = 1, .world_size = 2});
   IndexReader indexed(size, nullptr, layout, options);
   Restartable source{{size}};
@@ -138,17 +141,17 @@ TEST_CASE("a stream has the steps of a dataset with its items, from any resume",
     auto plan = read.step.plan;
     for (auto* progress : {&plan.before, &plan.after}) progress->position += progress->epoch * size;
     REQUIRE(plan == expected.step.plan);
-    REQUIRE(read.units == expected.units);
+    REQUIRE(read.samples == expected.samples);
 
     Restartable fresh{{size}};
     StreamReader resumed(fresh, layout, options);
     resumed.start(read.step.plan.before);
-    REQUIRE(resumed.read().value().units == expected.units);
+    REQUIRE(resumed.read().value().samples == expected.samples);
   }
 }
 
 TEST_CASE("a stream that cannot restart ends the run, also after a resume", "[data]") {
-  const FeedOptions options{
+  const BatchOptions options{
       .batch = 4, .micro_batch = 4, .epoch_end = GENERATE(EpochEnd::short_step, EpochEnd::carry)};
   OnePass source{10};
   StreamReader reader(source, {}, options);
@@ -180,7 +183,7 @@ TEST_CASE("a cap cuts an endless stream into epochs without losing an item", "[d
 }
 
 TEST_CASE("a resumed shuffle buffer gives the same remaining items in the same order", "[data]") {
-  const FeedOptions options{.seed = 5, .loader = {.shuffle_buffer = GENERATE(8, 2, 49, 50, 1'000'000'000)}};
+  const BatchOptions options{.seed = 5, .loader = {.shuffle_buffer = GENERATE(8, 2, 49, 50, 1'000'000'000)}};
   Restartable source{{50}};
   StreamReader reader(source, {}, options);
   reader.start({});
@@ -212,10 +215,10 @@ TEST_CASE("files read per rank give equal steps, and each row is seen once or re
   const Shards shards({1000, 3, 0, 417, 64}, {.block_size = 100, .blocks = 2});
   const int ranks = GENERATE(1, 2, 3, 4, 5, 6);
   const auto imbalance = GENERATE(Imbalance::drain, Imbalance::stop_early);
-  const FeedOptions options{.batch = BatchSchedule::parse("0:16 2000:50"),
-                            .micro_batch = 4,
-                            .max_steps_per_epoch = GENERATE(std::optional<std::int64_t>(), 9),
-                            .loader = {.reading = Reading::per_rank, .imbalance = imbalance}};
+  const BatchOptions options{.batch = BatchSchedule::parse("0:16 2000:50"),
+                             .micro_batch = 4,
+                             .max_steps_per_epoch = GENERATE(std::optional<std::int64_t>(), 9),
+                             .loader = {.reading = Reading::per_rank, .imbalance = imbalance}};
   std::vector<RankFilesReader> readers;
   readers.reserve(static_cast<std::size_t>(ranks));
   for (int rank = 0; rank < ranks; ++rank) readers.emplace_back(shards, Layout{rank, ranks}, options);

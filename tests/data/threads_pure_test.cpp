@@ -1,5 +1,7 @@
-#include <lockstep/data/block_cache.hpp>
-#include <lockstep/data/prefetcher.hpp>
+#include <lockstep/detail/base/mix.hpp>
+#include <lockstep/detail/base/range.hpp>
+#include <lockstep/detail/loading/block_cache.hpp>
+#include <lockstep/detail/loading/prefetcher.hpp>
 
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>

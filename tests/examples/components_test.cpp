@@ -1,4 +1,5 @@
 #include <regex>
+#include <set>
 
 #include "support/errors.hpp"
 #include "support/process.hpp"
@@ -6,8 +7,22 @@
 namespace components_test {
 using support::Says;
 
-TEST_CASE("the components example resumes bit for bit under LibTorch's loader", "[examples]") {
-  CHECK_THAT(support::run_ok({support::example("components")}), Says({"epoch 4", "the same, bit for bit"}));
+TEST_CASE("the components example learns, to the same weights on any number of processes", "[examples]") {
+  std::set<std::string> digests;
+  for (const std::string ranks : {"1", "2", "3"}) {
+    const auto output = support::run_ok({support::example("components"), ranks});
+    std::smatch end;
+    REQUIRE(
+        std::regex_search(output, end, std::regex(R"(epoch 8: .* error (\S+)\n(\d) ranks: weights (\w+))")));
+    CHECK(std::stod(end[1]) < 0.02);
+    CHECK(end[2] == ranks);
+    digests.insert(end[3]);
+  }
+  CHECK(digests.size() == 1);
+}
+
+TEST_CASE("the torch_loader example resumes bit for bit under LibTorch's loader", "[examples]") {
+  CHECK_THAT(support::run_ok({support::example("torch_loader")}), Says({"epoch 4", "the same, bit for bit"}));
 }
 
 TEST_CASE("the plan example describes a run from the training flags", "[examples]") {

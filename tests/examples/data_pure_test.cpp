@@ -1,5 +1,7 @@
-#include <fmt/format.h>
 #include <lockstep/core/seed.hpp>
+#include <lockstep/detail/base/mix.hpp>
+
+#include <fmt/format.h>
 
 #include <catch2/generators/catch_generators.hpp>
 

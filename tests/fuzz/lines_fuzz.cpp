@@ -1,5 +1,6 @@
 // Any bytes are refused, or give lines that do not depend on the size of a read or on where reading starts.
-#include <lockstep/data/line_reader.hpp>
+#include <lockstep/detail/formats/line_reader.hpp>
+#include <lockstep/detail/formats/text_position.hpp>
 
 #include <cstdlib>
 #include <vector>
@@ -7,7 +8,7 @@
 namespace {
 using namespace lockstep::detail;
 
-LineReader reader_of(std::string_view text, std::size_t chunk, TextPlace start = {}) {
+LineReader reader_of(std::string_view text, std::size_t chunk, TextPosition start = {}) {
   const auto read = [=](std::int64_t offset) { return text.substr(static_cast<std::size_t>(offset), chunk); };
   return {read, detect_encoding(text), "input", start};
 }

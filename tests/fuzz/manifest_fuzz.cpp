@@ -1,4 +1,4 @@
-#include <lockstep/checkpoint/manifest.hpp>
+#include <lockstep/detail/store/manifest.hpp>
 
 #include <cstdlib>
 

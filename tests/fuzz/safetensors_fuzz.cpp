@@ -1,4 +1,4 @@
-#include <lockstep/checkpoint/safetensors_header.hpp>
+#include <lockstep/detail/formats/safetensors_header.hpp>
 
 #include <cstdlib>
 

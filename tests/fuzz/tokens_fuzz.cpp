@@ -1,5 +1,6 @@
 // Any bytes are a token file whose tokens lie within it, or are refused.
-#include <lockstep/data/token_format.hpp>
+#include <lockstep/detail/formats/npy.hpp>
+#include <lockstep/detail/formats/token_parsing.hpp>
 
 #include <cstdlib>
 #include <vector>

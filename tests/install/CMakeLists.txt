@@ -10,7 +10,7 @@ endif()
 list(JOIN prefixes "|" prefixes)
 
 # Each way of getting the library builds and runs an example that was copied out of the tree.
-foreach(route moved_prefix archive fetch_content subdirectory plan_without_libtorch)
+foreach(route moved_prefix optional_components archive fetch_content subdirectory plan_without_libtorch)
   add_test(NAME "a copied example builds and runs: ${route}"
            COMMAND ${CMAKE_COMMAND} -DROUTE=${route} -DSOURCE=${PROJECT_SOURCE_DIR} -DBUILD=${PROJECT_BINARY_DIR}
                    -DCOMPILER=${CMAKE_CXX_COMPILER} -DPREFIXES=${prefixes} -DGENERATOR=${CMAKE_GENERATOR}

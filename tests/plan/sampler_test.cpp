@@ -3,7 +3,6 @@
 #include <catch2/catch_test_macros.hpp>
 
 #include <numeric>
-#include <random>
 #include <set>
 
 #include "support/errors.hpp"
@@ -95,7 +94,7 @@ TEST_CASE("a sampler restored at any index goes on the same way", "[plan]") {
   }
 }
 
-TEST_CASE("a sampler resumes on another layout, in the order that Run uses", "[plan]") {
+TEST_CASE("a sampler resumes on another layout, at the same position", "[plan]") {
   DistributedSampler before({.size = 48, .layout = {3, 4}, .seed = 9, .batch_size = 3});
   before.set_epoch(5);
   before.next_batch();
@@ -168,12 +167,44 @@ TEST_CASE("a sampler refuses options and states that cannot work", "[plan]") {
                        Says({"between batches"}));
 }
 
-TEST_CASE("the PyTorch order draws what std::mt19937 draws", "[plan]") {
-  for (const std::uint32_t seed : {0U, 5489U, 0xffffffffU}) {
-    lockstep::detail::MersenneTwister ours(seed);
-    std::mt19937 standard(seed);
-    for (int draw = 0; draw < 2000; ++draw) REQUIRE(ours() == standard());
+TEST_CASE("a sampler of many files gives each sample once, in one order on any layout", "[plan]") {
+  const Shards files({100, 3, 0, 83, 17}, {.block_size = 8, .blocks = 3});
+  DistributedSampler alone({.seed = 4, .shards = files});
+  const auto order = rest_of_epoch(alone);
+  CHECK(std::set(order.begin(), order.end()).size() == 203);
+  for (int rank = 0; rank < 4; ++rank) {
+    DistributedSampler sampler({.layout = {rank, 4}, .seed = 4, .shards = files});
+    const auto own = rest_of_epoch(sampler);
+    REQUIRE(own.size() == 51);
+    for (std::size_t i = 0; i < own.size(); ++i) REQUIRE(own[i] == order[(4 * i + rank) % 203]);
   }
+  CHECK_THROWS_MATCHES(DistributedSampler({.size = 9, .shards = files}), OptionError,
+                       Says({"size is 9", "203"}));
+  CHECK_THROWS_MATCHES(DistributedSampler({.size = 203, .seed = 4}).restore(alone.state()), OptionError,
+                       Says({"shards"}));
+}
+
+TEST_CASE("with a micro_batch, replicas take whole ones, and an idle replica still gets each step",
+          "[plan]") {
+  const auto sizes_of = [](int rank) {
+    DistributedSampler sampler({.size = 23,
+                                .layout = {rank, 3},
+                                .remainder = Remainder::uneven,
+                                .batch_size = 10,
+                                .sharding = Sharding::split_batches,
+                                .micro_batch = 4});
+    Indices sizes;
+    while (const auto batch = sampler.next_batch()) sizes.push_back(std::ssize(batch->items));
+    CHECK(sampler.batches() == 3);
+    CHECK(sampler.size() == sizes[0] + sizes[1] + sizes[2]);
+    CHECK_THROWS_MATCHES(sampler.begin(), UsageError, Says({"next_batch()"}));
+    return sizes;
+  };
+  CHECK(sizes_of(0) == Indices{4, 4, 0});
+  CHECK(sizes_of(1) == Indices{4, 4, 0});
+  CHECK(sizes_of(2) == Indices{2, 2, 3});
+  CHECK_THROWS_MATCHES(DistributedSampler({.size = 9, .micro_batch = 4}), OptionError,
+                       Says({"micro_batch is 4", "split_batches"}));
 }
 
 }  // namespace sampler_test

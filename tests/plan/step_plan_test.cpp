@@ -1,3 +1,4 @@
+#include <lockstep/detail/base/counts.hpp>
 #include <lockstep/plan/rampup.hpp>
 #include <lockstep/plan/step_plan.hpp>
 

@@ -1,3 +1,5 @@
+#include <lockstep/detail/random/cuda_environment.hpp>
+#include <lockstep/detail/random/generators.hpp>
 #include <lockstep/random/determinism.hpp>
 #include <lockstep/random/seed.hpp>
 

@@ -95,7 +95,7 @@ Json read_alone(auto&& component) {
 }
 
 const RankProgram read_all("released orders", [](Group& group, const Json&) {
-  const auto run = [&](const RunOptions& options, auto... source) {
+  const auto run = [&](const RunOptions& options, const auto&... source) {
     return read_in_a_run(group, options, source...);
   };
   const auto sampler = [&](Order order, Sharding sharding) {

@@ -1,3 +1,6 @@
+#include <lockstep/detail/base/file.hpp>
+#include <lockstep/detail/report/progress.hpp>
+#include <lockstep/detail/report/progress_text.hpp>
 #include <lockstep/report/reporter.hpp>
 
 #include <catch2/catch_approx.hpp>

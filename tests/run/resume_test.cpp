@@ -1,3 +1,6 @@
+#include <lockstep/detail/store/folders.hpp>
+#include <lockstep/detail/store/manifest.hpp>
+
 #include <sys/resource.h>
 
 #include "support/training.hpp"
@@ -38,48 +41,29 @@ Progress train(
   return run.progress();
 }
 
-/// Rewrites a run's checkpoint as though it had come to `step`, which would take too long to train.
-void fast_forward(const RunOptions& options, std::int64_t dataset_size, std::int64_t step) {
-  lockstep::detail::RunLoop loop(Group::single(), options);
-  OneWeight model(torch::kCPU);
-  FusedAdamW optimizer(model.parameters(), 0.1);
-  const StepPlan plan({.dataset_size = dataset_size, .batch = options.batch});
-  lockstep::detail::Updater::State updater;
-  ProcessAwareScheduler scheduler(optimizer, cosine({.end = updates(2 * step)}));
-  scheduler.step({.updates = step});
-  loop.add_model("model", model);
-  loop.checkpointer.add("model/optimizer", model, optimizer);
-  loop.checkpointer.add("model/update", updater);
-  loop.checkpointer.add("model/scheduler", scheduler);
-
-  Watched dataset{dataset_size};
-  auto settings = lockstep::detail::deciding_settings(options);
-  const lockstep::detail::Feed feed(dataset, loop.group, lockstep::detail::feed_options(options));
-  for (const auto& setting : feed.identity()) settings.push_back(setting);
-  loop.checkpointer.resume(
-      {.must_match = settings, .affect_bits = lockstep::detail::rounding_settings(options, torch::kCPU)});
-  loop.state.progress = plan.at(step).before;
-  loop.checkpointer.save(step);
+/// Rewrites a run's only checkpoint as though it had come to `step`, which would take too long to train.
+void fast_forward(const std::filesystem::path& directory, const StepPlan& plan, std::int64_t step) {
+  const auto saved = newest_checkpoint(directory)->path;
+  auto manifest = lockstep::detail::read_manifest(saved);
+  manifest.step = step;
+  plan.after_steps(step).fields(
+      [&](const char* name, std::int64_t value) { manifest.objects["run"]["progress"][name] = value; });
+  write_file(saved / "manifest.json", lockstep::detail::encode_manifest(manifest, "test"));
+  std::filesystem::rename(saved, directory / lockstep::detail::checkpoint_name(step));
 }
 
-double cpu_seconds() { return static_cast<double>(std::clock()) / CLOCKS_PER_SEC; }
-
-TEST_CASE("a resume reads no consumed sample, and costs the same at any depth", "[run]") {
-  std::vector<double> seconds;
-  for (const std::int64_t step : {10, 90'000, 1'000'000'000}) {
-    const TempDir folder;
-    const auto options =
-        saving_to(folder.path(), {.batch = 10, .micro_batch = 10, .length = steps(step + 1)});
-    fast_forward(options, 1'000'000, step);
-    Watched dataset{1'000'000};
-    const double start = cpu_seconds();
-    CHECK(train(Group::single(), options, dataset).steps == step + 1);
-    seconds.push_back(cpu_seconds() - start);
-    REQUIRE(dataset.reads.size() == 10);
-    CHECK(dataset.reads.front() == step * 10 % 1'000'000);
-  }
-  // Even one nanosecond for each step passed over would show.
-  CHECK(seconds[2] < seconds[0] + 0.5);
+TEST_CASE("a resume reads no consumed sample, and replays no step", "[run]") {
+  // At a nanosecond a step, a replay of the last would take a month, and so pass the test's time limit.
+  const auto step = GENERATE(as<std::int64_t>(), 10, 90'000, 3'000'000'000'000'007);
+  const TempDir folder;
+  auto options = saving_to(folder.path(), {.batch = 10, .micro_batch = 10, .length = steps(1)});
+  Watched first{1'000'000}, resumed{1'000'000};
+  train(Group::single(), options, first);
+  fast_forward(folder.path(), StepPlan({.dataset_size = 1'000'000, .batch = 10}), step);
+  options.length = steps(step + 1);
+  CHECK(train(Group::single(), options, resumed).steps == step + 1);
+  REQUIRE(resumed.reads.size() == 10);
+  CHECK(resumed.reads.front() == step * 10 % 1'000'000);
 }
 
 const RankProgram read_until("read_until", [](Group& group, const Json& arguments) {
@@ -122,7 +106,9 @@ TEST_CASE("a resume with another seed, dataset or batch is refused unless that i
   options.length = steps(3);
   CHECK_THROWS_MATCHES(train(group, options, dataset), Error, Says({"batch", "4", "6", "allow_changes"}));
   options.checkpoints.allow_changes = {"batch"};
+  dataset.reads.clear();
   CHECK(train(group, options, dataset).samples == 4 + 4 + 6);
+  CHECK(dataset.reads == std::vector<std::int64_t>{8, 9, 10, 11, 12, 13});
 }
 
 TEST_CASE("a run that was finished early stays so, until it is given another length", "[run]") {
@@ -225,17 +211,22 @@ const RankProgram half_precision("half_precision", [](Group& group, const Json& 
   return seen;
 });
 
-TEST_CASE("an overflow on one rank is skipped by all, its scale survives a restart, and memory is flat",
+TEST_CASE("an overflow on one rank is skipped by all, and the lower scale survives a restart",
           "[run][device]") {
   const TempDir folder;
   for (const auto& rank : half_precision.run(2, {{"directory", folder.path()}, {"stop", 5}})) {
     CHECK(rank["skipped"] == Json::array({3}));
     CHECK(rank["scales"] == Json{1024, 1024, 1024, 512, 512});
   }
-  for (const auto& rank : half_precision.run(2, {{"directory", folder.path()}, {"stop", 100}})) {
-    CHECK(rank["scales"] == Json(std::vector(95, 512)));
+  for (const auto& rank : half_precision.run(2, {{"directory", folder.path()}, {"stop", 8}})) {
+    CHECK(rank["scales"] == Json{512, 512, 512});
+  }
+}
+
+TEST_CASE("memory does not grow with the steps of a run in fp16", "[run][device]") {
+  for (const auto& rank : half_precision.run(2, {{"directory", ""}, {"stop", 100}})) {
     // A cast weight or a gradient kept for each step would add 35 MiB or more.
-    CHECK(rank["peak KiB"][94].get<int>() - rank["peak KiB"][24].get<int>() < 16 * 1024);
+    CHECK(rank["peak KiB"][99].get<int>() - rank["peak KiB"][29].get<int>() < 16 * 1024);
   }
 }
 

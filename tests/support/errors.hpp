@@ -4,6 +4,7 @@
 #include <catch2/matchers/catch_matchers_templated.hpp>
 
 #include <exception>
+#include <functional>
 #include <initializer_list>
 #include <string>
 #include <string_view>
@@ -34,5 +35,20 @@ class Says : public Catch::Matchers::MatcherGenericBase {
  private:
   std::vector<std::string> parts_;
 };
+
+/// The message of the `Error` that `call` throws, for a rank to return to its test.
+template <class Error>
+std::string error_of(const std::function<void()>& call) {
+  try {
+    call();
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return "no error";
+}
+
+struct InjectedFailure : std::exception {};
+
+inline void ignoring_failure(const std::function<void()>& call) { error_of<InjectedFailure>(call); }
 
 }  // namespace support

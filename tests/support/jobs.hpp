@@ -1,6 +1,6 @@
 #pragma once
 
-#include <lockstep/comm/sockets.hpp>
+#include <lockstep/detail/transport/sockets.hpp>
 
 #include <chrono>
 #include <filesystem>

@@ -28,6 +28,11 @@ struct OneWeight : torch::nn::Module {
   at::Tensor weight;
 };
 
+/// Makes the backward of `loss` throw, as when memory runs out.
+inline void fail_in_backward(const at::Tensor& loss) {
+  loss.register_hook([](const at::Tensor&) { throw InjectedFailure(); });
+}
+
 /// The result that all ranks of a job must share.
 inline Json agreed(const std::vector<Json>& by_rank) {
   for (const auto& result : by_rank) REQUIRE(result == by_rank.front());

@@ -1,3 +1,5 @@
+#include <lockstep/detail/step/model_tensors.hpp>
+
 #include "support/training.hpp"
 
 namespace exact_test {
@@ -72,10 +74,25 @@ const RankProgram train_awkward("train_awkward", [](Group& group, const Json& ar
     seen["steps"].push_back({result.loss, result.grad_norm, result.metrics["root"]});
   }
   seen["digest"] = weights_digest(model);
+  for (const auto& [name, tensor] : lockstep::detail::unique_weights(model))
+    seen["checksums"][name] = lockstep::detail::checksum_of(tensor);
   seen["constant"] = model.constant.eq(0.1F).all().item<bool>();
   seen["batches tracked"] = model.norm->num_batches_tracked.item<int>();
   return seen;
 });
+
+/// Each trap has a tensor of its own, so a failure names the trap, and the first step that differs.
+void check_same(const Json& found, const Json& expected) {
+  for (const auto& [name, checksum] : expected["checksums"].items()) {
+    CAPTURE(name);
+    CHECK(found["checksums"][name] == checksum);
+  }
+  for (std::size_t step = 0; step < expected["steps"].size(); ++step) {
+    CAPTURE(step);
+    REQUIRE(found["steps"].at(step) == expected["steps"][step]);
+  }
+  CHECK(found == expected);
+}
 
 TEST_CASE("weights, losses and metrics have the same bits on any number of ranks", "[train][device]") {
   const auto alone = train_awkward.run(1)[0];
@@ -83,10 +100,10 @@ TEST_CASE("weights, losses and metrics have the same bits on any number of ranks
   CHECK(alone["batches tracked"] == 14);
   for (const int ranks : {2, 3, 4, 5, 8}) {
     CAPTURE(ranks);
-    CHECK(agreed(train_awkward.run(ranks)) == alone);
+    check_same(agreed(train_awkward.run(ranks)), alone);
   }
-  CHECK(agreed(train_awkward.run(3, {{"overlap", false}, {"bucket_bytes", 1 << 20}})) == alone);
-  CHECK(agreed(train_awkward.run(2, {{"bucket_bytes", 1 << 20}})) == alone);
+  check_same(agreed(train_awkward.run(3, {{"overlap", false}, {"bucket_bytes", 1 << 20}})), alone);
+  check_same(agreed(train_awkward.run(2, {{"bucket_bytes", 1 << 20}})), alone);
 }
 
 TEST_CASE("a BatchNorm network that is killed and resumed on other layouts ends with the same bits",

@@ -2,6 +2,8 @@
 #include <lockstep/train/fit_micro_batch.hpp>
 #include <lockstep/train/unscale_gradients.hpp>
 
+#include <ATen/autocast_mode.h>
+
 #include "support/errors.hpp"
 #include "support/ranks.hpp"
 

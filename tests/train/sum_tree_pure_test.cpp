@@ -1,4 +1,5 @@
-#include <lockstep/train/sum_tree.hpp>
+#include <lockstep/detail/base/range.hpp>
+#include <lockstep/detail/gradients/sum_tree.hpp>
 
 #include <catch2/catch_test_macros.hpp>
 

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <lockstep/core/better.hpp>
-#include <lockstep/core/named_texts.hpp>
 #include <lockstep/core/units.hpp>
+#include <lockstep/detail/base/named_texts.hpp>
 
 #include <chrono>
 #include <filesystem>

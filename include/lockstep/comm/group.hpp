@@ -1,24 +1,32 @@
 #pragma once
 
-#include <lockstep/comm/channel.hpp>
-#include <lockstep/comm/exchange.hpp>
+#include <lockstep/comm/reduce.hpp>
 #include <lockstep/core/layout.hpp>
-#include <lockstep/core/named_texts.hpp>
+#include <lockstep/detail/transport/channel.hpp>
+#include <lockstep/detail/transport/group_state.hpp>
+#include <lockstep/detail/transport/small_value.hpp>
 
-#include <ATen/ops/cat.h>
+#include <ATen/core/Tensor.h>
+#include <c10/core/Device.h>
+#include <fmt/format.h>
 
 #include <cmath>
-#include <cstdio>
-#include <map>
-#include <sstream>
+#include <concepts>
+#include <cstddef>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <utility>
+#include <vector>
 
 namespace lockstep {
 
 class Group;
 
 namespace detail {
-inline GroupState& state_of(const Group& group);
-inline Group make_group(std::shared_ptr<GroupState> state);
+GroupState& state_of(const Group& group);
+Group make_group(std::shared_ptr<GroupState> state);
 }  // namespace detail
 
 /// The processes of a job, as one of them sees it. A cheap handle: copies are the same group.
@@ -26,11 +34,7 @@ inline Group make_group(std::shared_ptr<GroupState> state);
 class Group {
  public:
   /// This process alone.
-  static Group single(c10::Device device = c10::kCPU) {
-    auto state = std::make_shared<detail::GroupState>();
-    state->device = device.is_cuda() && !device.has_index() ? c10::Device(c10::kCUDA, 0) : device;
-    return Group(std::move(state));
-  }
+  static Group single(c10::Device device = c10::kCPU);
 
   int rank() const { return state_->rank; }
   int size() const { return state_->size; }
@@ -40,52 +44,16 @@ class Group {
   Layout layout() const { return {.rank = rank(), .world_size = size()}; }
   c10::Device device() const { return state_->device; }
 
-  void barrier() const {
-    if (size() > 1) detail::exchange_payloads(*state_, "barrier");
-  }
+  void barrier() const;
 
   /// In place. The last bits of a floating-point sum depend on the backend and the number of ranks.
-  void all_reduce(const at::Tensor& tensor, Reduce reduce = Reduce::sum) const {
-    require_dense(tensor, "all_reduce");
-    if (size() == 1) return;
-    detail::exchange_payloads(*state_, fmt::format("all_reduce({}) of {}", name(reduce), describe(tensor)));
-    // The backends have no arithmetic for these two types.
-    const bool widen = tensor.scalar_type() == at::kBool || tensor.scalar_type() == at::kShort;
-    const auto values = flat(widen ? tensor.to(at::kInt) : tensor);
-    channel_for(tensor).all_reduce(values, reduce).wait();
-    write_back(values, tensor);
-  }
+  void all_reduce(const at::Tensor& tensor, Reduce reduce = Reduce::sum) const;
 
   /// In place.
-  void broadcast(const at::Tensor& tensor, int root = 0) const {
-    require_dense(tensor, "broadcast");
-    require_root(root);
-    if (size() == 1) return;
-    detail::exchange_payloads(*state_, fmt::format("broadcast from rank {} of {}", root, describe(tensor)));
-    const auto values = flat(tensor);
-    channel_for(tensor).broadcast(values, root).wait();
-    if (rank() != root) write_back(values, tensor);
-  }
+  void broadcast(const at::Tensor& tensor, int root = 0) const;
 
   /// All ranks' rows, in rank order, outside autograd. Their numbers may differ; a scalar is one row.
-  at::Tensor all_gather(const at::Tensor& tensor) const {
-    require_dense(tensor, "all_gather");
-    const auto rows = tensor.dim() == 0 ? tensor.detach().unsqueeze(0) : tensor.detach();
-    if (size() == 1) return rows.clone(at::MemoryFormat::Contiguous);
-    const auto counts =
-        gather_values(fmt::format("all_gather of rows of {}", describe(rows, 1)), rows.size(0));
-    auto shape = rows.sizes().vec();
-    shape[0] = *std::max_element(counts.begin(), counts.end());
-    const auto padded = at::zeros(shape, rows.options());
-    padded.narrow(0, 0, rows.size(0)).copy_(rows);
-    shape.insert(shape.begin(), size());
-    const auto all = at::empty(shape, rows.options());
-    channel_for(tensor).all_gather(flat(all), flat(padded)).wait();
-    std::vector<at::Tensor> parts;
-    parts.reserve(counts.size());
-    for (const auto count : counts) parts.push_back(all[std::ssize(parts)].narrow(0, 0, count));
-    return at::cat(parts);
-  }
+  at::Tensor all_gather(const at::Tensor& tensor) const;
 
   /// Combines in rank order on the host, so every rank gets the same bits. A NaN wins in min and max.
   template <class T>
@@ -109,9 +77,9 @@ class Group {
   [[nodiscard]] T broadcast(const T& value, int root = 0) const {
     require_root(root);
     if (size() == 1) return value;
-    const auto payloads = detail::exchange_payloads(
-        *state_, fmt::format("broadcast from rank {} of {}", root, detail::describe_value_type<T>()),
-        rank() == root ? detail::value_bytes(value) : std::string_view());
+    const auto payloads =
+        gather_payloads(fmt::format("broadcast from rank {} of {}", root, detail::describe_value_type<T>()),
+                        rank() == root ? detail::value_bytes(value) : std::string_view());
     return detail::value_from_bytes<T>(payloads[root]);
   }
 
@@ -134,11 +102,7 @@ class Group {
   }
 
   /// One line on the standard output of rank 0, and nothing on the others. Not a collective.
-  void print(std::string_view line) const {
-    if (!is_main()) return;
-    fmt::print("{}\n", line);
-    std::fflush(stdout);
-  }
+  void print(std::string_view line) const;
   template <class... Args>
     requires(sizeof...(Args) > 0)
   void print(fmt::format_string<Args...> format, Args&&... args) const {
@@ -151,49 +115,21 @@ class Group {
 
   explicit Group(std::shared_ptr<detail::GroupState> state) : state_(std::move(state)) {}
 
-  static const char* name(Reduce reduce) {
-    return reduce == Reduce::sum ? "sum" : (reduce == Reduce::min ? "min" : "max");
-  }
-
-  static std::string describe(const at::Tensor& tensor, std::size_t first_dimension = 0) {
-    return fmt::format("{}[{}] on {}", c10::toString(tensor.scalar_type()),
-                       fmt::join(tensor.sizes().slice(first_dimension), ", "),
-                       tensor.is_cpu() ? "cpu" : "cuda");
-  }
-
-  static at::Tensor flat(const at::Tensor& tensor) {
-    return tensor.detach().contiguous().as_strided({tensor.numel()}, {1});
-  }
-
-  static void write_back(const at::Tensor& values, const at::Tensor& tensor) {
-    if (!values.is_alias_of(tensor)) tensor.detach().copy_(values.view(tensor.sizes()));
-  }
-
-  void require_dense(const at::Tensor& tensor, std::string_view call) const {
-    detail::require(tensor.defined() && tensor.layout() == at::kStrided,
-                    "Group::{}: the tensor is {}; give a dense one", call,
-                    tensor.defined() ? "sparse" : "undefined");
-    if (size() > 1 && !tensor.is_cpu() && tensor.device() != device()) {
-      detail::fail("Group::{}: the tensor is on {}; move it to the CPU or to group.device(), {}", call,
-                   tensor.device().str(), device().str());
-    }
-  }
-
-  void require_root(int root) const {
-    detail::require(root >= 0 && root < size(), "Group::broadcast: root is {}; give 0 to {}", root,
-                    size() - 1);
-  }
-
-  detail::Channel& channel_for(const at::Tensor& tensor) const {
-    return tensor.is_cpu() ? *state_->host_channel : *state_->device_channel;
-  }
+  static const char* name(Reduce reduce);
+  static std::string describe(const at::Tensor& tensor, std::size_t first_dimension = 0);
+  static at::Tensor flat(const at::Tensor& tensor);
+  static void write_back(const at::Tensor& values, const at::Tensor& tensor);
+  void require_dense(const at::Tensor& tensor, std::string_view call) const;
+  void require_root(int root) const;
+  detail::Channel& channel_for(const at::Tensor& tensor) const;
+  std::vector<std::string> gather_payloads(std::string_view call, std::string_view payload = {}) const;
 
   template <class T>
   std::vector<T> gather_values(std::string_view call, const T& value) const {
     if (size() == 1) return std::vector<T>(1, value);
     std::vector<T> values;
     values.reserve(size());
-    for (const auto& bytes : detail::exchange_payloads(*state_, call, detail::value_bytes(value))) {
+    for (const auto& bytes : gather_payloads(call, detail::value_bytes(value))) {
       values.push_back(detail::value_from_bytes<T>(bytes));
     }
     return values;
@@ -215,65 +151,8 @@ class Group {
   std::shared_ptr<detail::GroupState> state_;
 };
 
-namespace detail {
-
-inline GroupState& state_of(const Group& group) { return *group.state_; }
-inline Group make_group(std::shared_ptr<GroupState> state) { return Group(std::move(state)); }
-
-/// For the training step alone, so that a stray collective can never pair with gradients.
-inline Channel& step_channel(const Group& group) {
-  require<UsageError>(group.size() > 1, "Group: a group of one has no channel; skip the collective");
-  return *state_of(group).step_channel;
-}
-
-inline void note_step(const Group& group, std::int64_t step) { state_of(group).whereabouts->step = step; }
-
-/// Makes `launch` return interrupted_status on every rank, unless the job fails.
-inline void mark_interrupted(const Group& group) { state_of(group).interrupted = true; }
-
-/// Labels a scope of the main thread for failure reports. `where` must be a literal. Ranks that meet in a
-/// collective of the Group must be in places of the same name.
-class Place {
- public:
-  Place(const Group& group, const char* where)
-      : whereabouts_(state_of(group).whereabouts), outer_(whereabouts_->place.exchange(where)) {}
-  Place(const Place&) = delete;
-  Place& operator=(const Place&) = delete;
-  ~Place() { whereabouts_->place = outer_; }
-
- private:
-  std::shared_ptr<Whereabouts> whereabouts_;
-  const char* outer_;
-};
-
-/// Collective. Unless all ranks give the same names and values in the same order, throws on all of them.
-inline void require_agreement(const Group& group, const NamedTexts& named_values) {
-  std::string mine;
-  for (const auto& [name, value] : named_values)
-    mine.append(name).append(1, '\0').append(value).append(1, '\0');
-  if (group.all_reduce(group.broadcast(mine) == mine, Reduce::min)) return;
-
-  std::vector<std::string> names;
-  std::map<std::string, std::vector<std::string>> values;
-  const auto texts = group.all_gather(mine);
-  for (std::size_t rank = 0; rank < texts.size(); ++rank) {
-    std::istringstream text(texts[rank]);
-    for (std::string name, value; std::getline(text, name, '\0') && std::getline(text, value, '\0');) {
-      const auto [entry, is_new] = values.try_emplace(name, texts.size(), "(absent)");
-      if (is_new) names.push_back(name);
-      entry->second[rank] = value.empty() ? "(empty)" : value;
-    }
-  }
-  std::string differences;
-  int shown = 0;
-  for (const auto& name : names) {
-    const auto& by_rank = values[name];
-    const bool differs = std::count(by_rank.begin(), by_rank.end(), by_rank[0]) != group.size();
-    if (differs && shown++ < 5) differences += fmt::format("\n{} differs:{}", name, list_by_rank(by_rank));
-  }
-  fail<GroupError>("Group: the ranks disagree; start all of them with the same program, options and data{}",
-                   differences.empty() ? "\nthey list the same things in different orders" : differences);
-}
-
-}  // namespace detail
 }  // namespace lockstep
+
+#ifndef LOCKSTEP_COMPILED
+#include <lockstep/detail/transport/group_inl.hpp>
+#endif

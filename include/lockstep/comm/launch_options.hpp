@@ -35,18 +35,4 @@ struct LaunchOptions {
   bool keep_freed_memory = true;
 };
 
-namespace detail {
-
-inline void validate(const LaunchOptions& options) {
-  require(options.nproc >= 1 && options.nproc <= 1024, "launch: nproc is {}; give 1 to 1024", options.nproc);
-  for (const auto& [name, limit] :
-       {std::pair("timeout", options.timeout), std::pair("start_timeout", options.start_timeout)}) {
-    require(limit.count() > 0 && limit <= std::chrono::years(1),
-            "launch: {} is {} ms; give more than 0, and a year at most", name, limit.count());
-  }
-  require(options.device != DeviceChoice::cpu || options.backend != Backend::nccl,
-          "launch: backend is nccl but device is cpu; use Backend::gloo or DeviceChoice::cuda");
-}
-
-}  // namespace detail
 }  // namespace lockstep

@@ -2,6 +2,8 @@
 
 #include <lockstep/core/error.hpp>
 
+#include <fmt/format.h>
+
 #include <cstdint>
 #include <string>
 

@@ -1,30 +1,24 @@
 #pragma once
 
 #include <lockstep/comm/group.hpp>
-#include <lockstep/core/error.hpp>
-#include <lockstep/core/loop_iterator.hpp>
-#include <lockstep/core/state.hpp>
-#include <lockstep/data/feed.hpp>
-#include <lockstep/data/loader_options.hpp>
+#include <lockstep/data/batch_options.hpp>
+#include <lockstep/data/data_source.hpp>
+#include <lockstep/detail/base/checks.hpp>
+#include <lockstep/detail/base/loop_iterator.hpp>
+#include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/loading/feed.hpp>
+#include <lockstep/detail/order/step_share.hpp>
+#include <lockstep/plan/step_plan.hpp>
+
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cstdint>
 #include <iterator>
-#include <optional>
+#include <memory>
 #include <string>
-#include <utility>
 
 namespace lockstep {
-
-/// The options of `Run` that decide the batches, with the same meanings.
-struct BatchOptions {
-  std::uint64_t seed = 0;
-  BatchSchedule batch = 1;                    ///< Samples in a step, over all ranks.
-  std::optional<std::int64_t> micro_batch{};  ///< Left out: the largest batch, shared evenly among the ranks.
-  EpochEnd epoch_end = EpochEnd::short_step;
-  std::optional<std::int64_t> max_steps_per_epoch{};
-  LoaderOptions loader{};
-};
 
 /// The batches that `Run` would take from a dataset or a stream, for a loop that does not use `Run`.
 /// One loop over it goes to the end of an epoch. The source must outlive it.
@@ -42,10 +36,11 @@ class Loader {
     }
     std::default_sentinel_t end() const { return {}; }
 
-    std::int64_t size() const { return fed_.plan.size; }  ///< Its samples, over all ranks.
-    std::int64_t epoch() const { return fed_.plan.before.epoch; }
+    std::int64_t size() const { return share_.plan.size; }               ///< Its samples, over all ranks.
+    std::int64_t micro_batches() const { return share_.micro_batches; }  ///< Over all ranks.
+    std::int64_t epoch() const { return share_.plan.before.epoch; }
     /// Samples that the epoch leaves unused, if this step ends it.
-    std::int64_t left_unused() const { return fed_.left_unused; }
+    std::int64_t left_unused() const { return share_.left_unused; }
 
    private:
     friend Loader;
@@ -55,13 +50,13 @@ class Loader {
 
     Batch* advance() {
       batch_.reset();
-      if (next_ < fed_.present) batch_ = std::make_unique<Batch>(feed_->batch(next_++));
+      if (next_ < share_.local_micro_batches) batch_ = std::make_unique<Batch>(feed_->batch(next_++));
       return batch_.get();
     }
     void leave() noexcept { batch_.reset(); }
 
     detail::Feed<Source>* feed_;
-    detail::FedStep fed_;
+    detail::StepShare share_;
     std::int64_t next_ = 0;
     std::unique_ptr<Batch> batch_;
   };
@@ -80,7 +75,7 @@ class Loader {
   };
 
   Loader(Source& source, const BatchOptions& options, const Group& group = Group::single())
-      : feed_(source, group, feed_options(options, group)) {
+      : feed_(source, group, options) {
     state_.settings = fmt::format("seed: {}", options.seed);
     for (const auto& [name, value] : feed_.identity())
       state_.settings += fmt::format("; {}: {}", name, value);
@@ -113,22 +108,12 @@ class Loader {
  private:
   friend detail::LoopIterator<Loader, Step>;
 
-  static detail::FeedOptions feed_options(const BatchOptions& options, const Group& group) {
-    const auto even_share = detail::divide_up(options.batch.largest_size(), group.layout().replicas());
-    return {.seed = options.seed,
-            .batch = options.batch,
-            .micro_batch = options.micro_batch.value_or(even_share),
-            .epoch_end = options.epoch_end,
-            .max_steps_per_epoch = options.max_steps_per_epoch,
-            .loader = options.loader};
-  }
-
   Step* advance() {
     if (state_.progress.epoch != epoch_) return nullptr;
-    const auto fed = feed_.next();
-    if (!fed) return nullptr;
-    state_.progress = fed->plan.after;
-    step_.fed_ = *fed;
+    const auto share = feed_.next();
+    if (!share) return nullptr;
+    state_.progress = share->plan.after;
+    step_.share_ = *share;
     return &step_;
   }
   void leave() noexcept { step_.leave(); }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <lockstep/plan/order.hpp>
+
 #include <cstdint>
 
 namespace lockstep {
@@ -24,6 +26,7 @@ struct LoaderOptions {
   std::int64_t shuffle_buffer = 0;
   Reading reading = Reading::global;
   Imbalance imbalance = Imbalance::drain;  ///< For Reading::per_rank.
+  Order order = Order::keyed;              ///< For a dataset that is read globally.
 };
 
 }  // namespace lockstep

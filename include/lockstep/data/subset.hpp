@@ -1,10 +1,17 @@
 #pragma once
 
-#include <lockstep/core/error.hpp>
-#include <lockstep/data/fetch.hpp>
-#include <lockstep/data/shards.hpp>
+#include <lockstep/data/dataset.hpp>
+#include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/loading/dataset_traits.hpp>
+#include <lockstep/detail/loading/fetch.hpp>
+#include <lockstep/detail/order/shard_ranges.hpp>
+#include <lockstep/plan/shards.hpp>
+#include <lockstep/plan/source.hpp>
+
+#include <ATen/core/Generator.h>
 
 #include <algorithm>
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <span>

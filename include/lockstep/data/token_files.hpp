@@ -1,24 +1,22 @@
 #pragma once
 
-#include <lockstep/core/error.hpp>
-#include <lockstep/core/file.hpp>
-#include <lockstep/data/block_cache.hpp>
+#include <lockstep/core/layout.hpp>
+#include <lockstep/core/seed.hpp>
 #include <lockstep/data/file_list.hpp>
-#include <lockstep/data/mapping.hpp>
-#include <lockstep/data/shards.hpp>
-#include <lockstep/data/token_format.hpp>
+#include <lockstep/data/raw_tokens.hpp>
+#include <lockstep/detail/formats/token_format.hpp>
+#include <lockstep/plan/block_shuffle.hpp>
+#include <lockstep/plan/shards.hpp>
 
 #include <ATen/core/Tensor.h>
-#include <ATen/ops/empty.h>
 
-#include <algorithm>
+#include <cstddef>
 #include <cstdint>
 #include <filesystem>
 #include <memory>
 #include <optional>
 #include <span>
 #include <string>
-#include <utility>
 #include <vector>
 
 namespace lockstep {
@@ -31,40 +29,23 @@ struct TokenFilesOptions {
   BlockShuffle shuffle{};
 };
 
+namespace detail {
+template <class Block>
+class BlockCache;
+}  // namespace detail
+
 /// Windows of `context + 1` tokens, `context` apart, from memory-mapped files. No window spans two files.
 /// Only the blocks being mixed are mapped, so memory does not grow with the files. Copies share them.
 class TokenFiles {
  public:
   /// A file, or a directory of them.
-  TokenFiles(const std::filesystem::path& path, TokenFilesOptions options) : options_(std::move(options)) {
-    const auto context = options_.context;
-    detail::require(context >= 1, "TokenFiles: context is {}; give 1 or more", context);
-    std::vector<std::int64_t> windows;
-    for (auto& file : list_files(path, options_.extensions)) {
-      const auto format = read_format(file);
-      windows.push_back(std::max<std::int64_t>(format.count - 1, 0) / context);
-      files_.push_back({std::move(file), format});
-    }
-    shards_ = Shards(windows, options_.shuffle);
-    detail::require<FileError>(size() > 0,
-                               "TokenFiles: no file in {} has more than {} tokens; give a shorter context",
-                               path.string(), context);
-  }
+  TokenFiles(const std::filesystem::path& path, TokenFilesOptions options);
 
   std::int64_t size() const { return shards_.total(); }
   const Shards& shards() const { return shards_; }
 
   /// int64, [indices, context + 1].
-  at::Tensor get_batch(std::span<const std::int64_t> indices) const {
-    const auto length = options_.context + 1;
-    auto batch = at::empty({std::ssize(indices), length}, at::kLong);
-    auto* row = batch.data_ptr<std::int64_t>();
-    for (const auto index : indices) {
-      read_window(index, {row, row + length});
-      row += length;
-    }
-    return batch;
-  }
+  at::Tensor get_batch(std::span<const std::int64_t> indices) const;
 
  private:
   struct TokenFile {
@@ -80,40 +61,17 @@ class TokenFiles {
     std::int64_t first_token = 0;
   };
 
-  detail::TokenFormat read_format(const std::filesystem::path& path) const {
-    const detail::File file(path);
-    const auto size = file.size();
-    const auto head = file.read_at(0, static_cast<std::size_t>(std::min(size, detail::npy_header_limit)));
-    return detail::token_format(head, size, options_.raw, path.string());
-  }
-
-  void read_window(std::int64_t index, std::span<std::int64_t> out) const {
-    const auto context = options_.context;
-    const auto [block, row] = cache_->find(shards_, index, [&](std::int64_t shard, detail::Range rows) {
-      const auto number = static_cast<std::size_t>(shard);
-      const auto& file = files_[number];
-      const detail::Range bytes{file.byte_of(rows.begin * context), file.byte_of(rows.end * context + 1)};
-      return Block{detail::map_bytes(file.path, bytes), number, rows.begin * context};
-    });
-    const auto& file = files_[block->file];
-    detail::decode_tokens(file.format, block->bytes.get() + row * context * file.format.width, out);
-
-    if (!options_.vocabulary) return;
-    const auto limit = *options_.vocabulary;
-    const auto wrong =
-        std::find_if(out.begin(), out.end(), [&](auto token) { return token < 0 || token >= limit; });
-    if (wrong != out.end()) {
-      detail::fail<FileError>(
-          "{}, byte {}: token {} is outside the vocabulary of {}; check `vocabulary` and `raw`",
-          file.path.string(), file.byte_of(block->first_token + row * context + (wrong - out.begin())),
-          *wrong, limit);
-    }
-  }
+  detail::TokenFormat read_format(const std::filesystem::path& path) const;
+  void read_window(std::int64_t index, std::span<std::int64_t> out) const;
 
   TokenFilesOptions options_;
   std::vector<TokenFile> files_;
   Shards shards_;
-  std::shared_ptr<detail::BlockCache<Block>> cache_ = std::make_shared<detail::BlockCache<Block>>();
+  std::shared_ptr<detail::BlockCache<Block>> cache_;
 };
 
 }  // namespace lockstep
+
+#ifndef LOCKSTEP_COMPILED
+#include <lockstep/detail/loading/token_files_inl.hpp>
+#endif

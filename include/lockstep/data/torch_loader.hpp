@@ -1,20 +1,25 @@
 #pragma once
 
+// Adaptors that put the components into `torch::data::make_data_loader`.
+
 #include <lockstep/core/error.hpp>
 #include <lockstep/data/torch_sampler.hpp>
+#include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/loading/sample_request.hpp>
 #include <lockstep/plan/iterable_shard.hpp>
 #include <lockstep/random/seed.hpp>
 
+#include <ATen/core/Generator.h>
 #include <torch/data/dataloader.h>
 #include <torch/data/datasets/base.h>
 #include <torch/data/datasets/map.h>
 
-#include <cstdint>
+#include <concepts>
+#include <cstddef>
 #include <optional>
 #include <thread>
+#include <utility>
 #include <vector>
-
-// Adaptors that put the components into `torch::data::make_data_loader`.
 
 namespace lockstep {
 
@@ -24,11 +29,6 @@ concept SeededSamples = requires(D dataset, at::Generator generator) {
   dataset.get(std::size_t{}, generator);
   { dataset.size() } -> std::convertible_to<std::optional<std::size_t>>;
 };
-
-namespace detail {
-template <class D>
-using SeededBatch = std::vector<decltype(std::declval<D&>().get(0, std::declval<at::Generator&>()))>;
-}
 
 /// Gives each sample its `seed_worker` generator, so that any number of workers loads the same data.
 /// Its loader needs a TorchSampler, whose seed it uses.

@@ -1,18 +1,22 @@
 #pragma once
 
 #include <lockstep/core/error.hpp>
-#include <lockstep/core/state.hpp>
+#include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/loading/sample_request.hpp>
 #include <lockstep/plan/batch_schedule.hpp>
+#include <lockstep/plan/remainder.hpp>
 #include <lockstep/plan/sampler.hpp>
 
 #include <torch/data/worker_exception.h>
 
+#include <cstddef>
 #include <cstdint>
 #include <deque>
+#include <iterator>
 #include <memory>
 #include <optional>
 #include <string>
-#include <vector>
+#include <utility>
 
 namespace lockstep {
 
@@ -21,16 +25,6 @@ struct LoadedBatch {
   std::int64_t samples = 0;  ///< In the whole step, over all replicas, padding aside.
   std::int64_t padding = 0;  ///< The last so many of this replica's samples are repeats.
 };
-
-namespace detail {
-
-/// An ordinary dataset sees only the indices.
-struct SampleRequest : std::vector<std::size_t> {
-  std::uint64_t seed = 0;
-  ShardBatch<std::int64_t> batch{};
-};
-
-}  // namespace detail
 
 /// A DistributedSampler for LibTorch's loader. Copies share one state, so the loader's cannot go stale.
 class TorchSampler {
@@ -89,7 +83,7 @@ class TorchSampler {
           break;
         }
       }
-      shared_->following = false;
+      shared_->in_epoch_loop = false;
     }
 
     Iterator begin() {
@@ -100,22 +94,22 @@ class TorchSampler {
 
    private:
     Inner start() {
-      detail::require<UsageError>(!shared_->following,
+      detail::require<UsageError>(!shared_->in_epoch_loop,
                                   "TorchSampler: another epoch is being iterated; let that loop end first");
       detail::require<UsageError>(loader_->options().enforce_ordering,
                                   "TorchSampler: the loader may reorder batches; leave enforce_ordering on");
-      shared_->following = true;
+      shared_->in_epoch_loop = true;
       try {
         return loader_->begin();
       } catch (...) {
-        shared_->following = false;
+        shared_->in_epoch_loop = false;
         throw;
       }
     }
 
     void arrive() {
       ended_ = inner_ == loader_->end();
-      ended_ ? shared_->finish_epoch() : shared_->hand_out();
+      ended_ ? shared_->finish_epoch() : shared_->deliver();
     }
 
     std::shared_ptr<Shared> shared_;
@@ -128,13 +122,7 @@ class TorchSampler {
   explicit TorchSampler(const SamplerOptions& options) : shared_(std::make_shared<Shared>(options)) {}
 
   /// The schedule gives each step's global batch, whatever the loader's batch size.
-  TorchSampler(SamplerOptions options, const BatchSchedule& batch) {
-    options.sharding = Sharding::split_batches;
-    shared_ = std::make_shared<Shared>(options);
-    shared_->schedule = batch;
-    shared_->done.schedule = batch.describe();
-    for (const auto& stage : batch.stages()) shared_->require_nonempty_shares(stage.size);
-  }
+  TorchSampler(SamplerOptions options, const BatchSchedule& batch);
 
   /// `for (auto& batch : sampler.epoch_of(*loader))`
   template <class Loader>
@@ -146,57 +134,24 @@ class TorchSampler {
   const LoadedBatch& last_batch() const { return shared_->last; }
 
   /// Resumes after the batch that the loop has now.
-  State state() const {
-    detail::require<UsageError>(!shared_->unfollowed,
-                                "TorchSampler: the loader fetches ahead, so its place is unknown; iterate "
-                                "sampler.epoch_of(*loader) instead of *loader");
-    return shared_->done;
-  }
+  State state() const;
 
-  void restore(const State& state) {
-    detail::require_state_version("TorchSampler", state.version, 1);
-    detail::require<UsageError>(!shared_->following,
-                                "TorchSampler: an epoch is being iterated; restore first");
-    detail::require(state.schedule == shared_->done.schedule,
-                    R"(TorchSampler: the state's batch schedule is "{}" and this one is "{}"; use the same)",
-                    state.schedule, shared_->done.schedule);
-    shared_->ahead.restore(state.sampler);
-    shared_->done = state;
-    shared_->unfollowed = false;
-  }
+  void restore(const State& state);
 
   /// For the loader, which calls it as each pass begins.
-  void reset(std::optional<std::size_t> = std::nullopt) {
-    auto& shared = *shared_;
-    if (shared.unfollowed) {
-      shared.done.sampler.position += shared.samples_ahead - shared.done.samples;
-      shared.done.samples = shared.samples_ahead;
-      shared.finish_epoch();
-    }
-    shared.unfollowed = !shared.following;
-    shared.ahead.restore(shared.done.sampler);
-    shared.samples_ahead = shared.done.samples;
-    shared.fetched.clear();
-    shared.drained = false;
-  }
+  void reset(std::optional<std::size_t> = std::nullopt);
 
   /// For the loader.
-  std::optional<BatchRequestType> next(std::size_t batch_size) {
-    auto& shared = *shared_;
-    if (shared.drained) return std::nullopt;
-    const auto before = shared.ahead.position();
-    auto batch = shared.ahead.next_batch(shared.size_of_next(static_cast<std::int64_t>(batch_size)));
-    shared.drained = !batch;
-    if (!batch) return std::nullopt;
-    const auto samples = shared.ahead.position() - before;
-    shared.samples_ahead += samples;
-    if (shared.following) shared.fetched.push_back({samples, batch->padding});
-    return BatchRequestType{{batch->items.begin(), batch->items.end()}, shared.ahead.options().seed, *batch};
-  }
+  std::optional<BatchRequestType> next(std::size_t batch_size);
 
  private:
   struct Shared {
-    explicit Shared(const SamplerOptions& options) : ahead(options), done{.sampler = ahead.state()} {}
+    explicit Shared(const SamplerOptions& options) : ahead(options), done{.sampler = ahead.state()} {
+      detail::require(!options.micro_batch,
+                      "TorchSampler: micro_batch is {}, but LibTorch's loader cannot deliver the empty batch "
+                      "of an idle replica; leave it out, or use a DistributedSampler or a Loader",
+                      options.micro_batch.value_or(0));
+    }
 
     void require_nonempty_shares(std::int64_t batch) const {
       const auto replicas = ahead.options().layout.replicas();
@@ -217,7 +172,7 @@ class TorchSampler {
       return from_loader;
     }
 
-    void hand_out() {
+    void deliver() {
       detail::require<UsageError>(!fetched.empty(),
                                   "TorchSampler: the loader has another sampler; make it with this one");
       last = fetched.front();
@@ -234,14 +189,14 @@ class TorchSampler {
       done.sampler.position = 0;
     }
 
-    DistributedSampler ahead;  // Where the loader is.
-    State done;                // Where the loop is.
+    DistributedSampler ahead;  // As far as the loader has fetched.
+    State done;                // As far as the loop has come.
     std::optional<BatchSchedule> schedule;
     std::int64_t samples_ahead = 0;
     std::deque<LoadedBatch> fetched;
     LoadedBatch last;
-    bool following = false;   // An Epoch is alive.
-    bool unfollowed = false;  // The loader's last pass began without one.
+    bool in_epoch_loop = false;      // An Epoch is alive.
+    bool iterated_directly = false;  // The loader's last pass began without one.
     bool drained = false;
   };
 
@@ -249,3 +204,7 @@ class TorchSampler {
 };
 
 }  // namespace lockstep
+
+#ifndef LOCKSTEP_COMPILED
+#include <lockstep/detail/loading/torch_sampler_inl.hpp>
+#endif

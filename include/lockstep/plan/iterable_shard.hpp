@@ -3,14 +3,24 @@
 #include <lockstep/core/error.hpp>
 #include <lockstep/core/layout.hpp>
 #include <lockstep/core/state.hpp>
+#include <lockstep/detail/base/checks.hpp>
+#include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/base/traits.hpp>
+#include <lockstep/detail/order/round.hpp>
+#include <lockstep/detail/order/source_reader.hpp>
+#include <lockstep/detail/order/source_traits.hpp>
+#include <lockstep/plan/remainder.hpp>
 #include <lockstep/plan/shard_batch.hpp>
 #include <lockstep/plan/source.hpp>
 
 #include <algorithm>
+#include <cstddef>
 #include <cstdint>
 #include <iterator>
+#include <memory>
 #include <optional>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 namespace lockstep {
@@ -26,23 +36,6 @@ struct ShardOptions {
   /// Ends each epoch after so many batches, which keeps sources that are already sharded in step.
   std::optional<std::int64_t> max_steps_per_epoch{};
 };
-
-namespace detail {
-
-/// Containers claim to be copyable whatever they hold.
-template <class T>
-constexpr bool can_copy() {
-  if constexpr (requires {
-                  typename T::allocator_type;
-                  typename T::value_type;
-                }) {
-    return can_copy<typename T::value_type>();
-  } else {
-    return std::is_copy_constructible_v<T>;
-  }
-}
-
-}  // namespace detail
 
 /// This replica's batches from a stream that every replica reads. Borrows a named source, owns a temporary.
 template <class Source>
@@ -94,12 +87,14 @@ class IterableDatasetShard {
   };
 
   IterableDatasetShard(Source&& source, const ShardOptions& options)
-      : reader_(held_.emplace_back(std::forward<Source>(source)).source), options_(options) {
+      : held_(std::make_unique<Held>(std::forward<Source>(source))),
+        reader_(held_->source),
+        options_(options) {
     round_of(options.batch_size);
     detail::require(options.max_steps_per_epoch.value_or(1) >= 1,
                     "IterableDatasetShard: max_steps_per_epoch is {}; give 1 or more",
                     options.max_steps_per_epoch.value_or(1));
-    if (options.already_sharded || detail::source_is_sharded(held_.front().source)) {
+    if (options.already_sharded || detail::source_is_sharded(held_->source)) {
       state_.sharded_among = options.layout.replicas();
     }
   }
@@ -145,7 +140,7 @@ class IterableDatasetShard {
 
   State state() const { return state_; }
 
-  /// The next batch skips to the saved place. A source with no `skip` is read up to it.
+  /// The next batch skips to the saved position. A source with no `skip` is read up to it.
   void restore(const State& state) {
     detail::require_state_version("IterableDatasetShard", state.version, 1);
     detail::require(state.sharded_among == state_.sharded_among,
@@ -156,7 +151,7 @@ class IterableDatasetShard {
                     "IterableDatasetShard: the epoch is {}, the position {} and the batch {}; give 0 or more",
                     state.epoch, state.position, state.batches);
     state_ = state;
-    in_place_ = false;
+    reader_in_sync_ = false;
     exhausted_ = false;
   }
 
@@ -184,7 +179,7 @@ class IterableDatasetShard {
 
   std::optional<Batch> read(const detail::Round& round) {
     if (exhausted_) return std::nullopt;
-    if (!in_place_) seek(round);
+    if (!reader_in_sync_) seek(round);
     Batch batch{.first_position = state_.position + round.share.begin, .devices = options_.devices};
     if (state_.sharded_among > 0) {  // Replicas take turns, so that no two items share a position.
       batch.stride = state_.sharded_among;
@@ -218,7 +213,7 @@ class IterableDatasetShard {
     detail::require(reader_.position() == state_.position,
                     "IterableDatasetShard: the state is at item {}, but the source has only {}; use the same",
                     state_.position, reader_.position());
-    in_place_ = true;
+    reader_in_sync_ = true;
   }
 
   std::optional<Item> next_item() {
@@ -261,11 +256,11 @@ class IterableDatasetShard {
     }
   }
 
-  std::vector<Held> held_;  // Of one; `<memory>` would add a tenth to the time that `plan/` takes to compile.
+  std::unique_ptr<Held> held_;
   Reader reader_;
   ShardOptions options_;
   State state_;
-  bool in_place_ = false;  // Whether the reader is where the state says.
+  bool reader_in_sync_ = false;  // Whether the reader is where the state says.
   bool exhausted_ = false;
   std::vector<Item> first_items_;
   std::int64_t first_items_wanted_ = 0;

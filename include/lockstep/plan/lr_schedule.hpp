@@ -1,15 +1,33 @@
 #pragma once
 
+// The learning rate schedules. The peak is each parameter group's own rate. A schedule with no `end` ends
+// where the run does, and every schedule keeps its last rate from there on.
+
 #include <lockstep/core/units.hpp>
-#include <lockstep/plan/lr_curve.hpp>
+#include <lockstep/detail/schedule/lr_shape.hpp>
+#include <lockstep/plan/applied_work.hpp>
+#include <lockstep/plan/curve.hpp>
+#include <lockstep/plan/step_plan.hpp>
 
 #include <cstdint>
 #include <optional>
 
-// The learning rate schedules. The peak is each parameter group's own rate. A schedule with no `end` ends
-// where the run does, and every schedule keeps its last rate from there on.
-
 namespace lockstep {
+
+namespace detail {
+class ScheduleClock;
+}  // namespace detail
+
+/// What `cosine()` and its siblings return. Give it to a ProcessAwareScheduler.
+class LrSchedule {
+ public:
+  explicit LrSchedule(const detail::LrShape& shape) : shape_(detail::validated_shape(shape)) {}
+
+ private:
+  friend class detail::ScheduleClock;
+
+  detail::LrShape shape_;
+};
 
 struct ConstantOptions {
   Amount warmup = updates(0);
@@ -81,93 +99,26 @@ struct OneCycleOptions {
   std::optional<MomentumRange> momentum = MomentumRange{};  ///< None leaves momentum alone.
 };
 
-namespace detail {
+LrSchedule constant(const ConstantOptions& options = {});
 
-template <class Options>
-LrShape decay_shape(const char* name, LrKind kind, const Options& options) {
-  return {.name = name,
-          .kind = kind,
-          .warmup = options.warmup,
-          .end = options.end,
-          .min_lr = options.min_lr,
-          .min_factor = options.min_factor,
-          .warmup_from = options.warmup_from};
-}
+LrSchedule linear(const LinearOptions& options = {});
 
-inline void require_positive(const char* who, const char* option, double value) {
-  require(value > 0 && std::isfinite(value), "{}: {} is {}; give a number above 0", who, option, value);
-}
+LrSchedule cosine(const CosineOptions& options = {});
 
-}  // namespace detail
+LrSchedule polynomial(const PolynomialOptions& options = {});
 
-inline LrSchedule constant(const ConstantOptions& options = {}) {
-  return LrSchedule({.name = "constant", .warmup = options.warmup, .warmup_from = options.warmup_from});
-}
-
-inline LrSchedule linear(const LinearOptions& options = {}) {
-  return LrSchedule(detail::decay_shape("linear", detail::LrKind::polynomial, options));
-}
-
-inline LrSchedule cosine(const CosineOptions& options = {}) {
-  detail::require_positive("cosine", "cycles", options.cycles);
-  const auto kind = options.restart == Restart::hard ? detail::LrKind::restarts : detail::LrKind::waves;
-  auto shape = detail::decay_shape("cosine", kind, options);
-  shape.cycles = options.cycles;
-  return LrSchedule(shape);
-}
-
-inline LrSchedule polynomial(const PolynomialOptions& options = {}) {
-  detail::require_positive("polynomial", "power", options.power);
-  auto shape = detail::decay_shape("polynomial", detail::LrKind::polynomial, options);
-  shape.power = options.power;
-  return LrSchedule(shape);
-}
-
-inline LrSchedule inverse_sqrt(const InverseSqrtOptions& options = {}) {
-  auto shape = detail::decay_shape("inverse_sqrt", detail::LrKind::inverse_sqrt, options);
-  shape.span = options.timescale;
-  return LrSchedule(shape);
-}
+LrSchedule inverse_sqrt(const InverseSqrtOptions& options = {});
 
 /// The rate of "Attention Is All You Need", times the optimizer's own, which is 1 in the paper.
-inline LrSchedule noam(const NoamOptions& options = {}) {
-  detail::require_positive("noam", "model_size", static_cast<double>(options.model_size));
-  detail::require_positive("noam", "warmup",
-                           static_cast<double>(options.warmup.count) + options.warmup.fraction);
-  return LrSchedule({.name = "noam",
-                     .kind = detail::LrKind::inverse_sqrt,
-                     .warmup = options.warmup,
-                     .model_size = options.model_size});
-}
+LrSchedule noam(const NoamOptions& options = {});
 
-inline LrSchedule warmup_stable_decay(const WarmupStableDecayOptions& options = {}) {
-  auto shape = detail::decay_shape("warmup_stable_decay", detail::LrKind::stable_decay, options);
-  shape.span = options.decay;
-  shape.warmup_curve = options.warmup_curve;
-  shape.decay_curve = options.decay_curve;
-  return LrSchedule(shape);
-}
+LrSchedule warmup_stable_decay(const WarmupStableDecayOptions& options = {});
 
 /// As in PyTorch, the last update of the warmup uses the peak, and the last of all uses the final rate.
-inline LrSchedule one_cycle(const OneCycleOptions& options = {}) {
-  detail::require_positive("one_cycle", "final_divisor", options.final_divisor);
-  detail::require(options.start_divisor >= 1, "one_cycle: start_divisor is {}; give 1 or more",
-                  options.start_divisor);
-  if (const auto& range = options.momentum) {
-    detail::require(range->low >= 0 && range->low <= range->high && range->high < 1,
-                    "one_cycle: momentum goes from {} to {}; give 0 <= low <= high < 1", range->low,
-                    range->high);
-  }
-  return LrSchedule({.name = "one_cycle",
-                     .kind = detail::LrKind::one_cycle,
-                     .warmup = options.warmup,
-                     .end = options.end,
-                     .min_factor = 1 / options.start_divisor / options.final_divisor,
-                     .warmup_from = 1 / options.start_divisor,
-                     .warmup_curve = options.curve,
-                     .decay_curve = options.curve,
-                     .three_phase = options.three_phase,
-                     .momentum = options.momentum});
-}
+LrSchedule one_cycle(const OneCycleOptions& options = {});
 
 }  // namespace lockstep
+
+#ifndef LOCKSTEP_COMPILED
+#include <lockstep/detail/schedule/lr_schedule_inl.hpp>
+#endif

@@ -1,22 +1,22 @@
 #pragma once
 
-#include <lockstep/core/error.hpp>
 #include <lockstep/core/layout.hpp>
 #include <lockstep/core/seed.hpp>
+#include <lockstep/detail/base/counts.hpp>
+#include <lockstep/detail/base/mix.hpp>
+#include <lockstep/detail/base/range.hpp>
+#include <lockstep/detail/base/require.hpp>
 
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <span>
 #include <utility>
 
 namespace lockstep {
-
-namespace detail {
-inline constexpr std::int64_t max_dataset_size = std::int64_t{1} << 62;
-}
 
 /// A shuffle of [0, size) that is computed, not stored. Stored runs depend on every constant here.
 ///
@@ -43,8 +43,8 @@ class Permutation {
   std::int64_t at(std::int64_t position) const {
     detail::require(position >= 0 && position < size_, "Permutation: position is {}; give 0 to {}", position,
                     size_ - 1);
-    const auto place = static_cast<std::uint64_t>(position);
-    return static_cast<std::int64_t>(size_ <= largest_traced ? trace(place) : walk(place));
+    const auto index = static_cast<std::uint64_t>(position);
+    return static_cast<std::int64_t>(size_ <= largest_traced ? trace(index) : walk(index));
   }
 
   /// out[i] = at(first_position + i * stride), several times faster.
@@ -68,12 +68,12 @@ class Permutation {
     return detail::mix(key_ + (index + 1) * detail::golden_gamma);
   }
 
-  std::uint64_t trace(std::uint64_t place) const {
-    for (auto last = std::max<std::uint64_t>(place, 1); last < static_cast<std::uint64_t>(size_); ++last) {
+  std::uint64_t trace(std::uint64_t index) const {
+    for (auto last = std::max<std::uint64_t>(index, 1); last < static_cast<std::uint64_t>(size_); ++last) {
       const auto partner = draw(last) % (last + 1);
-      place = place == last ? partner : place == partner ? last : place;
+      index = index == last ? partner : index == partner ? last : index;
     }
-    return place;
+    return index;
   }
 
   std::uint64_t walk(std::uint64_t position) const {

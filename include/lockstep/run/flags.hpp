@@ -1,14 +1,16 @@
 #pragma once
 
 // Opt-in: needs CLI11.
+
 #include <lockstep/comm/launch.hpp>
+#include <lockstep/comm/launch_options.hpp>
+#include <lockstep/detail/launch/flag_groups.hpp>
 #include <lockstep/run/options.hpp>
+#include <lockstep/run/run.hpp>
 
 #include <CLI/CLI.hpp>
 
-#include <charconv>
 #include <filesystem>
-#include <string>
 
 namespace lockstep {
 
@@ -20,125 +22,12 @@ struct Flags {
   std::filesystem::path export_file{};
 };
 
-namespace detail {
-
-/// Adds a flag whose text goes to `set`, and puts the flag's name and value on the errors of that.
-inline CLI::Option* add_flag(CLI::App& app, const std::string& name, const std::string& type,
-                             const std::string& help, std::function<void(const std::string&)> set) {
-  const auto checked = [name, set = std::move(set)](const std::string& text) {
-    try {
-      set(text);
-    } catch (const OptionError& error) {
-      throw CLI::ValidationError(fmt::format("{} \"{}\"", name, text), error.what());
-    }
-  };
-  return app.add_option_function<std::string>(name, checked, help)->type_name(type);
-}
-
-template <std::integral T>
-T parse_integer(const std::string& text, T least) {
-  T value{};
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  require(error == std::errc() && end == text.data() + text.size() && value >= least,
-          "give a whole number from {} to {}", least, std::numeric_limits<T>::max());
-  return value;
-}
-
-template <std::integral T, class Target>
-CLI::Option* add_integer(CLI::App& app, const std::string& name, const std::string& help, T least,
-                         Target& target) {
-  return add_flag(app, name, "N", help,
-                  [least, &target](const auto& text) { target = parse_integer(text, least); });
-}
-
-/// `names` are in the order of the enumerators.
-template <class Enum>
-void add_choice(CLI::App& app, const std::string& name, const std::string& help,
-                const std::vector<std::string>& names, Enum& target) {
-  add_flag(app, name, fmt::format("{}", fmt::join(names, "|")), help,
-           [names, &target](const std::string& text) {
-             const auto found = std::ranges::find(names, text);
-             require(found != names.end(), "choose from {}", names);
-             target = static_cast<Enum>(found - names.begin());
-           })
-      ->default_str(names[static_cast<std::size_t>(target)]);
-}
-
-inline void add_layout_flags(CLI::App& app, Flags& flags) {
-  add_integer(app, "--nproc", "Local processes; ignored under a launcher", 1, flags.launch.nproc);
-  add_integer(app, "--workers", "Loader threads on each rank", 0, flags.run.loader.workers);
-  add_integer(app, "--threads", "Compute threads on each rank", 1, flags.run.threads);
-  add_choice(app, "--device", "Where to compute", {"auto", "cpu", "cuda"}, flags.launch.device);
-  add_choice(app, "--backend", "How ranks talk", {"auto", "gloo", "nccl"}, flags.launch.backend);
-  add_flag(app, "--timeout", "SECONDS", "How long a rank waits for the others", [&flags](const auto& text) {
-    flags.launch.timeout = std::chrono::seconds(parse_integer(text, 1));
-  });
-}
-
-inline void add_training_flags(CLI::App& app, RunOptions& run) {
-  constexpr std::int64_t one = 1;
-  add_integer(app, "--seed", "64 bits", std::uint64_t{0}, run.seed)->default_str(fmt::to_string(run.seed));
-  app.add_flag("--full-determinism", run.full_determinism, "The same bits on any number of ranks");
-  add_choice(app, "--precision", "Of forward and backward", {"fp32", "bf16", "fp16"}, run.precision);
-  add_flag(app, "--steps", "N", "Length of the run; the rate's schedule ends there",
-           [&run, one](const auto& text) { run.length = steps(parse_integer(text, one)); })
-      ->default_str(run.length ? to_string(*run.length) : "");
-  const auto* batch =
-      add_flag(app, "--batch", "SIZE", "Global batch, as 64 or by samples consumed as \"0:16 4096:64\"",
-               [&run](const auto& text) { run.batch = BatchSchedule::parse(text); })
-          ->default_str(run.batch.describe());
-  add_flag(app, "--rampup", "START:INCREMENT:SAMPLES", "Linear ramp of the global batch up to --batch",
-           [&run, batch](const auto& text) {
-             require(batch->empty() || run.batch.size_at(0) == run.batch.largest_size(),
-                     "--batch is a schedule already; give --batch one size");
-             run.batch = BatchSchedule::parse_ramp(text, run.batch.largest_size());
-           });
-  add_integer(app, "--micro-batch", "Samples in one forward and backward", one, run.micro_batch)
-      ->default_str(fmt::to_string(run.micro_batch));
-}
-
-inline void add_storage_flags(CLI::App& app, Flags& flags) {
-  constexpr std::int64_t one = 1;
-  auto& run = flags.run;
-  const auto add_path = [&app](const std::string& name, const std::string& help,
-                               std::filesystem::path& target) {
-    return add_flag(app, name, "PATH", help, [&target](const std::string& text) {
-      require(!text.empty(), "give a path");
-      target = text;
-    });
-  };
-  add_path("--data", "A file or a directory", flags.data);
-  auto* directory =
-      add_path("--checkpoint-dir", "Save there, and resume from there", run.checkpoints.directory);
-  add_flag(app, "--checkpoint-every", "N", "Steps between checkpoints", [&run, one](const auto& text) {
-    run.checkpoints.every = steps(parse_integer(text, one));
-  })->needs(directory);
-  app.add_flag("--checkpoint-in-background", run.checkpoints.background, "Wait only for the copy")
-      ->needs(directory);
-  app.add_option("--allow-change", run.checkpoints.allow_changes,
-                 "A setting that may differ from the checkpoint's")
-      ->needs(directory);
-  add_integer(app, "--stop-after", "Checkpoint and exit once N steps of the run are done", one,
-              run.stop.after_steps);
-  add_flag(app, "--time-limit", "SECONDS", "Checkpoint and exit after this long",
-           [&run](const auto& text) { run.stop.time_limit = std::chrono::seconds(parse_integer(text, 1)); });
-  add_path("--log", "JSON Lines, one object a step", run.report.log);
-  add_path("--tensorboard", "A directory for event files", run.report.tensorboard);
-  add_flag(app, "--export", "PATH", "The final weights, as safetensors", [&flags](const std::string& text) {
-    flags.export_file = text;
-    require(flags.export_file.has_filename() && !std::filesystem::is_directory(flags.export_file),
-            "give the name of a file");
-  });
-}
-
-}  // namespace detail
-
 /// Adds the usual flags to `app`, which writes them to `flags` as it parses. What `flags` holds now are
 /// the defaults.
 inline void add_flags(CLI::App& app, Flags& flags) {
-  detail::add_layout_flags(app, flags);
+  detail::add_layout_flags(app, flags.launch, flags.run);
   detail::add_training_flags(app, flags.run);
-  detail::add_storage_flags(app, flags);
+  detail::add_storage_flags(app, flags.run, flags.data, flags.export_file);
 }
 
 }  // namespace lockstep

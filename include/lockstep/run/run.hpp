@@ -1,64 +1,45 @@
 #pragma once
 
-#include <lockstep/run/run_loop.hpp>
-#include <lockstep/run/step.hpp>
+#include <lockstep/checkpoint/saveable.hpp>
+#include <lockstep/comm/group.hpp>
+#include <lockstep/core/error.hpp>
+#include <lockstep/core/units.hpp>
+#include <lockstep/data/data_source.hpp>
+#include <lockstep/detail/base/named_texts.hpp>
+#include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/loading/source_kind.hpp>
+#include <lockstep/detail/step/any_scheduler.hpp>
+#include <lockstep/detail/step/run_loop.hpp>
+#include <lockstep/plan/lr_schedule.hpp>
+#include <lockstep/plan/scheduler_options.hpp>
+#include <lockstep/plan/step_plan.hpp>
+#include <lockstep/random/determinism.hpp>
+#include <lockstep/run/ending.hpp>
+#include <lockstep/run/options.hpp>
+#include <lockstep/run/steps.hpp>
+#include <lockstep/run/trainee.hpp>
 #include <lockstep/train/evaluation.hpp>
+#include <lockstep/train/evaluation_options.hpp>
+#include <lockstep/train/fused_adamw.hpp>
+#include <lockstep/train/model_ref.hpp>
+#include <lockstep/train/optimizers.hpp>
+#include <lockstep/train/scheduler.hpp>
+#include <lockstep/train/update.hpp>
 
+#include <fmt/format.h>
+
+#include <concepts>
 #include <memory>
+#include <optional>
 #include <string>
+#include <string_view>
+#include <type_traits>
+#include <utility>
 
 namespace lockstep {
 
-/// The steps of a run that are still to do. Saves and stops happen when a loop over it advances.
-template <class Source>
-class Steps {
-  using Feed = detail::Feed<std::remove_reference_t<Source>>;
-
- public:
-  using Batch = typename Feed::Batch;
-
-  auto begin() {
-    detail::require<UsageError>(!std::exchange(begun_, true),
-                                "Run: these steps were iterated before; call steps() again to go on");
-    loop_.enter_loop();
-    return Iterator(*this);
-  }
-  std::default_sentinel_t end() const { return {}; }
-
- private:
-  using Iterator = detail::LoopIterator<Steps, Step<Batch>>;
-  friend Iterator;
-  friend class Run;
-
-  Steps(detail::RunLoop& loop, Source&& source)
-      : loop_(loop),
-        source_(std::forward<Source>(source)),
-        feed_(source_, loop.group, detail::feed_options(loop.options)),
-        step_(loop.engine, [this](std::int64_t local) { return feed_.batch(local); }) {
-    const auto& options = loop.options;
-    loop.start(feed_.identity(),
-               options.length ? feed_.extent(*options.length, options.tokens_per_sample) : RunExtent{});
-    feed_.start(loop.state.progress);
-  }
-
-  Step<Batch>* advance() {
-    if (!loop_.between_steps()) return nullptr;
-    const auto fed = loop_.engine.load([&] { return feed_.next(); });
-    fed ? loop_.begin_step(*fed) : loop_.end(Ending::finished);
-    return fed ? &step_ : nullptr;
-  }
-
-  void leave() noexcept { loop_.leave_loop(); }
-
-  detail::RunLoop& loop_;
-  Source source_;  ///< A reference, unless a temporary was passed.
-  Feed feed_;
-  Step<Batch> step_;
-  bool begun_ = false;
-};
-
-/// Composes the components around the user's models and optimizers. The user owns the loop.
-/// Unless noted, every rank makes the same calls in the same order.
+/// Trains the user's models with the user's optimizers: data, reduction, schedules, checkpoints and reports.
+/// The user owns the loop. Unless noted, every rank makes the same calls in the same order.
 class Run {
  public:
   /// Seeds the default generators, so make models after it.
@@ -70,18 +51,13 @@ class Run {
   template <Schedule S>
   ScheduledTrainee<S> attach(const std::string& name, ModelRef model, const Optimizers& optimizers,
                              S schedule, const UpdateOptions& options = {}, SchedulerOptions scheduler = {}) {
-    loop_.require_not_started(name);
-    scheduler.layout = loop_.group.layout();
-    const auto attached = std::make_shared<detail::AttachedWith<S>>(
-        name, make_updater(name, model, optimizers, options), optimizers, std::move(schedule), scheduler);
-    detail::require_agreement(loop_.group,
-                              {{name + " max_grad_norm", detail::text_of(options.max_grad_norm)}});
-    loop_.add_model(name, model);
-    loop_.checkpointer.add(name + "/optimizer", model, optimizers);
-    loop_.checkpointer.add(name + "/update", attached->updater);
-    loop_.checkpointer.add(name + "/scheduler", attached->scheduler);
-    loop_.engine.trainees.push_back(attached);
-    return ScheduledTrainee<S>(attached);
+    scheduler.layout = loop_.group().layout();
+    std::shared_ptr<detail::SchedulerOf<S>> made;
+    auto trained =
+        loop_.attach(name, model, optimizers, options, [&]() -> std::shared_ptr<detail::AnyScheduler> {
+          return made = std::make_shared<detail::SchedulerOf<S>>(optimizers, std::move(schedule), scheduler);
+        });
+    return {std::move(trained), made->get()};
   }
 
   /// At the optimizers' own rates throughout.
@@ -94,11 +70,10 @@ class Run {
   template <class T>
     requires std::convertible_to<T&, ModelRef> || Saveable<T>
   void add(const std::string& name, T& object) {
-    loop_.require_not_started(name);
     if constexpr (std::convertible_to<T&, ModelRef>) {
       loop_.add_model(name, object);
     } else {
-      loop_.checkpointer.add(name, object);
+      loop_.add_object(name, object);
     }
   }
 
@@ -117,7 +92,7 @@ class Run {
 
   /// For a run with no dataset: each micro-batch is a range of `Positions`.
   [[nodiscard]] auto steps() {
-    const auto& options = loop_.options;
+    const auto& options = loop_.options();
     detail::require(!options.length || options.length->unit != Unit::epochs || options.max_steps_per_epoch,
                     "Run: length is {}, but with no dataset an epoch never ends; give it in steps, or set "
                     "max_steps_per_epoch",
@@ -128,20 +103,20 @@ class Run {
   /// An evaluation of all the run's models. It changes nothing in the training that follows.
   template <DataSource Source>
   [[nodiscard]] Evaluation<Source> evaluate(Source& source, EvaluationOptions options = {}) {
-    options.micro_batch = options.micro_batch.value_or(loop_.options.micro_batch);
-    options.seed = options.seed.value_or(loop_.options.seed);
-    options.precision = options.precision.value_or(loop_.options.precision);
-    return Evaluation<Source>(loop_.group, loop_.models, source, options);
+    options.micro_batch = options.micro_batch.value_or(loop_.options().micro_batch);
+    options.seed = options.seed.value_or(loop_.options().seed);
+    options.precision = options.precision.value_or(loop_.options().precision);
+    return Evaluation<Source>(loop_.group(), loop_.models(), source, options);
   }
 
   /// Saves when this step ends, or at once outside the loop. `score` ranks it for `checkpoints.keep_best`.
   void checkpoint(std::optional<double> score = {}) { loop_.request_checkpoint(score); }
 
   /// Ends the run for good with this step, as for early stopping: a resume finds nothing left to do.
-  void finish() { loop_.state.finished_at_length = detail::text_of(loop_.options.length); }
+  void finish() { loop_.finish(); }
 
   /// Any one rank may call this. The next update tells the others, and all pause after its step.
-  void request_stop() { loop_.engine.votes.request_stop(); }
+  void request_stop() { loop_.step().request_stop(); }
 
   /// Prints a line on the main rank, above the progress bar. Not collective.
   void print(std::string_view line) { loop_.print(line); }
@@ -152,18 +127,10 @@ class Run {
   }
 
   /// Up to the last step that has ended.
-  const Progress& progress() const { return loop_.state.progress; }
-  Ending ending() const { return loop_.ending; }
+  const Progress& progress() const { return loop_.progress(); }
+  Ending ending() const { return loop_.ending(); }
 
  private:
-  detail::Updater make_updater(const std::string& name, ModelRef model, const Optimizers& optimizers,
-                               const UpdateOptions& options) const {
-    const auto& run = loop_.options;
-    const auto expected_weight = static_cast<double>(run.micro_batch * run.tokens_per_sample.value_or(1));
-    return {loop_.group, name,    model,
-            optimizers,  options, {run.precision, run.full_determinism, run.reduction, expected_weight}};
-  }
-
   detail::RunLoop loop_;
 };
 

@@ -1,17 +1,11 @@
 #pragma once
 
-#include <ATen/autocast_mode.h>
+#include <lockstep/train/precision.hpp>
 
-#include <string_view>
+#include <c10/core/Device.h>
+#include <c10/core/ScalarType.h>
 
 namespace lockstep {
-
-/// The type that matrix products and convolutions compute in. Parameters stay as they are.
-enum class Precision { fp32, bf16, fp16 };
-
-constexpr std::string_view to_string(Precision precision) {
-  return precision == Precision::fp32 ? "fp32" : precision == Precision::bf16 ? "bf16" : "fp16";
-}
 
 /// Whether a weight that is used twice in one scope is cast twice.
 enum class WeightCache {
@@ -23,12 +17,7 @@ enum class WeightCache {
 /// No cast weight outlives a scope, so a forward pass never sees the weights from before an update.
 class Autocast {
  public:
-  [[nodiscard]] Autocast(c10::Device device, Precision precision, WeightCache cache = WeightCache::off)
-      : device_(device.type()), outer_(current()) {
-    const auto reduced = precision == Precision::bf16 ? at::kBFloat16 : at::kHalf;
-    const bool enabled = precision != Precision::fp32;
-    apply({.enabled = enabled, .type = enabled ? reduced : outer_.type, .cache = cache == WeightCache::on});
-  }
+  [[nodiscard]] Autocast(c10::Device device, Precision precision, WeightCache cache = WeightCache::off);
   Autocast(const Autocast&) = delete;
   Autocast& operator=(const Autocast&) = delete;
   ~Autocast() { apply(outer_); }
@@ -40,20 +29,15 @@ class Autocast {
     bool cache;
   };
 
-  Mode current() const {
-    return {at::autocast::is_autocast_enabled(device_), at::autocast::get_autocast_dtype(device_),
-            at::autocast::is_autocast_cache_enabled()};
-  }
-
-  void apply(const Mode& mode) const {
-    at::autocast::clear_cache();
-    at::autocast::set_autocast_enabled(device_, mode.enabled);
-    at::autocast::set_autocast_dtype(device_, mode.type);
-    at::autocast::set_autocast_cache_enabled(mode.cache);
-  }
+  Mode current() const;
+  void apply(const Mode& mode) const;
 
   c10::DeviceType device_;
   Mode outer_;
 };
 
 }  // namespace lockstep
+
+#ifndef LOCKSTEP_COMPILED
+#include <lockstep/detail/step/autocast_inl.hpp>
+#endif

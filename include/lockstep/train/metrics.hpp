@@ -2,12 +2,11 @@
 
 #include <lockstep/core/error.hpp>
 
-#include <fmt/ranges.h>
-
+#include <functional>
 #include <map>
 #include <string>
 #include <string_view>
-#include <vector>
+#include <utility>
 
 namespace lockstep {
 
@@ -20,12 +19,7 @@ class Metrics {
   explicit Metrics(Values values) : values_(std::move(values)) {}
 
   bool contains(std::string_view name) const { return values_.contains(name); }
-  double operator[](std::string_view name) const {
-    if (const auto found = values_.find(name); found != values_.end()) return found->second;
-    std::vector<std::string_view> names;
-    for (const auto& entry : values_) names.push_back(entry.first);
-    detail::fail("Metrics: nothing was added under \"{}\"; choose from {}", name, names);
-  }
+  double operator[](std::string_view name) const;
 
   auto begin() const { return values_.begin(); }
   auto end() const { return values_.end(); }
@@ -34,12 +28,8 @@ class Metrics {
   Values values_;
 };
 
-namespace detail {
-
-inline std::string_view metric_name(std::string_view name) {
-  require(!name.empty(), "a metric's name is empty; give it one");
-  return name;
-}
-
-}  // namespace detail
 }  // namespace lockstep
+
+#ifndef LOCKSTEP_COMPILED
+#include <lockstep/detail/step/metrics_inl.hpp>
+#endif

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <lockstep/core/error.hpp>
+#include <lockstep/detail/base/require.hpp>
 
 #include <torch/nn/module.h>
 

@@ -15,16 +15,7 @@ class Number {
     requires std::is_arithmetic_v<T>
   Number(T value) : value_(static_cast<double>(value)) {}
 
-  Number(const at::Tensor& tensor) {
-    detail::require(tensor.defined() && tensor.numel() == 1,
-                    "a loss, weight or metric has {} elements; reduce it to one with sum() or mean()",
-                    tensor.defined() ? tensor.numel() : 0);
-    if (tensor.is_cpu()) {
-      value_ = tensor.item<double>();
-    } else {
-      on_device_ = tensor.detach().reshape({}).to(at::kDouble, false, true);
-    }
-  }
+  Number(const at::Tensor& tensor);
 
   /// Defined when the value is on a GPU; `value()` is then 0.
   const at::Tensor& on_device() const { return on_device_; }
@@ -36,3 +27,7 @@ class Number {
 };
 
 }  // namespace lockstep
+
+#ifndef LOCKSTEP_COMPILED
+#include <lockstep/detail/step/number_inl.hpp>
+#endif

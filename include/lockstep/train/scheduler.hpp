@@ -2,68 +2,32 @@
 
 #include <lockstep/core/error.hpp>
 #include <lockstep/core/state.hpp>
+#include <lockstep/detail/base/checks.hpp>
+#include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/schedule/schedule_clock.hpp>
+#include <lockstep/detail/step/schedule_traits.hpp>
+#include <lockstep/detail/step/torch_optim.hpp>
+#include <lockstep/plan/applied_work.hpp>
 #include <lockstep/plan/lr_schedule.hpp>
-#include <lockstep/plan/schedule_clock.hpp>
+#include <lockstep/plan/plateau.hpp>
+#include <lockstep/plan/scheduler_options.hpp>
+#include <lockstep/plan/step_plan.hpp>
 #include <lockstep/train/optimizers.hpp>
 
-#include <torch/optim/adam.h>
-#include <torch/optim/adamw.h>
-#include <torch/optim/rmsprop.h>
+#include <torch/optim/optimizer.h>
 #include <torch/optim/schedulers/lr_scheduler.h>
-#include <torch/optim/sgd.h>
 
 #include <algorithm>
+#include <cmath>
 #include <concepts>
+#include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <numeric>
-#include <type_traits>
+#include <utility>
 #include <vector>
 
 namespace lockstep {
-namespace detail {
-
-template <class S>
-concept BuiltInSchedule = std::same_as<S, LrSchedule> || std::same_as<S, PlateauSchedule>;
-
-template <class S>
-concept TorchSchedule =
-    std::derived_from<std::remove_reference_t<std::unwrap_reference_t<S>>, torch::optim::LRScheduler>;
-
-template <class S>
-concept CountSchedule = std::is_invocable_r_v<double, S&, std::int64_t>;
-
-template <class S>
-concept WorkSchedule = std::is_invocable_r_v<double, S&, const AppliedWork&>;
-
-/// A `Group`, or whatever stands for one in a program with collectives of its own.
-template <class Ranks>
-concept GathersNumbers = requires(const Ranks& group, double value) {
-  { group.all_gather(value) } -> std::convertible_to<std::vector<double>>;
-};
-
-/// LibTorch's schedulers have no way to save or load their counter.
-struct TorchStepCount : torch::optim::LRScheduler {
-  static unsigned& of(torch::optim::LRScheduler& scheduler) {
-    return scheduler.*&TorchStepCount::step_count_;
-  }
-};
-
-inline void set_momentum(torch::optim::OptimizerOptions& options, double momentum) {
-  if (auto* sgd = dynamic_cast<torch::optim::SGDOptions*>(&options)) {
-    sgd->momentum(momentum);
-  } else if (auto* rmsprop = dynamic_cast<torch::optim::RMSpropOptions*>(&options)) {
-    rmsprop->momentum(momentum);
-  } else if (auto* adam = dynamic_cast<torch::optim::AdamOptions*>(&options)) {
-    std::get<0>(adam->betas()) = momentum;
-  } else if (auto* adamw = dynamic_cast<torch::optim::AdamWOptions*>(&options)) {
-    std::get<0>(adamw->betas()) = momentum;
-  } else {
-    fail("one_cycle: only SGD, RMSprop, Adam and AdamW have a momentum; give .momentum = std::nullopt");
-  }
-}
-
-}  // namespace detail
 
 /// One of ours; a `torch::optim::LRScheduler`, or `std::ref` of one; or a callable that returns a factor of
 /// the peak, given the clock's count or the AppliedWork.
@@ -132,8 +96,9 @@ class ProcessAwareScheduler {
   {
     const std::vector<double> all = group.all_gather(metric);
     // A metric that the ranks share keeps its bits, which a sum and a division would not.
-    if (std::adjacent_find(all.begin(), all.end(), std::not_equal_to<>()) == all.end()) return judge(all[0]);
-    return judge(std::accumulate(all.begin(), all.end(), 0.0) / static_cast<double>(all.size()));
+    if (std::adjacent_find(all.begin(), all.end(), std::not_equal_to<>()) == all.end())
+      return observe(all[0]);
+    return observe(std::accumulate(all.begin(), all.end(), 0.0) / static_cast<double>(all.size()));
   }
 
   bool report(double metric)
@@ -143,12 +108,12 @@ class ProcessAwareScheduler {
                                 "ProcessAwareScheduler: {} ranks could each decide differently; call "
                                 "report(metric, group)",
                                 world_size_);
-    return judge(metric);
+    return observe(metric);
   }
 
   /// The first parameter group's rate for the next update.
   double lr() const {
-    clock_.require_placed();
+    clock_.require_resolved();
     return rates().front();
   }
 
@@ -210,7 +175,7 @@ class ProcessAwareScheduler {
     return all;
   }
 
-  bool judge(double metric) {
+  bool observe(double metric) {
     const auto before = rates();
     const bool reduced = clock_.report(metric);
     apply();
@@ -231,7 +196,7 @@ class ProcessAwareScheduler {
   }
 
   void apply() {
-    if (detail::TorchSchedule<S> || !clock_.placed()) return;
+    if (detail::TorchSchedule<S> || !clock_.resolved()) return;
     const auto all = groups();
     detail::require<UsageError>(all.size() == peaks_.size(),
                                 "ProcessAwareScheduler: there were {} parameter groups and now are {}; add "

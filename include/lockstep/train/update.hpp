@@ -18,12 +18,31 @@ struct UpdateOptions {
   LossScalerOptions loss_scaler{};
 };
 
+/// What the updates of one model remember from step to step.
+struct UpdateState {
+  int version = 1;
+  /// Losses are divided by this power of two before backward, so that an fp16 sum does not overflow.
+  /// It is set from the first step that has weight, and is 0 until then.
+  double nominal_weight = 0;
+  std::int64_t non_finite_in_a_row = 0;
+  LossScaler::State scaler{};
+
+  void fields(auto&& field) {
+    field("version", version);
+    field("nominal_weight", nominal_weight);
+    field("non_finite_in_a_row", non_finite_in_a_row);
+    field("scaler", scaler);
+  }
+  bool operator==(const UpdateState&) const = default;
+};
+
 /// Why an update did not happen.
 enum class Skip {
   none,
-  no_weight,   ///< The micro-batches' weights add up to 0.
-  non_finite,  ///< The loss or a gradient is infinite or NaN. In fp16, an overflow.
-  requested,   ///< Some rank called `skip_update`.
+  no_weight,        ///< The micro-batches' weights add up to 0.
+  non_finite,       ///< The loss or a gradient is infinite or NaN. In fp16, an overflow.
+  requested,        ///< Some rank called `skip_update`.
+  backward_failed,  ///< A backward threw on some rank, which caught the exception and went on.
 };
 
 /// The same on every rank.

@@ -1,0 +1,7 @@
+#pragma once
+
+namespace lockstep {
+
+enum class Reduce { sum, min, max };
+
+}  // namespace lockstep

@@ -1,0 +1,206 @@
+#pragma once
+
+#include <lockstep/comm/group.hpp>
+#include <lockstep/detail/base/range.hpp>
+#include <lockstep/detail/gradients/gradient_stack.hpp>
+#include <lockstep/detail/gradients/sum_tree.hpp>
+#include <lockstep/detail/transport/channel.hpp>
+#include <lockstep/detail/transport/group_access.hpp>
+
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/stack.h>
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+namespace lockstep::detail {
+
+/// Adds up the ranks' gradient stacks into the bottom level of each, bucket by bucket.
+///
+/// Every rank issues the same collectives in the same order, however early or late its buckets become
+/// ready. With `swap` and `slices` no collective does arithmetic, so the backend's algorithm cannot matter.
+class GradientExchange {
+ public:
+  GradientExchange(const Group& group, const GradientStack& stack, std::int64_t bucket_bytes,
+                   bool full_determinism)
+      : group_(group), stack_(stack), algorithm_(choose_algorithm(group, full_determinism)) {
+    if (group.size() == 1) return;
+    for (std::size_t arena = 0; arena < stack.arenas().size(); ++arena) cut_into_buckets(arena, bucket_bytes);
+    std::ranges::stable_sort(buckets_, {}, &Bucket::parameters_needed);
+  }
+
+  void begin(std::int64_t micro_batches) {
+    started_ = added_ = 0;
+    if (algorithm_ != Algorithm::slices || micro_batches == micro_batches_) return;
+    micro_batches_ = micro_batches;
+    const SumTree tree(micro_batches);
+    node_counts_.clear();
+    merges_.clear();
+    for (int rank = 0; rank < group_.size(); ++rank) {
+      const auto nodes = tree.nodes_in(share_of(micro_batches, rank, group_.size()));
+      node_counts_.push_back(std::ssize(nodes));
+      for (const auto& node : nodes) merges_.push_back(tree.merges_after(node));
+    }
+  }
+
+  /// During backward: goes on with the buckets that hold nothing but the first `ready` parameters, as far
+  /// as it can without waiting. Another rank may send nothing until its update, and the user may put a
+  /// collective of their own before that.
+  void start_ready_buckets(std::size_t ready) { advance(ready, false); }
+
+  void start_all_buckets() { advance(stack_.parameters().size(), true); }
+
+  /// Once all buckets are started.
+  void finish() {
+    if (algorithm_ != Algorithm::all_reduce && !buckets_.empty()) add_received(buckets_.size() - 1);
+    for (auto& bucket : buckets_) bucket.pending.wait();
+  }
+
+ private:
+  enum class Algorithm {
+    all_reduce,
+    /// Two ranks hold the two halves of the tree, so each sends its sum to the other. That takes one round
+    /// where Gloo's all-reduce takes two.
+    swap,
+    /// Each rank gets one slice of every tree node and finishes the tree for it; an all-gather follows.
+    slices,
+  };
+
+  struct Bucket {
+    std::size_t arena;
+    Range range;
+    std::size_t parameters_needed;
+    Pending pending{};
+  };
+  struct Scratch {
+    at::Tensor sent;
+    at::Tensor received;
+  };
+
+  static Algorithm choose_algorithm(const Group& group, bool full_determinism) {
+    if (group.size() == 2 && (full_determinism || group.device().is_cpu())) return Algorithm::swap;
+    return full_determinism ? Algorithm::slices : Algorithm::all_reduce;
+  }
+
+  /// Starts the buckets that are ready, in order. `swap` and `slices` must add what they receive, and do so
+  /// one bucket behind: send 0, send 1, add 0, send 2, add 1, and so on. Two scratch buffers alternate, so
+  /// bucket i cannot start until bucket i - 2 is complete. Unless `may_wait`, this returns where it would
+  /// have to wait.
+  void advance(std::size_t ready, bool may_wait) {
+    const auto blocks = [&](std::size_t index) { return !may_wait && !buckets_[index].pending.done(); };
+    const auto can_start = [&] {
+      return started_ < buckets_.size() && buckets_[started_].parameters_needed <= ready;
+    };
+    if (algorithm_ == Algorithm::all_reduce) {
+      for (; can_start(); ++started_) {
+        buckets_[started_].pending = step_channel(group_).all_reduce(values(buckets_[started_]));
+      }
+      return;
+    }
+    while (true) {
+      if (added_ + 1 < started_) {
+        if (blocks(added_)) return;
+        add_received(added_++);
+      }
+      if (!can_start() || (started_ >= 2 && blocks(started_ - 2))) return;
+      if (started_ >= 2) buckets_[started_ - 2].pending.wait();
+      algorithm_ == Algorithm::swap ? swap(started_) : scatter(started_);
+      ++started_;
+    }
+  }
+
+  /// Buckets ignore the edges of parameters, so that a huge one does not make a huge bucket.
+  void cut_into_buckets(std::size_t arena, std::int64_t bucket_bytes) {
+    const auto& flat = stack_.arenas()[arena];
+    const auto& slots = stack_.slots();
+    const auto length = divide_up(bucket_bytes, flat.element_size() * group_.size()) * group_.size();
+    std::size_t next = 0;
+    std::size_t needed = 0;
+    for (std::int64_t begin = 0; begin < flat.numel(); begin += length) {
+      const auto end = std::min(begin + length, flat.numel());
+      for (; next < slots.size() && (slots[next].arena != arena || slots[next].range.begin < end); ++next) {
+        if (slots[next].arena == arena) needed = next + 1;
+      }
+      buckets_.push_back({arena, {begin, end}, needed});
+    }
+  }
+
+  at::Tensor values(const Bucket& bucket, int level = 0) const {
+    return stack_.arenas(level)[bucket.arena].slice(0, bucket.range.begin, bucket.range.end);
+  }
+
+  const at::Tensor& receive_buffer(std::size_t index, std::int64_t size) {
+    auto& [sent, received] = scratch_[index % 2];
+    if (!received.defined() || received.dtype() != sent.dtype()) received = sent.new_empty({0});
+    return received.resize_({size});
+  }
+
+  void swap(std::size_t index) {
+    auto& bucket = buckets_[index];
+    const auto& sent = scratch_[index % 2].sent = values(bucket);
+    std::vector splits(2, sent.numel());
+    splits[group_.rank()] = 0;
+    bucket.pending =
+        step_channel(group_).all_to_all(receive_buffer(index, sent.numel()), sent, splits, splits);
+  }
+
+  void scatter(std::size_t index) {
+    auto& bucket = buckets_[index];
+    auto& sent = scratch_[index % 2].sent;
+    const auto slice = bucket.range.size() / group_.size();
+    const auto own_nodes = node_counts_[group_.rank()];
+
+    if (own_nodes <= 1) {
+      sent = values(bucket).slice(0, 0, own_nodes * bucket.range.size());
+    } else {
+      std::vector<at::Tensor> nodes;
+      nodes.reserve(own_nodes);
+      for (int level = 0; level < own_nodes; ++level)
+        nodes.push_back(values(bucket, level).view({-1, slice}));
+      sent = at::stack(nodes, 1).view(-1);
+    }
+    const auto& received = receive_buffer(index, std::ssize(merges_) * slice);
+
+    auto from_each = node_counts_;
+    for (auto& count : from_each) count *= slice;
+    bucket.pending = step_channel(group_).all_to_all(received, sent, std::move(from_each),
+                                                     std::vector(group_.size(), own_nodes * slice));
+  }
+
+  void add_received(std::size_t index) {
+    auto& bucket = buckets_[index];
+    bucket.pending.wait();
+    const auto& [sent, received] = scratch_[index % 2];
+    if (algorithm_ == Algorithm::swap) {
+      sent.add_(received);
+      return;
+    }
+    const auto nodes = received.view({std::ssize(merges_), -1});
+    std::vector<at::Tensor> sums;
+    for (std::int64_t node = 0; node < std::ssize(merges_); ++node) {
+      sums.push_back(nodes[node]);
+      for (int merge = 0; merge < merges_[node]; ++merge) {
+        sums[sums.size() - 2].add_(sums.back());
+        sums.pop_back();
+      }
+    }
+    bucket.pending = step_channel(group_).all_gather(values(bucket), sums.front());
+  }
+
+  Group group_;
+  const GradientStack& stack_;
+  Algorithm algorithm_;
+  std::vector<Bucket> buckets_;
+  std::size_t started_ = 0;
+  std::size_t added_ = 0;
+  std::int64_t micro_batches_ = 0;
+  std::vector<std::int64_t> node_counts_;  ///< By rank.
+  std::vector<int> merges_;                ///< After each node of each rank.
+  std::array<Scratch, 2> scratch_;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,164 @@
+#pragma once
+
+#include <lockstep/detail/base/range.hpp>
+
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/linalg_vector_norm.h>
+#include <ATen/ops/view_as_complex.h>
+#include <ATen/ops/zeros.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <utility>
+#include <vector>
+
+namespace lockstep::detail {
+
+/// Partial sums of a model's gradients, in flat buffers that we own: autograd's own tensors may be shared
+/// or expanded. Each level of the stack has one buffer, or arena, per element type. Where a value lies in an
+/// arena does not depend on the number of ranks; only the unused tail does.
+class GradientStack {
+ public:
+  /// Where a parameter's gradient lies, in real numbers.
+  struct Slot {
+    std::size_t arena;
+    Range range;
+  };
+
+  GradientStack(std::vector<at::Tensor> parameters, int ranks)
+      : parameters_(std::move(parameters)), ranks_(ranks) {
+    for (const auto& parameter : parameters_) {
+      const auto options = parameter.options().dtype(c10::toRealValueType(parameter.scalar_type()));
+      auto arena = std::ranges::find(arenas_, options.dtype(), [](auto& it) { return it.options.dtype(); });
+      if (arena == arenas_.end()) arena = arenas_.insert(arena, {options, 0});
+      const auto end = arena->size + parameter.numel() * (parameter.is_complex() ? 2 : 1);
+      slots_.push_back({static_cast<std::size_t>(arena - arenas_.begin()), {arena->size, end}});
+      arena->size = round_up(end, alignment);
+    }
+    for (auto& arena : arenas_) arena.size = round_up(arena.size, norm_chunk);
+    reserve(1);
+  }
+
+  const std::vector<at::Tensor>& parameters() const { return parameters_; }
+  const std::vector<Slot>& slots() const { return slots_; }
+  /// Their lengths divide among the ranks.
+  const std::vector<at::Tensor>& arenas(int level = 0) const { return levels_[level].arenas; }
+  /// With the parameter's own strides, which fused optimizers assume.
+  const at::Tensor& sum(std::size_t parameter) const { return levels_[0].views[parameter]; }
+
+  void reserve(int levels) {
+    while (std::ssize(levels_) < levels) levels_.push_back(make_level());
+  }
+
+  /// Pushes a gradient on a stack of `depth` levels, then adds the top two levels `merges` times.
+  /// An absent gradient counts as -0.0, the one value that changes no bit of what it is added to.
+  void push(std::size_t parameter, const at::Tensor& gradient, int depth, int merges) {
+    const auto view = [&](int level) -> const at::Tensor& { return levels_[level].views[parameter]; };
+    if (gradient.defined()) {
+      const auto dense = gradient.layout() == at::kStrided ? gradient : gradient.to_dense();
+      merges == 0 ? copy(view(depth), dense) : add(view(depth - 1), dense);
+    } else if (merges == 0) {
+      const auto& [arena, range] = slots_[parameter];
+      arenas(depth)[arena].slice(0, range.begin, range.end).fill_(-0.0);
+    }
+    for (int level = depth - 1; level > depth - merges; --level) add(view(level - 1), view(level));
+  }
+
+  /// Of the bottom level, as a double on the device. One single-precision norm of 50M values is 0.4% off,
+  /// so it is taken in fixed chunks.
+  at::Tensor squared_norm() const {
+    at::Tensor total;
+    for (std::size_t index = 0; index < arenas_.size(); ++index) {
+      const auto chunks =
+          arenas()[index].as_strided({arenas_[index].size / norm_chunk, norm_chunk}, {norm_chunk, 1});
+      const auto precision = c10::promoteTypes(chunks.scalar_type(), at::kFloat);
+      const auto norms = at::linalg_vector_norm(chunks, 2, {1}, false, precision).to(at::kDouble);
+      total = total.defined() ? total.add(norms.dot(norms)) : norms.dot(norms);
+    }
+    return total;
+  }
+
+  /// The factor must be finite, or the gaps between slots would not stay zero.
+  void scale(double factor) {
+    if (factor == 1) return;
+    for (const auto& arena : arenas()) arena.mul_(factor);
+  }
+
+ private:
+  static constexpr std::int64_t alignment = 16;
+  static constexpr std::int64_t norm_chunk = 1024;
+  /// Below this many values, calling an operator costs more than the arithmetic.
+  static constexpr std::int64_t small_tensor = 8192;
+
+  struct Arena {
+    at::TensorOptions options;
+    std::int64_t size;
+  };
+  struct Level {
+    std::vector<at::Tensor> arenas;
+    std::vector<at::Tensor> views;
+  };
+
+  static std::int64_t round_up(std::int64_t value, std::int64_t unit) {
+    return divide_up(value, unit) * unit;
+  }
+
+  Level make_level() const {
+    Level level;
+    for (const auto& [options, size] : arenas_)
+      level.arenas.push_back(at::zeros(round_up(size, ranks_), options));
+    for (std::size_t index = 0; index < parameters_.size(); ++index) {
+      const auto& parameter = parameters_[index];
+      const auto& [arena, range] = slots_[index];
+      auto flat = level.arenas[arena].slice(0, range.begin, range.end);
+      if (parameter.is_complex()) flat = at::view_as_complex(flat.view({parameter.numel(), 2}));
+      const auto view = parameter.is_non_overlapping_and_dense()
+                            ? flat.as_strided(parameter.sizes(), parameter.strides())
+                            : flat.view(parameter.sizes());
+      // Not a view in autograd's eyes, since `zero_grad` cannot detach those.
+      level.views.push_back(view.variable_data());
+    }
+    return level;
+  }
+
+  static bool is_small_and_alike(const at::Tensor& to, const at::Tensor& from) {
+    return to.numel() > 0 && to.numel() <= small_tensor && to.is_cpu() && to.scalar_type() == at::kFloat &&
+           to.strides() == from.strides() && !from.is_neg();
+  }
+
+  static void copy(const at::Tensor& to, const at::Tensor& from) {
+    if (is_small_and_alike(to, from)) {
+      std::memcpy(to.mutable_data_ptr(), from.const_data_ptr(), to.nbytes());
+    } else {
+      to.copy_(from);
+    }
+  }
+
+  /// Plain addition gives the same bits by either route.
+  static void add(const at::Tensor& to, const at::Tensor& from) {
+    if (is_small_and_alike(to, from)) {
+      add_floats(to.mutable_data_ptr<float>(), from.const_data_ptr<float>(), to.numel());
+    } else {
+      to.add_(from);
+    }
+  }
+
+  /// In blocks of a fixed length, which compilers vectorise at -O2.
+  static void add_floats(float* __restrict to, const float* __restrict from, std::int64_t count) {
+    std::int64_t index = 0;
+    for (; index + alignment <= count; index += alignment) {
+      for (std::int64_t lane = 0; lane < alignment; ++lane) to[index + lane] += from[index + lane];
+    }
+    for (; index < count; ++index) to[index] += from[index];
+  }
+
+  std::vector<at::Tensor> parameters_;
+  int ranks_;
+  std::vector<Arena> arenas_;
+  std::vector<Slot> slots_;
+  std::vector<Level> levels_;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,85 @@
+#pragma once
+
+// Which GPU and how many cores a rank takes on its host.
+
+#include <lockstep/comm/launch_options.hpp>
+#include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/launch/environment.hpp>
+
+#include <sched.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <optional>
+#include <vector>
+
+namespace lockstep::detail {
+
+/// The host and the cores that a rank may run on.
+struct RankAffinity {
+  std::array<char, 256> host{};
+  cpu_set_t cores{};
+};
+
+inline RankAffinity own_affinity() {
+  RankAffinity affinity;
+  ::gethostname(affinity.host.data(), affinity.host.size() - 1);
+  ::sched_getaffinity(0, sizeof(affinity.cores), &affinity.cores);
+  return affinity;
+}
+
+/// Fills in what the launcher did not say.
+inline Membership with_local_ranks(Membership member, const std::vector<RankAffinity>& affinities) {
+  const auto is_neighbour = [&](const RankAffinity& affinity) {
+    return affinity.host == affinities[member.rank].host;
+  };
+  if (!member.local_rank) {
+    member.local_rank =
+        static_cast<int>(std::count_if(affinities.begin(), affinities.begin() + member.rank, is_neighbour));
+  }
+  if (!member.local_size) {
+    const auto neighbours =
+        static_cast<int>(std::count_if(affinities.begin(), affinities.end(), is_neighbour));
+    member.local_size = std::max(neighbours, *member.local_rank + 1);
+  }
+  return member;
+}
+
+/// Divides the threads that a process would take alone among the ranks that may run on its cores.
+/// A rank that the launcher has pinned to cores of its own keeps them all.
+inline int share_of_threads(int threads_alone, int rank, const std::vector<RankAffinity>& affinities) {
+  const auto& mine = affinities[rank];
+  const auto sharing = std::count_if(affinities.begin(), affinities.end(), [&](const RankAffinity& affinity) {
+    cpu_set_t common;
+    CPU_AND(&common, &affinity.cores, &mine.cores);
+    return affinity.host == mine.host && CPU_COUNT(&common) > 0;
+  });
+  return std::max(1,
+                  std::min(threads_alone, CPU_COUNT(&mine.cores)) / std::max(1, static_cast<int>(sharing)));
+}
+
+/// The index of this rank's GPU among the `visible` ones, or nothing for the CPU.
+inline std::optional<int> choose_gpu(const LaunchOptions& options, const Membership& member, int visible) {
+  if (options.device == DeviceChoice::cpu) return std::nullopt;
+  if (visible == 0) {
+    require(
+        options.device != DeviceChoice::cuda && options.backend != Backend::nccl,
+        "launch: {}, but LibTorch sees no GPU; use the CPU, or check the driver, CUDA_VISIBLE_DEVICES and "
+        "that this LibTorch has CUDA",
+        options.device == DeviceChoice::cuda ? "device is cuda" : "backend is nccl");
+    return std::nullopt;
+  }
+  // A scheduler can show each rank its own GPU alone.
+  const bool may_be_bound =
+      visible == 1 && member.launcher != Launcher::local && member.launcher != Launcher::torchrun;
+  const int neighbours = member.local_size.value_or(1);
+  require(
+      neighbours <= visible || may_be_bound || options.backend == Backend::gloo,
+      "launch: {} ranks run on this host, but NCCL needs a GPU for each and there are {}; start fewer, use "
+      "the CPU, or share GPUs with Backend::gloo",
+      neighbours, visible);
+  return member.local_rank.value_or(0) % visible;
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,163 @@
+#pragma once
+
+#include <lockstep/comm/group.hpp>
+#include <lockstep/core/error.hpp>
+#include <lockstep/core/units.hpp>
+#include <lockstep/data/batch_options.hpp>
+#include <lockstep/data/loader_options.hpp>
+#include <lockstep/detail/base/named_texts.hpp>
+#include <lockstep/detail/base/range.hpp>
+#include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/loading/prefetcher.hpp>
+#include <lockstep/detail/loading/sample_failure.hpp>
+#include <lockstep/detail/loading/source_kind.hpp>
+#include <lockstep/detail/loading/transfer.hpp>
+#include <lockstep/detail/order/step_reader.hpp>
+#include <lockstep/detail/order/step_share.hpp>
+#include <lockstep/plan/step_plan.hpp>
+
+#include <ATen/Parallel.h>
+#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <utility>
+
+namespace lockstep::detail {
+
+/// Gives a load the same thread state on a worker as on the loop's thread, whatever scope the loop is in.
+class LoadScope {
+ public:
+  LoadScope() { at::internal::lazy_init_num_threads(); }
+
+ private:
+  c10::InferenceMode no_inference_{false};
+  c10::NoGradGuard no_gradients_;
+  c10::impl::ExcludeDispatchKeyGuard no_autocast_{c10::autocast_dispatch_keyset};
+};
+
+/// This rank's micro-batches, step after step, loaded ahead. The source must outlive it.
+template <class Source>
+class Feed {
+  using SampleRef = typename SourceKind<Source>::SampleRef;
+
+ public:
+  using Batch = decltype(SourceKind<Source>::load(std::declval<Source&>(), {}, Range(), SampleKeys()));
+
+  Feed(Source& source, const Group& group, const BatchOptions& options)
+      : source_(source),
+        loader_(options.loader),
+        micro_batch_(micro_batch_of(options, group.layout())),
+        transfer_(group.device()) {
+    validate_batch_options(options);
+    reader_ = SourceKind<Source>::make_reader(source, group, options);
+  }
+
+  /// What must be equal on all ranks and on resume.
+  NamedTexts identity() const { return reader_->identity(); }
+  RunExtent extent(Amount length, std::optional<std::int64_t> tokens_per_sample) const {
+    return reader_->extent(length, tokens_per_sample);
+  }
+
+  /// Before next(). The progress is all the state there is: nothing that was read ahead counts.
+  void start(const Progress& progress) {
+    stop_queue();
+    current_.reset();
+    reader_->start(progress);
+    start_queue();
+  }
+
+  /// Goes on epoch after epoch, and ends only with a stream that cannot restart. Collective if each rank has
+  /// a stream of its own.
+  std::optional<StepShare> next() {
+    require<UsageError>(queue_.has_value(), "Feed: next() comes before start(); call start() first");
+    for (; jobs_left_ > 0; --jobs_left_) queue_->drop();
+    const auto* job = queue_->front();
+    current_ = job != nullptr ? job->read : nullptr;
+    if (!current_) return std::nullopt;
+    jobs_left_ = job_count(*current_);
+
+    auto step = current_->step;
+    const auto agreement = reader_->agree(*current_, step);
+    if (agreement == StepAgreement::ended) return std::nullopt;
+    if (agreement == StepAgreement::reopen) {
+      stop_queue();
+      reader_->reopen(step);
+      start_queue();
+    }
+    return step;
+  }
+
+  /// The current step's k-th micro-batch on this rank. Those asked for in order are ready; any other is
+  /// loaded now, with the same result.
+  Batch batch(std::int64_t k) {
+    const auto local_micro_batches = current_ ? current_->step.local_micro_batches : 0;
+    require<UsageError>(k >= 0 && k < local_micro_batches,
+                        "Feed: micro-batch {} is asked for, but the step has {}", k, local_micro_batches);
+    try {
+      if (k < local_micro_batches - jobs_left_) return transfer_.receive(*load({current_, k}));
+      for (; k > local_micro_batches - jobs_left_; --jobs_left_) queue_->drop();
+      --jobs_left_;
+      return transfer_.receive(*queue_->take());
+    } catch (const SampleFailure& failure) {
+      rethrow_with_samples(failure);
+    }
+  }
+
+ private:
+  struct Job {
+    std::shared_ptr<const ReadStep<SampleRef>> read;
+    std::int64_t k = 0;
+  };
+  using Loaded = std::optional<InTransit<Batch>>;
+
+  /// A step in which this rank has no samples still goes through the queue, as one job that loads nothing.
+  static std::int64_t job_count(const ReadStep<SampleRef>& read) {
+    return std::max<std::int64_t>(read.step.local_micro_batches, 1);
+  }
+
+  void start_queue() {
+    auto next_job = [this, job = Job()]() mutable -> std::optional<Job> {
+      if (job.read && ++job.k < job_count(*job.read)) return job;
+      const LoadScope scope;
+      auto read = reader_->read();
+      if (!read) return std::nullopt;
+      return job = {std::make_shared<const ReadStep<SampleRef>>(std::move(*read))};
+    };
+    transfer_.follow_current_stream();
+    queue_.emplace(loader_.workers,
+                   static_cast<std::size_t>(loader_.workers) * static_cast<std::size_t>(loader_.prefetch),
+                   std::move(next_job), [this](const Job& job) { return load(job); });
+  }
+
+  void stop_queue() {
+    queue_.reset();
+    jobs_left_ = 0;
+  }
+
+  Loaded load(const Job& job) const {
+    const auto& samples = job.read->samples;
+    if (samples.empty()) return std::nullopt;
+    const auto first = job.k * micro_batch_;
+    const Range part{first, std::min(first + micro_batch_, std::ssize(samples))};
+    const LoadScope scope;
+    return transfer_.send(
+        [&] { return SourceKind<Source>::load(source_, samples, part, job.read->keys.from(first)); });
+  }
+
+  Source& source_;
+  LoaderOptions loader_;
+  std::int64_t micro_batch_;
+  Transfer transfer_;
+  std::unique_ptr<StepReader<SampleRef>> reader_;
+  std::shared_ptr<const ReadStep<SampleRef>> current_;
+  std::int64_t jobs_left_ = 0;                    ///< Of the current step, still to come from the queue.
+  std::optional<Prefetcher<Job, Loaded>> queue_;  ///< Last, so that its workers stop before all else goes.
+};
+
+}  // namespace lockstep::detail

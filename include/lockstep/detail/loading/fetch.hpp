@@ -1,0 +1,131 @@
+#pragma once
+
+#include <lockstep/data/collate.hpp>
+#include <lockstep/data/dataset.hpp>
+#include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/base/traits.hpp>
+#include <lockstep/detail/loading/dataset_traits.hpp>
+#include <lockstep/detail/loading/sample_failure.hpp>
+#include <lockstep/detail/order/source_traits.hpp>
+#include <lockstep/detail/order/step_reader.hpp>
+#include <lockstep/random/seed.hpp>
+
+#include <ATen/core/Generator.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <exception>
+#include <span>
+#include <string>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+namespace lockstep::detail {
+
+template <Dataset T>
+std::int64_t sample_count(T& dataset) {
+  const auto size = source_size(dataset);
+  require(size.has_value(), "Loader: the dataset's size() is empty; return a size, or make it a stream");
+  return *size;
+}
+
+inline at::Generator generator_for(SampleKeys keys) { return seed_worker(keys.seed, keys.first_position); }
+
+template <class Source, class Item>
+auto collate_for(Source& source, std::vector<Item>&& items) {
+  if constexpr (requires { source.collate(std::move(items)); }) {
+    return source.collate(std::move(items));
+  } else {
+    return lockstep::collate(items);
+  }
+}
+
+/// Collates `make(i)` for each i below `count`. `name(begin, end)` says which samples some of those are.
+template <class Source, class Make, class Name>
+auto collate_each(Source& source, std::int64_t count, const Make& make, const Name& name) {
+  std::vector<std::decay_t<decltype(make(count))>> items;
+  items.reserve(static_cast<std::size_t>(count));
+  std::int64_t made = 0;
+  try {
+    for (; made < count; ++made) items.push_back(make(made));
+    return collate_for(source, std::move(items));
+  } catch (...) {
+    throw SampleFailure{std::current_exception(), made < count ? name(made, made + 1) : name(0, count)};
+  }
+}
+
+inline std::string name_samples(Indices indices) {
+  constexpr std::size_t most = 16;
+  if (indices.size() == 1) return fmt::format("sample {}", indices.front());
+  return fmt::format("samples {}{}", fmt::join(indices.first(std::min(indices.size(), most)), ", "),
+                     indices.size() > most ? ", ..." : "");
+}
+
+template <class T>
+auto get_item(T& dataset, std::int64_t index, SampleKeys keys) {
+  if constexpr (GetsRandomItems<T>) {
+    auto generator = generator_for(keys);
+    return dataset.get(index, generator);
+  } else if constexpr (HasGet<T>) {
+    return dataset.get(index);
+  } else {
+    return dataset[static_cast<std::size_t>(index)];
+  }
+}
+
+template <class T>
+auto get_whole_batch(T& dataset, Indices indices, SampleKeys keys) {
+  if constexpr (GetsRandomBatches<T>) {
+    std::vector<at::Generator> generators;
+    generators.reserve(indices.size());
+    for (std::int64_t i = 0; i < std::ssize(indices); ++i) generators.push_back(generator_for(keys.from(i)));
+    return dataset.get_batch(indices, std::span(generators));
+  } else if constexpr (GetsBatches<T>) {
+    return dataset.get_batch(indices);
+  } else {
+    const std::vector<std::size_t> request(indices.begin(), indices.end());
+    auto batch = dataset.get_batch(c10::ArrayRef<std::size_t>(request));
+    if constexpr (instance_of<decltype(batch), std::vector>) {
+      return collate_for(dataset, std::move(batch));
+    } else {
+      return batch;
+    }
+  }
+}
+
+/// After a whole batch has failed: its first sample that fails alone too, or else all of them.
+template <class T>
+Indices failing_samples(T& dataset, Indices indices, SampleKeys keys) {
+  for (std::size_t i = 0; i < indices.size() && indices.size() > 1; ++i) {
+    try {
+      get_whole_batch(dataset, indices.subspan(i, 1), keys.from(static_cast<std::int64_t>(i)));
+    } catch (...) {
+      return indices.subspan(i, 1);
+    }
+  }
+  return indices;
+}
+
+/// One batch, by the best way that the dataset offers. Throws SampleFailure.
+template <Dataset T>
+auto fetch(T& dataset, Indices indices, SampleKeys keys) {
+  if constexpr (GetsRandomBatches<T> || (!GetsRandomItems<T> && (GetsBatches<T> || !GetsItems<T>))) {
+    try {
+      return get_whole_batch(dataset, indices, keys);
+    } catch (...) {
+      throw SampleFailure{std::current_exception(), name_samples(failing_samples(dataset, indices, keys))};
+    }
+  } else {
+    const auto* index = indices.data();
+    return collate_each(
+        dataset, std::ssize(indices),
+        [&](std::int64_t i) { return get_item(dataset, index[i], keys.from(i)); },
+        [&](std::int64_t begin, std::int64_t end) { return name_samples({index + begin, index + end}); });
+  }
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,167 @@
+#pragma once
+
+#include <lockstep/core/layout.hpp>
+#include <lockstep/core/seed.hpp>
+#include <lockstep/core/units.hpp>
+#include <lockstep/data/batch_options.hpp>
+#include <lockstep/data/loader_options.hpp>
+#include <lockstep/detail/base/counts.hpp>
+#include <lockstep/detail/base/named_texts.hpp>
+#include <lockstep/detail/base/range.hpp>
+#include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/order/round_robin.hpp>
+#include <lockstep/detail/order/sample_order.hpp>
+#include <lockstep/detail/order/shard_ranges.hpp>
+#include <lockstep/detail/order/step_reader.hpp>
+#include <lockstep/plan/shards.hpp>
+#include <lockstep/plan/step_plan.hpp>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace lockstep::detail {
+
+struct RankFiles {
+  std::vector<Range> shards{};
+  std::int64_t samples = 0;
+};
+
+/// Gives the longest shard that is left to the rank with the fewest samples. Rank 0 gets the largest load.
+inline std::vector<RankFiles> balance_shards(const Shards& shards, int ranks) {
+  auto ranges = filled_shards(shards);
+  std::stable_sort(ranges.begin(), ranges.end(), [](Range a, Range b) { return a.size() > b.size(); });
+  const auto fewer = [](const RankFiles& a, const RankFiles& b) { return a.samples < b.samples; };
+  std::vector<RankFiles> loads(static_cast<std::size_t>(ranks));
+  for (const auto& range : ranges) {
+    auto& load = *std::min_element(loads.begin(), loads.end(), fewer);
+    load.shards.push_back(range);
+    load.samples += range.size();
+  }
+  std::stable_sort(loads.rbegin(), loads.rend(), fewer);
+  for (auto& load : loads) {
+    std::sort(load.shards.begin(), load.shards.end(), [](Range a, Range b) { return a.begin < b.begin; });
+  }
+  return loads;
+}
+
+/// The steps of a dataset whose files are each read by one rank. Every rank knows every length, so
+/// this needs no collective.
+class RankFilesReader : public StepReader<std::int64_t> {
+ public:
+  RankFilesReader(const Shards& shards, const Layout& layout, const BatchOptions& options)
+      : layout_(layout),
+        options_(options),
+        identity_(per_rank_identity(options, layout)),
+        total_(shards.total()) {
+    require(total_ >= 1, "Loader: the dataset has no samples; give it some");
+    identity_.insert(identity_.end(), {{"dataset size", std::to_string(total_)},
+                                       {"shuffle", options.loader.shuffle ? "on" : "off"},
+                                       {"shards", describe_shards(shards)}});
+    auto loads = balance_shards(shards, layout.replicas());
+    std::vector<std::int64_t> ends;  // The position at which each rank has run out.
+    for (const auto& load : loads) {
+      ends.push_back(load.samples == 0 ? 0
+                                       : (load.samples - 1) * std::ssize(loads) + std::ssize(lengths_) + 1);
+      lengths_.push_back(load.samples);
+    }
+    first_end_ = *std::min_element(ends.begin(), ends.end());
+    const bool drain = options.loader.imbalance == Imbalance::drain;
+    epoch_end_ = drain ? *std::max_element(ends.begin(), ends.end()) : first_end_;
+    if (layout.rank == 0 && !drain && samples_before(epoch_end_) < total_ / 2) {
+      warn(
+          "Loader: ranks hold {} to {} samples, so stop_early leaves most of each epoch unused; use "
+          "Imbalance::drain, fewer ranks or more even files",
+          lengths_.back(), lengths_.front());
+    }
+    const auto seed = derive_seed(options.seed, Purpose::shuffle, layout.replica(), layout.replicas());
+    order_.emplace(std::move(loads[static_cast<std::size_t>(layout.replica())].shards), shards.shuffle(),
+                   OrderOptions{.seed = seed, .shuffle = options.loader.shuffle});
+  }
+
+  NamedTexts identity() const override { return identity_; }
+
+  RunExtent extent(Amount length, std::optional<std::int64_t> tokens_per_sample) const override {
+    if (length.unit == Unit::samples || length.unit == Unit::tokens) {
+      auto extent = plan_of(options_, std::nullopt).extent(length, tokens_per_sample);
+      extent.plan.reset();
+      if (extent.updates) extent.updates = first_reaching(&Progress::samples, *extent.samples).steps;
+      return extent;
+    }
+    const auto end =
+        first_reaching(length.unit == Unit::epochs ? &Progress::epoch : &Progress::steps, length.count);
+    RunExtent extent{.updates = end.steps, .samples = end.samples};
+    if (tokens_per_sample) extent.tokens = add_product(0, end.samples, *tokens_per_sample);
+    return extent;
+  }
+
+  void start(const Progress& progress) override { progress_ = progress; }
+
+  std::optional<ReadStep<std::int64_t>> read() override {
+    const auto before = progress_;
+    const auto planned = plan(before);
+    progress_ = planned.after;
+    const auto slots = options_.batch.size_at(before.samples);
+    const auto first = taken(before.position, layout_.replica());
+    const auto own = taken(before.position + slots, layout_.replica()) - first;
+
+    auto step = cut_round_robin_step(planned, slots, own, micro_batch_of(options_, layout_), layout_);
+    if (planned.ends_epoch()) step.left_unused = total_ - samples_before(before.position + slots);
+    std::vector<std::int64_t> indices(static_cast<std::size_t>(own));
+    order_->fill(before.epoch, first, indices);
+    return ReadStep<std::int64_t>{step, std::move(indices), per_rank_keys(options_.seed, before, layout_)};
+  }
+
+ private:
+  std::int64_t taken(std::int64_t position, int rank) const {
+    return std::min(slots_of_rank(position, rank, layout_.replicas()),
+                    lengths_[static_cast<std::size_t>(rank)]);
+  }
+
+  std::int64_t samples_before(std::int64_t position) const {
+    if (position <= first_end_) return position;
+    std::int64_t samples = 0;
+    for (int rank = 0; rank < layout_.replicas(); ++rank) samples += taken(position, rank);
+    return samples;
+  }
+
+  PlannedStep plan(const Progress& before) const {
+    const auto position = before.position + options_.batch.size_at(before.samples);
+    const auto size = samples_before(position) - samples_before(before.position);
+    const bool ends = position >= epoch_end_ || reaches_cap(options_, before);
+    return ends ? step_from(before, size, before.epoch + 1, 0)
+                : step_from(before, size, before.epoch, position);
+  }
+
+  /// Goes step by step until the batch stops changing; from then on epochs are alike, and are skipped in one
+  /// jump.
+  Progress first_reaching(std::int64_t Progress::* count, std::int64_t target) const {
+    Progress progress;
+    while (progress.*count < target) {
+      const auto start = progress;
+      while (progress.*count < target && progress.epoch == start.epoch) progress = plan(progress).after;
+      if (progress.*count >= target || start.samples < options_.batch.stages().back().from) continue;
+      const auto epochs = (target - 1 - progress.*count) / (progress.*count - start.*count);
+      progress.epoch += epochs;
+      progress.steps = add_product(progress.steps, epochs, progress.steps - start.steps);
+      progress.samples = add_product(progress.samples, epochs, progress.samples - start.samples);
+    }
+    return progress;
+  }
+
+  Layout layout_;
+  BatchOptions options_;
+  NamedTexts identity_;
+  std::int64_t total_;
+  std::vector<std::int64_t> lengths_;
+  std::int64_t first_end_ = 0;
+  std::int64_t epoch_end_ = 0;
+  std::optional<SampleOrder> order_;
+  Progress progress_;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,109 @@
+#pragma once
+
+#include <lockstep/core/seed.hpp>
+#include <lockstep/detail/base/range.hpp>
+#include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/order/block_order.hpp>
+#include <lockstep/detail/order/pytorch_order.hpp>
+#include <lockstep/detail/order/shard_ranges.hpp>
+#include <lockstep/plan/block_shuffle.hpp>
+#include <lockstep/plan/order.hpp>
+#include <lockstep/plan/permutation.hpp>
+#include <lockstep/plan/shards.hpp>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <utility>
+#include <variant>
+#include <vector>
+
+namespace lockstep::detail {
+
+struct OrderOptions {
+  std::uint64_t seed = 0;
+  bool shuffle = true;
+  Order order = Order::keyed;
+};
+
+/// Which index of a dataset comes at each offset of each epoch. `DistributedSampler`, `Loader` and `Run` all
+/// read through this, so equal options give them equal orders. Stored runs depend on every detail.
+class SampleOrder {
+ public:
+  /// Of a whole dataset. `shards` is null if it has none; otherwise the keyed order goes by blocks.
+  SampleOrder(std::int64_t size, const Shards* shards, const OrderOptions& options)
+      : SampleOrder(shards != nullptr ? filled_shards(*shards) : std::vector{Range{0, size}},
+                    shards != nullptr ? std::optional(shards->shuffle()) : std::nullopt, options) {}
+
+  /// Of some ranges of its indices, in rising order.
+  SampleOrder(std::vector<Range> ranges, std::optional<BlockShuffle> blocks, const OrderOptions& options)
+      : ranges_(std::move(ranges)), blocks_(blocks), options_(options) {
+    for (const auto& range : ranges_) indices_.append(range);
+  }
+
+  std::int64_t size() const { return indices_.size(); }
+  bool is_pytorch() const { return options_.shuffle && options_.order == Order::pytorch; }
+  bool is_by_blocks() const { return options_.shuffle && options_.order == Order::keyed && blocks_; }
+
+  /// out[i] is the index at `offset + i * stride`. Offsets past the end wrap round to the same epoch's start.
+  void fill(std::int64_t epoch, std::int64_t offset, std::span<std::int64_t> out, std::int64_t stride = 1) {
+    if (!out.empty() && epoch != epoch_) shuffle(epoch);
+    while (!out.empty()) {
+      offset %= size();
+      const auto count = std::min(std::ssize(out), divide_up(size() - offset, stride));
+      fill_within_epoch(offset, out.first(static_cast<std::size_t>(count)), stride);
+      out = out.subspan(static_cast<std::size_t>(count));
+      offset += count * stride;
+    }
+  }
+
+ private:
+  using Table = std::vector<std::uint32_t>;
+
+  void shuffle(std::int64_t epoch) {
+    const auto key = derive_seed(options_.seed, Purpose::shuffle, epoch);
+    epoch_.reset();
+    shuffled_ = std::monostate();  // Frees the last epoch's table before the next is made.
+    if (is_pytorch()) {
+      shuffled_ = pytorch_order(size(), options_.seed + static_cast<std::uint64_t>(epoch));
+    } else if (is_by_blocks()) {
+      shuffled_ = BlockOrder(ranges_, *blocks_, key);
+    } else if (options_.shuffle) {
+      shuffled_ = Permutation(size(), key);
+    }
+    epoch_ = epoch;
+  }
+
+  void fill_within_epoch(std::int64_t offset, std::span<std::int64_t> out, std::int64_t stride) const {
+    if (const auto* blocks = std::get_if<BlockOrder>(&shuffled_)) return blocks->fill(offset, out, stride);
+    if (const auto* permutation = std::get_if<Permutation>(&shuffled_)) {
+      permutation->fill(offset, out, stride);
+    } else {
+      const auto* table = std::get_if<Table>(&shuffled_);
+      for (auto& index : out) {
+        index = table != nullptr ? (*table)[static_cast<std::size_t>(offset)] : offset;
+        offset += stride;
+      }
+    }
+    const bool has_gaps = ranges_.back().end > size();
+    if (!has_gaps) return;
+    for (auto& index : out) index = indices_.at(index);
+  }
+
+  std::vector<Range> ranges_;
+  RangeChain indices_;
+  std::optional<BlockShuffle> blocks_;
+  OrderOptions options_;
+  std::optional<std::int64_t> epoch_;  ///< That `shuffled_` is for.
+  std::variant<std::monostate, Permutation, BlockOrder, Table> shuffled_;
+};
+
+inline void require_order_fits(std::string_view who, std::int64_t size, const OrderOptions& options) {
+  require(!options.shuffle || options.order == Order::keyed || size <= max_pytorch_order_size,
+          "{}: Order::pytorch stores at most 2^32 indices, not {}; use Order::keyed", who, size);
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,124 @@
+#pragma once
+
+#include <lockstep/core/layout.hpp>
+#include <lockstep/core/units.hpp>
+#include <lockstep/data/batch_options.hpp>
+#include <lockstep/detail/base/named_texts.hpp>
+#include <lockstep/detail/base/range.hpp>
+#include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/order/round.hpp>
+#include <lockstep/detail/order/step_share.hpp>
+#include <lockstep/plan/order.hpp>
+#include <lockstep/plan/step_plan.hpp>
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace lockstep::detail {
+
+inline StepPlan plan_of(const BatchOptions& options, std::optional<std::int64_t> dataset_size) {
+  return StepPlan({.dataset_size = dataset_size,
+                   .batch = options.batch,
+                   .epoch_end = options.epoch_end,
+                   .max_steps_per_epoch = options.max_steps_per_epoch});
+}
+
+/// Whether the step after `before` is the last that `max_steps_per_epoch` allows.
+inline bool reaches_cap(const BatchOptions& options, const Progress& before) {
+  return options.max_steps_per_epoch && before.steps_in_epoch + 1 >= *options.max_steps_per_epoch;
+}
+
+inline std::int64_t micro_batch_of(const BatchOptions& options, const Layout& layout) {
+  return options.micro_batch ? *options.micro_batch
+                             : divide_up(options.batch.largest_size(), layout.replicas());
+}
+
+inline void validate_batch_options(const BatchOptions& options) {
+  const auto& loader = options.loader;
+  require(options.micro_batch.value_or(1) >= 1, "Loader: micro_batch is {}; give 1 or more",
+          options.micro_batch.value_or(1));
+  require(options.max_steps_per_epoch.value_or(1) >= 1, "Loader: max_steps_per_epoch is {}; give 1 or more",
+          options.max_steps_per_epoch.value_or(1));
+  require(loader.workers >= 0, "LoaderOptions: workers is {}; give 0 or more", loader.workers);
+  require(loader.prefetch >= 1, "LoaderOptions: prefetch is {}; give 1 or more", loader.prefetch);
+  require(loader.shuffle_buffer >= 0, "LoaderOptions: shuffle_buffer is {}; give 0 or more",
+          loader.shuffle_buffer);
+}
+
+/// For the sources that only the keyed order can shuffle.
+inline void require_keyed_order(const BatchOptions& options, std::string_view source) {
+  require(options.loader.order == Order::keyed,
+          "LoaderOptions: order is Order::pytorch, which shuffles a whole dataset, but the source is {}; use "
+          "Order::keyed",
+          source);
+}
+
+/// A step cut into micro-batches, and which of its samples are this rank's.
+inline std::pair<StepShare, Range> cut_step(const PlannedStep& plan, std::int64_t micro_batch,
+                                            const Layout& layout) {
+  const auto count = divide_up(plan.size, micro_batch);
+  const auto share = share_of(count, layout.replica(), layout.replicas());
+  return {{.plan = plan, .micro_batches = count, .own = share, .local_micro_batches = share.size()},
+          samples_of_replica(plan.size, micro_batch, layout)};
+}
+
+/// For sources that have no StepPlan. Their position counts from the start of the epoch.
+inline PlannedStep step_from(const Progress& before, std::int64_t size, std::int64_t epoch,
+                             std::int64_t position) {
+  return {.before = before,
+          .size = size,
+          .after = {.steps = before.steps + 1,
+                    .samples = before.samples + size,
+                    .position = position,
+                    .epoch = epoch,
+                    .steps_in_epoch = epoch == before.epoch ? before.steps_in_epoch + 1 : 0}};
+}
+
+/// What keys the generators of consecutive samples.
+struct SampleKeys {
+  std::uint64_t seed = 0;
+  std::int64_t first_position = 0;
+
+  SampleKeys from(std::int64_t sample) const { return {seed, first_position + sample}; }
+};
+
+/// This rank's part of a step, before loading. A `SampleRef` is an index into a dataset, or an item of a
+/// stream.
+template <class SampleRef>
+struct ReadStep {
+  StepShare step{};
+  std::vector<SampleRef> samples{};
+  SampleKeys keys{};
+  bool exhausted = false;  ///< This rank's own stream has nothing after these samples.
+};
+
+enum class StepAgreement {
+  go_on,
+  reopen,  ///< What was read beyond this step must be discarded. Reading stops, and reopen() is called.
+  ended,   ///< There is no such step.
+};
+
+/// Decides the steps of one kind of source.
+template <class SampleRef>
+class StepReader {
+ public:
+  virtual ~StepReader() = default;
+
+  /// What must be equal on all ranks and on resume.
+  virtual NamedTexts identity() const = 0;
+  virtual RunExtent extent(Amount length, std::optional<std::int64_t> tokens_per_sample) const = 0;
+  virtual void start(const Progress& progress) = 0;
+  /// Runs ahead of the loop, on one thread at a time.
+  virtual std::optional<ReadStep<SampleRef>> read() = 0;
+
+  /// On the loop's thread, for readers that need a collective to know a step. Completes `step`.
+  virtual StepAgreement agree(const ReadStep<SampleRef>& /*read*/, StepShare& /*step*/) {
+    return StepAgreement::go_on;
+  }
+  virtual void reopen(StepShare& /*step*/) {}
+};
+
+}  // namespace lockstep::detail

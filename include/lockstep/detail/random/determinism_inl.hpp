@@ -1,0 +1,45 @@
+#pragma once
+
+#include <lockstep/detail/base/inline.hpp>
+#include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/random/cuda_environment.hpp>
+#include <lockstep/random/determinism.hpp>
+#include <lockstep/random/seed.hpp>
+
+#include <ATen/Context.h>
+#include <ATen/Parallel.h>
+#include <fmt/format.h>
+
+#include <string>
+#include <vector>
+
+namespace lockstep {
+
+LOCKSTEP_INLINE std::vector<std::string> enable_full_determinism(const DeterminismOptions& options) {
+  detail::require(options.threads >= 1, "enable_full_determinism: threads is {}; give 1 or more",
+                  options.threads);
+  auto too_late = detail::set_cuda_environment(options.cuda_launch_blocking, detail::cuda_has_started());
+
+  auto& context = at::globalContext();
+  context.setDeterministicAlgorithms(true, options.warn_only);
+  context.setDeterministicFillUninitializedMemory(options.fill_uninitialized_memory);
+  context.setDeterministicCuDNN(true);
+  context.setBenchmarkCuDNN(false);
+  context.setDeterministicMkldnn(true);
+
+  at::set_num_threads(options.threads);
+  if (at::get_num_threads() != options.threads) {
+    too_late.push_back(fmt::format("OMP_NUM_THREADS={}", options.threads));
+  }
+  if (options.seed) set_seed(*options.seed);
+
+  for (const auto& setting : too_late) {
+    detail::warn(
+        "enable_full_determinism: called too late to be sure of {}; call it at the top of main, or set that "
+        "in the environment",
+        setting);
+  }
+  return too_late;
+}
+
+}  // namespace lockstep

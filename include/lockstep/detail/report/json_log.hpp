@@ -1,0 +1,96 @@
+#pragma once
+
+#include <lockstep/detail/base/file.hpp>
+#include <lockstep/detail/base/text.hpp>
+#include <lockstep/detail/report/record_file.hpp>
+#include <lockstep/detail/report/record_text.hpp>
+#include <lockstep/report/record.hpp>
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <istream>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace lockstep::detail {
+
+/// The shortest text that reads back as the same double. JSON has only null for the non-finite ones.
+inline std::string log_number(double value) {
+  if (!std::isfinite(value)) return "null";
+  auto text = fmt::format("{}", value);
+  if (text.find_first_of(".e") == std::string::npos) text += ".0";
+  return text;
+}
+
+inline std::string json_line(const StepRecord& record) {
+  auto line = fmt::format(R"({{"step":{},"samples":{},"global_batch":{},"epoch":{},"lr":{},"loss":{})",
+                          record.step, record.samples, record.global_batch, record.epoch,
+                          log_number(record.lr), log_number(record.loss));
+  if (record.tokens > 0) line += fmt::format(R"(,"tokens":{})", record.tokens);
+  for (const auto& [name, value] : record.metrics) {
+    line += fmt::format(",{}:{}", json_string(name), log_number(value));
+  }
+  return line + "}\n";
+}
+
+/// Whether text begins as json_line's does, for as far as it goes.
+inline bool begins_like_json_line(std::string_view text) {
+  // '#' stands for an integer.
+  for (const char expected : std::string_view(R"({"step":#,"samples":#,"global_batch":#,"epoch":#,"lr":)")) {
+    if (text.empty()) break;
+    const auto length = expected == '#' ? std::min(text.find_first_not_of("-0123456789"), text.size())
+                                        : static_cast<std::size_t>(text.front() == expected);
+    if (length == 0) return false;
+    text.remove_prefix(length);
+  }
+  return true;
+}
+
+/// The step of a whole line of ours, given without its line break.
+inline std::optional<std::int64_t> step_of_json_line(std::string_view line) {
+  if (!line.ends_with('}') || !begins_like_json_line(line)) return std::nullopt;
+  const auto first = line.find(':') + 1;
+  return parse_integer<std::int64_t>(line.substr(first, line.find(',') - first));
+}
+
+inline std::optional<std::int64_t> scan_json_log(std::istream& bytes, std::int64_t steps) {
+  if (bytes.peek() != '{') return std::nullopt;  // Before reading a huge file that has no line break.
+  std::int64_t kept = 0;
+  bool keeping = true;
+  for (std::string line; std::getline(bytes, line);) {
+    // A crash leaves the last line unfinished, and a power cut can leave zeros for what was not synced.
+    const auto zeros = line.find('\0');
+    if (bytes.eof() || zeros != std::string::npos) {
+      if (!begins_like_json_line(std::string_view(line).substr(0, zeros))) return std::nullopt;
+      keeping = false;
+      continue;
+    }
+    const auto step = step_of_json_line(line);
+    if (!step) return std::nullopt;
+    keeping = keeping && *step <= steps;
+    if (keeping) kept += std::ssize(line) + 1;
+  }
+  return kept;
+}
+
+/// One JSON object a step. Each line goes to the system at once, so it survives the death of the process.
+class JsonLog {
+ public:
+  JsonLog(const std::filesystem::path& path, std::int64_t steps_done) : file_(open_record_file(path)) {
+    drop_later_records(file_, steps_done, scan_json_log, "a log");
+  }
+
+  void write(const StepRecord& record) { file_.write_all(json_line(record)); }
+  void sync() { file_.sync(); }
+
+ private:
+  File file_;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <lockstep/detail/state/state_io.hpp>
+
+#include <torch/nn/module.h>
+
+namespace lockstep::detail {
+
+void write_module(const StateWriter& writer, const torch::nn::Module& module);
+
+void read_module(const StateReader& reader, const torch::nn::Module& module);
+
+}  // namespace lockstep::detail
+
+#ifndef LOCKSTEP_COMPILED
+#include <lockstep/detail/state/module_state_inl.hpp>
+#endif

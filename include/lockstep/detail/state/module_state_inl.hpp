@@ -1,0 +1,34 @@
+#pragma once
+
+#include <lockstep/detail/base/inline.hpp>
+#include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/state/module_state.hpp>
+#include <lockstep/detail/state/state_io.hpp>
+#include <lockstep/detail/state/weight_match.hpp>
+
+#include <torch/nn/module.h>
+
+#include <map>
+#include <string>
+
+namespace lockstep::detail {
+
+LOCKSTEP_INLINE void write_module(const StateWriter& writer, const torch::nn::Module& module) {
+  const auto section = writer.section(weights_section);
+  section.begin_fields();
+  std::map<const void*, std::string> paths;
+  for (const auto& [name, tensor] : state_dict(module)) {
+    const auto field = section.field(name);
+    const auto [first, is_first] = paths.emplace(tensor.unsafeGetTensorImpl(), field.path());
+    is_first ? field.tensor(tensor) : field.tensor_at(first->second);
+  }
+}
+
+LOCKSTEP_INLINE void read_module(const StateReader& reader, const torch::nn::Module& module) {
+  const WeightMatch match(module, saved_weights(reader), /*convert_dtype=*/false);
+  const auto problems = match.problems(false, false);
+  require(problems.empty(), "in {}, {}", reader.path(), problems);
+  if (reader.applies()) match.apply();
+}
+
+}  // namespace lockstep::detail

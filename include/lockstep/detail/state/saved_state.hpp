@@ -1,0 +1,45 @@
+#pragma once
+
+#include <lockstep/checkpoint/safetensors_contents.hpp>
+#include <lockstep/detail/formats/json.hpp>
+#include <lockstep/detail/formats/safetensors_header.hpp>
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/GradMode.h>
+#include <nlohmann/json.hpp>
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace lockstep::detail {
+
+/// Objects by name, as JSON that refers to tensors by name.
+struct SavedState {
+  Json objects = Json::object();
+  Safetensors file{};
+};
+
+/// Joins with '/', and escapes so that different paths never get the same text.
+inline std::string state_path(const std::string& parent, std::string_view name) {
+  if (parent.empty() && name == safetensors_metadata_key) return "%5F_metadata__";
+  auto path = parent.empty() ? parent : parent + '/';
+  for (const char c : name) path += c == '/' ? "%2F" : c == '%' ? "%25" : std::string(1, c);
+  return path;
+}
+
+/// Keeps the storage and strides of `target`.
+inline void copy_into(const at::Tensor& target, at::Tensor source) {
+  const c10::NoGradGuard no_grad;
+  auto view = target.detach();
+  if (view.layout() != at::kStrided) source = source.to_sparse(view.sparse_dim());
+  for (std::int64_t d = 0; view.layout() == at::kStrided && d < view.dim(); ++d) {
+    // LibTorch refuses to write to an expanded tensor, whose elements share memory.
+    if (view.size(d) <= 1 || view.stride(d) != 0) continue;
+    view = view.narrow(d, 0, 1);
+    source = source.narrow(d, 0, 1);
+  }
+  view.copy_(source);
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,207 @@
+#pragma once
+
+#include <lockstep/comm/group.hpp>
+#include <lockstep/core/error.hpp>
+#include <lockstep/detail/base/counts.hpp>
+#include <lockstep/detail/base/inline.hpp>
+#include <lockstep/detail/base/named_texts.hpp>
+#include <lockstep/detail/base/range.hpp>
+#include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/gradients/sum_tree.hpp>
+#include <lockstep/detail/step/control_message.hpp>
+#include <lockstep/detail/step/replicas.hpp>
+#include <lockstep/detail/step/step_state.hpp>
+#include <lockstep/detail/step/trained_model.hpp>
+#include <lockstep/detail/transport/agreement.hpp>
+#include <lockstep/random/determinism.hpp>
+#include <lockstep/train/autocast.hpp>
+#include <lockstep/train/data_parallel.hpp>
+#include <lockstep/train/data_parallel_options.hpp>
+#include <lockstep/train/loss_scaler.hpp>
+#include <lockstep/train/model_ref.hpp>
+#include <lockstep/train/number.hpp>
+#include <lockstep/train/precision.hpp>
+#include <lockstep/train/update.hpp>
+
+#include <ATen/Context.h>
+#include <ATen/core/Tensor.h>
+#include <fmt/format.h>
+
+#include <cmath>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <ranges>
+#include <string>
+#include <string_view>
+#include <utility>
+
+namespace lockstep {
+
+namespace detail {
+
+/// Collective.
+inline const DataParallelOptions& agreed_on(const Group& group, const DataParallelOptions& options) {
+  require(options.reduction.bucket_bytes >= 1, "DataParallel: reduction.bucket_bytes is {}; give 1 or more",
+          options.reduction.bucket_bytes);
+  require(options.expected_weight > 0 && std::isfinite(options.expected_weight),
+          "DataParallel: expected_weight is {}; give a number above 0", options.expected_weight);
+  const auto& scaler = options.loss_scaler;
+  require_agreement(group,
+                    {{"full_determinism", fmt::to_string(options.full_determinism)},
+                     {"seed", text_of(options.seed)},
+                     {"max_grad_norm", text_of(options.max_grad_norm)},
+                     {"max_non_finite", fmt::to_string(options.max_non_finite)},
+                     {"loss_scaler",
+                      scaler ? fmt::format("{} {} {} {} {}", scaler->initial_scale, scaler->growth_factor,
+                                           scaler->backoff_factor, scaler->growth_interval, scaler->min_scale)
+                             : "none"},
+                     {"expected_weight", fmt::to_string(options.expected_weight)},
+                     {"reduction.bucket_bytes", fmt::to_string(options.reduction.bucket_bytes)}});
+  return options;
+}
+
+inline TrainedModelOptions trained_model_options(const DataParallelOptions& options) {
+  return {.update = {.max_grad_norm = options.max_grad_norm,
+                     .max_non_finite = options.max_non_finite,
+                     .loss_scaler = options.loss_scaler.value_or(LossScalerOptions{})},
+          .reduction = options.reduction,
+          .full_determinism = options.full_determinism,
+          .loss_scaling = options.loss_scaler.has_value(),
+          .expected_weight = options.expected_weight};
+}
+
+}  // namespace detail
+
+LOCKSTEP_INLINE DataParallel::DataParallel(const Group& group, ModelRef model,
+                                           const DataParallelOptions& options)
+    : group_(group),
+      options_(detail::agreed_on(group, options)),
+      step_(std::make_unique<detail::StepState>(group, options.seed)),
+      model_(std::make_unique<detail::TrainedModel>(group, "DataParallel", model,
+                                                    detail::trained_model_options(options))) {
+  if (options.full_determinism && !at::globalContext().deterministicAlgorithms()) {
+    enable_full_determinism({.fill_uninitialized_memory = false});
+  }
+  detail::make_replicas_equal(group, "DataParallel", model);
+  step_->enter_loop();
+  ++detail::state_of(group).data_parallels;
+}
+
+LOCKSTEP_INLINE DataParallel::~DataParallel() { --detail::state_of(group_).data_parallels; }
+
+LOCKSTEP_INLINE std::ranges::iota_view<std::int64_t, std::int64_t> DataParallel::begin_step(
+    std::int64_t steps_done, std::int64_t micro_batches) {
+  detail::require(steps_done >= 0, "DataParallel: steps_done is {}; give 0 or more", steps_done);
+  detail::require(micro_batches >= 1 && micro_batches <= detail::SumTree::most_leaves,
+                  "DataParallel: micro_batches is {}; give 1 to {}, counted over all ranks", micro_batches,
+                  detail::SumTree::most_leaves);
+  require_between_steps("begin_step");
+  // Ranks that disagreed would send buckets of unequal sizes. One that alone sees a change waits here, and
+  // the watchdog reports it.
+  if (micro_batches != step_->info().micro_batches) {
+    detail::require_agreement(group_, {{"DataParallel: micro_batches", std::to_string(micro_batches)}});
+  }
+  model_->discard_gradients();
+  model_->buffers().begin_pass();
+  own_ = detail::share_of(micro_batches, group_.rank(), group_.size());
+  open_step(steps_done, micro_batches);
+  return std::views::iota(own_.begin, own_.end);
+}
+
+LOCKSTEP_INLINE void DataParallel::backward_mean(const at::Tensor& loss, const Number& weight) {
+  backward(detail::Aggregation::weighted_mean, loss, weight);
+}
+
+LOCKSTEP_INLINE void DataParallel::backward_sum(const at::Tensor& loss, const Number& weight) {
+  backward(detail::Aggregation::weighted_sum, loss, weight);
+}
+
+LOCKSTEP_INLINE void DataParallel::skip_update() { step_->request_skip(); }
+
+LOCKSTEP_INLINE UpdateResult DataParallel::reduce() {
+  open_uncounted_step();
+  if (step_->info().micro_batches) {
+    const auto done = step_->micro_batch("reduce") - own_.begin;
+    detail::require<UsageError>(
+        done == own_.size() || step_->skip_requested(),
+        "DataParallel: rank {} has {} of this step's micro-batches, but called backward for {}; give one "
+        "that is to be left out a weight of 0, or call skip_update()",
+        group_.rank(), own_.size(), done);
+    if (done < own_.size()) model_->buffers().put_back();
+  } else {
+    model_->buffers().begin_pass();  // So that all ranks take rank 0's as they are now.
+  }
+  model_->require_no_stray_gradient();
+  step_->end_pass(true);
+  return model_->update(*step_);
+}
+
+LOCKSTEP_INLINE double DataParallel::loss_scale() const { return model_->loss_scale(); }
+
+LOCKSTEP_INLINE DataParallel::State DataParallel::state() const { return model_->state(); }
+
+LOCKSTEP_INLINE void DataParallel::restore(const State& state) {
+  require_between_steps("restore");
+  model_->restore(state);
+}
+
+LOCKSTEP_INLINE void DataParallel::require_between_steps(std::string_view call) const {
+  step_->require_no_failed_update();
+  detail::require<UsageError>(step_->phase() != detail::Phase::in_pass,
+                              "DataParallel: {} was called within step {}; end that step with reduce() "
+                              "first, after skip_update() if it failed",
+                              call, step_->info().number);
+}
+
+LOCKSTEP_INLINE void DataParallel::open_step(std::int64_t steps_done,
+                                             std::optional<std::int64_t> micro_batches) {
+  model_->isolate(detail::state_of(group_).data_parallels > 1);
+  model_->begin_step();
+  step_->begin_step({.number = steps_done + 1, .micro_batches = micro_batches});
+  step_->begin_pass();
+  step_->begin_micro_batch(own_.begin);
+}
+
+LOCKSTEP_INLINE void DataParallel::open_uncounted_step() {
+  if (step_->phase() == detail::Phase::in_pass) return;
+  step_->require_no_failed_update();
+  detail::require<UsageError>(
+      !options_.seed,
+      "DataParallel: seed is {}, but generators can be keyed only if the step is known before its first "
+      "forward; call begin_step(steps_done, micro_batches), or leave seed out",
+      options_.seed.value_or(0));
+  if (options_.full_determinism && group_.is_main() && !std::exchange(warned_of_layout_, true)) {
+    detail::warn(
+        "DataParallel: with no begin_step, full_determinism repeats its bits on this number of ranks only; "
+        "call begin_step(steps_done, micro_batches) for the same bits on any");
+  }
+  model_->discard_reduced_gradients();
+  own_ = {0, detail::max_count};
+  open_step(step_->info().number, std::nullopt);
+}
+
+LOCKSTEP_INLINE void DataParallel::backward(detail::Aggregation aggregation, const at::Tensor& loss,
+                                            const Number& weight) {
+  open_uncounted_step();
+  const auto index = step_->micro_batch("backward");
+  detail::require<UsageError>(
+      index < own_.end,
+      "DataParallel: rank {} has {} of this step's micro-batches, but called backward once more; give "
+      "begin_step their number over all ranks, and add the losses of one micro-batch",
+      group_.rank(), own_.size());
+  const auto end_micro_batch = [&] {
+    if (step_->info().micro_batches) model_->buffers().end_micro_batch(index == 0);
+    step_->begin_micro_batch(index + 1);
+  };
+  try {
+    const Autocast no_autocast(group_.device(), Precision::fp32);
+    model_->backward(*step_, aggregation, loss, weight);
+  } catch (...) {
+    if (model_->has_counted(index)) end_micro_batch();
+    throw;
+  }
+  end_micro_batch();
+}
+
+}  // namespace lockstep

@@ -1,0 +1,123 @@
+#pragma once
+
+#include <lockstep/comm/group.hpp>
+#include <lockstep/core/error.hpp>
+#include <lockstep/core/seed.hpp>
+#include <lockstep/data/batch_options.hpp>
+#include <lockstep/detail/base/counts.hpp>
+#include <lockstep/detail/base/inline.hpp>
+#include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/order/step_share.hpp>
+#include <lockstep/detail/random/generators.hpp>
+#include <lockstep/detail/step/control_collective.hpp>
+#include <lockstep/detail/step/control_message.hpp>
+#include <lockstep/detail/step/evaluation_pass.hpp>
+#include <lockstep/detail/step/evaluation_scope.hpp>
+#include <lockstep/detail/step/gathered_rows.hpp>
+#include <lockstep/detail/transport/group_access.hpp>
+#include <lockstep/train/evaluation_options.hpp>
+#include <lockstep/train/evaluation_result.hpp>
+#include <lockstep/train/model_ref.hpp>
+#include <lockstep/train/number.hpp>
+#include <lockstep/train/precision.hpp>
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace lockstep::detail {
+
+LOCKSTEP_INLINE EvaluationPass::EvaluationPass(Group group, std::vector<ModelRef> models,
+                                               const EvaluationOptions& options)
+    : group_(std::move(group)),
+      models_(std::move(models)),
+      options_(options),
+      rows_(std::make_unique<GatheredRows>()) {
+  require(options.micro_batch.value_or(0) > 0, "Evaluation: micro_batch is {}; give 1 or more",
+          options.micro_batch.value_or(0));
+  require(options.max_batches.value_or(1) > 0,
+          "Evaluation: max_batches is {}; give 1 or more, or leave it out", options.max_batches.value_or(1));
+}
+
+LOCKSTEP_INLINE EvaluationPass::~EvaluationPass() = default;
+
+LOCKSTEP_INLINE BatchOptions EvaluationPass::batch_options() const {
+  return {.seed = options_.seed.value_or(0),
+          .batch = *options_.micro_batch * group_.size(),
+          .micro_batch = options_.micro_batch,
+          .loader = {.workers = options_.workers, .shuffle = false}};
+}
+
+LOCKSTEP_INLINE void EvaluationPass::begin() {
+  require<UsageError>(!std::exchange(begun_, true),
+                      "Evaluation: it was iterated before; make a new one for another pass");
+  scope_ = std::make_unique<EvaluationScope>(group_, models_, options_.precision.value_or(Precision::fp32));
+}
+
+LOCKSTEP_INLINE bool EvaluationPass::next_batch(c10::function_ref<std::optional<StepShare>()> read,
+                                                c10::function_ref<void(std::int64_t)> load) {
+  if (std::exchange(batch_, std::nullopt)) scope_->end_batch();
+  while (!round_ || taken_ >= round_->local_micro_batches || round_->own.begin + taken_ >= wanted_) {
+    if (!next_round(read)) return false;
+  }
+  load(taken_);
+  batch_ = first_batch_ + round_->own.begin + taken_++;
+  rekey_default_generators(derive_seed(options_.seed.value_or(0), Purpose::evaluation, *batch_),
+                           group_.device());
+  return true;
+}
+
+LOCKSTEP_INLINE void EvaluationPass::leave() noexcept {
+  batch_.reset();
+  scope_.reset();
+}
+
+LOCKSTEP_INLINE void EvaluationPass::add_metric(std::string_view name, Aggregation aggregation,
+                                                const Number& value, const Number& weight) {
+  require_weight(weight.value());
+  metrics_.push_back({metric_name(name), {current_batch(), aggregation, value, weight}});
+}
+
+LOCKSTEP_INLINE void EvaluationPass::gather(std::string_view name, const at::Tensor& rows) {
+  rows_->add(name, current_batch(), rows);
+}
+
+LOCKSTEP_INLINE EvaluationResult EvaluationPass::finish() {
+  require<UsageError>(std::exchange(complete_, false),
+                      "Evaluation: finish() comes once, after a whole loop over the batches; to "
+                      "evaluate part of the data, set max_batches");
+  const ActivityScope activity(group_, "evaluation");
+  ControlCollective control(group_, ControlCollective::Via::group);
+  control.start({.metrics = std::move(metrics_)});
+  return {.samples = samples_, .metrics = control.finish().metrics, .rows = rows_->join(group_)};
+}
+
+LOCKSTEP_INLINE std::int64_t EvaluationPass::current_batch() const {
+  require<UsageError>(batch_.has_value(), "Evaluation: add and gather inside the loop over its batches");
+  return *batch_;
+}
+
+LOCKSTEP_INLINE bool EvaluationPass::next_round(c10::function_ref<std::optional<StepShare>()> read) {
+  const auto limit = options_.max_batches.value_or(max_count);
+  if (round_) first_batch_ += round_->micro_batches;
+  const bool ended = round_ && (round_->plan.after.epoch > 0 || first_batch_ >= limit);
+  round_ = ended ? std::nullopt : read();
+  complete_ = !round_ || round_->plan.before.epoch > 0;
+  if (complete_) return false;
+
+  const auto size = round_->plan.size;
+  const auto micro_batch = *options_.micro_batch;
+  wanted_ = std::min(options_.drop_last ? size / micro_batch : round_->micro_batches, limit - first_batch_);
+  samples_ += std::min(size, wanted_ * micro_batch);
+  taken_ = 0;
+  return true;
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <lockstep/comm/group.hpp>
+#include <lockstep/detail/base/require.hpp>
+
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
+#include <c10/core/ScalarType.h>
+
+#include <cstdint>
+#include <cstring>
+#include <functional>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace lockstep::detail {
+
+/// Named tensors from numbered batches, joined across ranks in the order of those numbers. They travel with
+/// their names, types and shapes, because a rank with no batch knows none of these.
+class GatheredRows {
+ public:
+  using ByName = std::map<std::string, at::Tensor, std::less<>>;
+
+  void add(std::string_view name, std::int64_t batch, const at::Tensor& rows) {
+    require(rows.defined() && rows.dim() > 0,
+            "gather: \"{}\" has no rows; give a tensor with one row a sample", name);
+    const auto values = rows.detach().cpu().contiguous();
+    header_.insert(header_.end(),
+                   {batch, std::ssize(name), static_cast<std::int64_t>(values.scalar_type()), values.dim()});
+    header_.insert(header_.end(), values.sizes().begin(), values.sizes().end());
+    bytes_.append(name).append(static_cast<const char*>(values.const_data_ptr()), values.nbytes());
+  }
+
+  /// Collective. The tensors are on the CPU.
+  ByName join(const Group& group) const {
+    const auto headers = group.all_gather(header_);
+    const auto bytes = group.all_gather(bytes_);
+    std::map<std::string, std::multimap<std::int64_t, at::Tensor>> pieces;
+    for (int rank = 0; rank < group.size(); ++rank) {
+      const char* next_byte = bytes[rank].data();
+      for (const auto* field = headers[rank].data(); field != headers[rank].data() + headers[rank].size();) {
+        const auto batch = *field++;
+        const std::string name(next_byte, *field++);
+        const auto type = static_cast<at::ScalarType>(*field++);
+        const auto dimensions = *field++;
+        const auto piece = at::empty(at::IntArrayRef(field, dimensions), type);
+        if (piece.numel() > 0) std::memcpy(piece.mutable_data_ptr(), next_byte + name.size(), piece.nbytes());
+        pieces[name].emplace(batch, piece);
+        field += dimensions;
+        next_byte += name.size() + piece.nbytes();
+      }
+    }
+
+    ByName joined;
+    for (const auto& [name, by_batch] : pieces) {
+      std::vector<at::Tensor> in_order;
+      for (const auto& [batch, piece] : by_batch) {
+        in_order.push_back(piece);
+        if (piece.sizes().slice(1) == in_order[0].sizes().slice(1)) continue;
+        fail("gather: \"{}\" has shape {} in one batch and {} in another; pad the rows to one shape", name,
+             c10::str(in_order[0].sizes()), c10::str(piece.sizes()));
+      }
+      joined.emplace(name, at::cat(in_order));
+    }
+    return joined;
+  }
+
+ private:
+  std::vector<std::int64_t> header_;
+  std::string bytes_;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,120 @@
+#pragma once
+
+#include <lockstep/checkpoint/checkpointer.hpp>
+#include <lockstep/checkpoint/saveable.hpp>
+#include <lockstep/comm/group.hpp>
+#include <lockstep/core/units.hpp>
+#include <lockstep/data/batch_options.hpp>
+#include <lockstep/detail/base/named_texts.hpp>
+#include <lockstep/detail/base/stopwatch.hpp>
+#include <lockstep/detail/order/step_share.hpp>
+#include <lockstep/detail/step/run_state.hpp>
+#include <lockstep/detail/step/run_step.hpp>
+#include <lockstep/plan/step_plan.hpp>
+#include <lockstep/report/reporter.hpp>
+#include <lockstep/run/ending.hpp>
+#include <lockstep/run/options.hpp>
+#include <lockstep/train/model_ref.hpp>
+#include <lockstep/train/optimizers.hpp>
+#include <lockstep/train/update.hpp>
+
+#include <c10/util/FunctionRef.h>
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace lockstep::detail {
+
+class AnyScheduler;
+class TrainedModel;
+
+/// What a Run does between steps: the resume, reports, checkpoints and the decision to end.
+class RunLoop {
+ public:
+  RunLoop(const Group& group, const RunOptions& options);
+  ~RunLoop();
+
+  const Group& group() const { return group_; }
+  const RunOptions& options() const { return options_; }
+  const std::vector<ModelRef>& models() const { return models_; }
+  const Progress& progress() const { return state_.progress; }
+  Ending ending() const { return ending_; }
+  bool has_started() const { return data_.has_value(); }
+  RunStep& step() { return step_; }
+
+  BatchOptions batch_options() const;
+
+  /// Collective.
+  std::shared_ptr<TrainedModel> attach(const std::string& name, ModelRef model, const Optimizers& optimizers,
+                                       const UpdateOptions& update,
+                                       c10::function_ref<std::shared_ptr<AnyScheduler>()> make_scheduler);
+
+  /// Collective.
+  void add_model(const std::string& name, ModelRef model);
+
+  template <Saveable T>
+  void add_object(const std::string& name, T& object) {
+    require_not_started(name);
+    checkpointer_.add(name, object);
+  }
+
+  /// Collective. The first call restores the newest checkpoint.
+  void start(const NamedTexts& data, const RunExtent& extent);
+
+  void enter_loop();
+
+  /// Collective. Ends the step that is under way, if any, and begins the one that `read` gives. False at the
+  /// end.
+  bool next_step(c10::function_ref<std::optional<StepShare>()> read);
+
+  /// After `break`, a step that has had an update counts, so that a later loop does not repeat it.
+  void leave_loop() noexcept;
+
+  void request_checkpoint(std::optional<double> score);
+  void finish();
+  void print(std::string_view line);
+
+ private:
+  void require_not_started(std::string_view name) const;
+  void replicate_and_save(const std::string& name, ModelRef model);
+  void restore(const NamedTexts& data);
+  std::int64_t measure(Unit unit) const;
+  void count_step();
+  Ending reason_to_end() const;
+
+  /// Collective.
+  void end(Ending reason);
+
+  /// The log goes to disk first, so that it holds every step that a resume will not repeat.
+  void save();
+
+  const Group group_;
+  const RunOptions options_;
+  RunStep step_;
+  Checkpointer checkpointer_;
+  RunState state_;
+  std::vector<ModelRef> models_;
+  std::optional<NamedTexts> data_;  ///< Set once the run has started.
+  std::optional<Reporter> reporter_;
+  Ending ending_ = Ending::none;
+  int exceptions_at_entry_ = 0;
+
+  std::optional<std::int64_t> saved_step_;
+  std::int64_t periods_before_ = 0;  ///< Whole periods of `checkpoints.every` before this step.
+  bool checkpoint_due_ = false;
+  std::optional<double> score_;
+
+  double seconds_in_loops_ = 0;
+  double seconds_saving_ = 0;
+  std::optional<Stopwatch> loop_time_;
+};
+
+}  // namespace lockstep::detail
+
+#ifndef LOCKSTEP_COMPILED
+#include <lockstep/detail/step/run_loop_inl.hpp>
+#endif

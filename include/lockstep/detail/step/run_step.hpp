@@ -1,0 +1,95 @@
+#pragma once
+
+#include <lockstep/comm/group.hpp>
+#include <lockstep/detail/order/step_share.hpp>
+#include <lockstep/detail/step/control_message.hpp>
+#include <lockstep/report/record.hpp>
+#include <lockstep/run/options.hpp>
+#include <lockstep/train/autocast.hpp>
+#include <lockstep/train/model_ref.hpp>
+#include <lockstep/train/number.hpp>
+#include <lockstep/train/update.hpp>
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+namespace lockstep::detail {
+
+class InterruptWatch;
+class ModelBuffers;
+class StepState;
+class TrainedModel;
+
+/// The inside of a Run's step, whatever the type of its batches: it takes all the run's models through each
+/// pass, and builds the step's record. A null `model` stands for the run's only one.
+class RunStep {
+ public:
+  RunStep(const Group& group, const RunOptions& options);
+  ~RunStep();
+
+  const StepState& state() const { return *state_; }
+  const StepShare& share() const { return share_; }
+  const std::vector<std::shared_ptr<TrainedModel>>& trained_models() const { return trained_; }
+  double seconds_waiting_for_data() const { return seconds_waiting_for_data_; }
+
+  void add_trained(std::shared_ptr<TrainedModel> model);
+  void add_untrained(ModelRef model);
+  void enter_loop();
+  void leave_loop() noexcept;
+
+  /// Times a wait for data, and names it in case it stalls.
+  void wait_for_data(c10::function_ref<void()> wait);
+
+  void begin(const StepShare& share);
+  void require_complete() const;
+
+  /// In the record, `step` and `samples` are not set, and `tokens` are those of this step alone.
+  StepRecord end();
+
+  void begin_pass();
+
+  /// Calls `load(k)` for this rank's k-th micro-batch, which is the next. False if the pass is complete.
+  bool next_micro_batch(c10::function_ref<void(std::int64_t)> load);
+
+  /// However the loop over the micro-batches ended.
+  void leave_pass() noexcept;
+
+  std::int64_t micro_batch_index() const;
+  void backward(TrainedModel* model, Aggregation aggregation, const at::Tensor& loss, const Number& weight);
+  void add_metric(std::string_view name, Aggregation aggregation, const Number& value, const Number& weight);
+  void log(std::string_view name, double value);
+  void request_skip();
+  void request_stop();
+  UpdateResult reduce(TrainedModel* model);
+  UpdateResult update(TrainedModel* model);
+
+ private:
+  TrainedModel& find(TrainedModel* model) const;
+  void record_update(const TrainedModel& model, const UpdateResult& result);
+
+  Group group_;
+  const RunOptions& options_;
+  std::unique_ptr<StepState> state_;
+  std::unique_ptr<InterruptWatch> interrupts_;
+  std::vector<std::shared_ptr<TrainedModel>> trained_;
+  std::vector<std::unique_ptr<ModelBuffers>> untrained_;
+  std::vector<ModelBuffers*> buffers_;  ///< Of both kinds of model.
+  double seconds_waiting_for_data_ = 0;
+
+  StepShare share_;
+  StepRecord record_;
+  std::int64_t begun_micro_batches_ = 0;  ///< On this rank, in this pass.
+  std::optional<Autocast> autocast_;
+};
+
+}  // namespace lockstep::detail
+
+#ifndef LOCKSTEP_COMPILED
+#include <lockstep/detail/step/run_step_inl.hpp>
+#endif

@@ -1,0 +1,196 @@
+#pragma once
+
+#include <lockstep/comm/group.hpp>
+#include <lockstep/core/error.hpp>
+#include <lockstep/detail/base/inline.hpp>
+#include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/base/stopwatch.hpp>
+#include <lockstep/detail/order/step_share.hpp>
+#include <lockstep/detail/step/control_message.hpp>
+#include <lockstep/detail/step/interrupt_watch.hpp>
+#include <lockstep/detail/step/model_buffers.hpp>
+#include <lockstep/detail/step/run_step.hpp>
+#include <lockstep/detail/step/step_state.hpp>
+#include <lockstep/detail/step/trained_model.hpp>
+#include <lockstep/detail/transport/group_access.hpp>
+#include <lockstep/detail/watchdog/activity.hpp>
+#include <lockstep/report/record.hpp>
+#include <lockstep/run/options.hpp>
+#include <lockstep/train/autocast.hpp>
+#include <lockstep/train/model_ref.hpp>
+#include <lockstep/train/number.hpp>
+#include <lockstep/train/precision.hpp>
+#include <lockstep/train/update.hpp>
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string_view>
+#include <utility>
+
+namespace lockstep::detail {
+
+LOCKSTEP_INLINE RunStep::RunStep(const Group& group, const RunOptions& options)
+    : group_(group),
+      options_(options),
+      state_(std::make_unique<StepState>(group, options.seed)),
+      interrupts_(std::make_unique<InterruptWatch>(options.stop)) {}
+
+LOCKSTEP_INLINE RunStep::~RunStep() = default;
+
+LOCKSTEP_INLINE void RunStep::add_trained(std::shared_ptr<TrainedModel> model) {
+  trained_.push_back(std::move(model));
+  for (const auto& trained : trained_) trained->isolate(trained_.size() > 1);
+  buffers_.push_back(&trained_.back()->buffers());
+}
+
+LOCKSTEP_INLINE void RunStep::add_untrained(ModelRef model) {
+  buffers_.push_back(untrained_.emplace_back(std::make_unique<ModelBuffers>(group_, model)).get());
+}
+
+LOCKSTEP_INLINE void RunStep::enter_loop() {
+  state_->require_can_enter_loop();
+  interrupts_->catch_signals();
+  state_->enter_loop();
+}
+
+LOCKSTEP_INLINE void RunStep::leave_loop() noexcept {
+  interrupts_->release_signals();
+  state_->leave_loop();
+}
+
+LOCKSTEP_INLINE void RunStep::wait_for_data(c10::function_ref<void()> wait) {
+  const Stopwatch stopwatch(seconds_waiting_for_data_);
+  const ActivityScope activity(group_, "the data loader");
+  wait();
+}
+
+LOCKSTEP_INLINE void RunStep::begin(const StepShare& share) {
+  share_ = share;
+  record_ = {.global_batch = share.plan.size, .epoch = share.plan.before.epoch};
+  StepInfo info{
+      .number = share.plan.after.steps, .micro_batches = share.micro_batches, .samples = share.plan.size};
+  if (options_.tokens_per_sample) info.tokens = info.samples * *options_.tokens_per_sample;
+  for (const auto& model : trained_) model->begin_step();
+  state_->begin_step(info);
+}
+
+LOCKSTEP_INLINE void RunStep::require_complete() const {
+  state_->require_complete();
+  for (const auto& model : trained_) {
+    require<UsageError>(!model->has_gradients(),
+                        "Run: step {} ended with gradients of {} unused; call step.update() for it",
+                        state_->info().number, model->name());
+  }
+}
+
+LOCKSTEP_INLINE StepRecord RunStep::end() {
+  state_->end_step();
+  if (share_.left_unused > 0) log("left_unused", static_cast<double>(share_.left_unused));
+  auto record = record_;
+  record.metrics = state_->logged();
+  return record;
+}
+
+LOCKSTEP_INLINE void RunStep::begin_pass() {
+  state_->begin_pass();
+  begun_micro_batches_ = 0;
+  try {
+    for (auto* buffers : buffers_) buffers->begin_pass();
+  } catch (...) {
+    state_->end_pass(false);
+    throw;
+  }
+  if (options_.precision != Precision::fp32) autocast_.emplace(group_.device(), options_.precision);
+}
+
+LOCKSTEP_INLINE bool RunStep::next_micro_batch(c10::function_ref<void(std::int64_t)> load) {
+  const auto local = begun_micro_batches_++;
+  if (local > 0) {
+    for (auto* buffers : buffers_) buffers->end_micro_batch(share_.own.begin + local == 1);
+  }
+  if (local == share_.local_micro_batches) {
+    state_->end_pass(true);
+    return false;
+  }
+  wait_for_data([&] { load(local); });
+  state_->begin_micro_batch(share_.own.begin + local);
+  return true;
+}
+
+LOCKSTEP_INLINE void RunStep::leave_pass() noexcept {
+  autocast_.reset();
+  if (state_->phase() != Phase::in_pass) return;
+  for (auto* buffers : buffers_) buffers->put_back();
+  state_->end_pass(false);
+}
+
+LOCKSTEP_INLINE std::int64_t RunStep::micro_batch_index() const {
+  return state_->micro_batch("micro_batch_index");
+}
+
+LOCKSTEP_INLINE void RunStep::backward(TrainedModel* model, Aggregation aggregation, const at::Tensor& loss,
+                                       const Number& weight) {
+  std::optional<Autocast> no_autocast;
+  if (autocast_) no_autocast.emplace(group_.device(), Precision::fp32);
+  find(model).backward(*state_, aggregation, loss, weight);
+}
+
+LOCKSTEP_INLINE void RunStep::add_metric(std::string_view name, Aggregation aggregation, const Number& value,
+                                         const Number& weight) {
+  state_->add_metric(name, aggregation, value, weight);
+}
+
+LOCKSTEP_INLINE void RunStep::log(std::string_view name, double value) { state_->log(name, value); }
+
+LOCKSTEP_INLINE void RunStep::request_skip() { state_->request_skip(); }
+
+LOCKSTEP_INLINE void RunStep::request_stop() { state_->request_stop(); }
+
+LOCKSTEP_INLINE UpdateResult RunStep::reduce(TrainedModel* model) {
+  if (interrupts_->is_due()) state_->request_interrupt();
+  return find(model).reduce(*state_);
+}
+
+LOCKSTEP_INLINE UpdateResult RunStep::update(TrainedModel* model) {
+  auto& trained = find(model);
+  if (interrupts_->is_due()) state_->request_interrupt();
+  auto result = trained.update(*state_);
+  const ActivityScope activity(group_, update_activity);
+  for (auto* buffers : buffers_) buffers->follow(share_.micro_batches, result.applied());
+  record_update(trained, result);
+  return result;
+}
+
+LOCKSTEP_INLINE TrainedModel& RunStep::find(TrainedModel* model) const {
+  if (model == nullptr) {
+    require<UsageError>(
+        trained_.size() == 1,
+        "Run: it has {} models; give backward, reduce and update the handle that attach returned",
+        trained_.size());
+    return *trained_.front();
+  }
+  require<UsageError>(std::ranges::any_of(trained_, [&](const auto& own) { return own.get() == model; }),
+                      "Run: {} is attached to another run; attach it to this one", model->name());
+  return *model;
+}
+
+LOCKSTEP_INLINE void RunStep::record_update(const TrainedModel& model, const UpdateResult& result) {
+  if (state_->updates() == 1) {
+    record_.loss = result.loss;
+    record_.lr = result.lr;
+    record_.tokens = TrainedModel::tokens_of(state_->info(), result);
+  }
+  const bool several = trained_.size() > 1;
+  if (several) {
+    log(model.name() + "/loss", result.loss);
+    log(model.name() + "/lr", result.lr);
+  }
+  if (!result.applied()) log(several ? model.name() + "/skipped" : "skipped", 1);
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,76 @@
+#pragma once
+
+// A run's options as text. The names and the wording are stored in checkpoints and never change.
+
+#include <lockstep/comm/group.hpp>
+#include <lockstep/detail/base/named_texts.hpp>
+#include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/transport/agreement.hpp>
+#include <lockstep/run/options.hpp>
+
+#include <ATen/Parallel.h>
+#include <ATen/Version.h>
+#include <c10/core/Device.h>
+#include <fmt/format.h>
+#include <torch/version.h>
+#ifdef USE_C10D_NCCL
+#include <ATen/cuda/CUDAContextLight.h>
+#endif
+
+#include <string>
+
+namespace lockstep::detail {
+
+inline std::string device_model(c10::Device device) {
+#ifdef USE_C10D_NCCL
+  if (device.is_cuda()) return at::cuda::getDeviceProperties(device.index())->name;
+#endif
+  return device.is_cpu() ? "CPU with " + at::get_cpu_capability() : c10::DeviceTypeName(device.type());
+}
+
+/// What decides which samples a step has and what is computed from them.
+inline NamedTexts deciding_settings(const RunOptions& options) {
+  constexpr const char* epoch_ends[] = {"short_step", "drop", "carry"};
+  return {{"seed", fmt::to_string(options.seed)},
+          {"batch", options.batch.describe()},
+          {"micro_batch", fmt::to_string(options.micro_batch)},
+          {"tokens_per_sample", text_of(options.tokens_per_sample)},
+          {"epoch_end", epoch_ends[static_cast<int>(options.epoch_end)]},
+          {"max_steps_per_epoch", text_of(options.max_steps_per_epoch)},
+          {"precision", std::string(to_string(options.precision))}};
+}
+
+/// What may change the rounding, and nothing else.
+inline NamedTexts rounding_settings(const RunOptions& options, c10::Device device) {
+  return {{"full_determinism", fmt::to_string(options.full_determinism)},
+          {"threads", fmt::to_string(at::get_num_threads())},
+          {"device", device_model(device)},
+          {"LibTorch", TORCH_VERSION}};
+}
+
+/// Everything that must be equal for the ranks to issue the same collectives.
+inline NamedTexts shared_settings(const RunOptions& options) {
+  auto settings = deciding_settings(options);
+  settings.insert(
+      settings.end(),
+      {{"length", text_of(options.length)},
+       {"full_determinism", fmt::to_string(options.full_determinism)},
+       {"threads", options.full_determinism ? fmt::to_string(options.threads.value_or(1)) : "any"},
+       {"checkpoints.directory", options.checkpoints.directory.empty() ? "unset" : "set"},
+       {"checkpoints.every", text_of(options.checkpoints.every)},
+       {"stop.after_steps", text_of(options.stop.after_steps)},
+       {"reduction.bucket_bytes", fmt::to_string(options.reduction.bucket_bytes)},
+       {"check_replicas_every", fmt::to_string(options.check_replicas_every)}});
+  return settings;
+}
+
+/// Collective.
+inline const RunOptions& agreed_options(const Group& group, const RunOptions& options) {
+  require(group.layout().ranks_per_replica == 1,
+          "Run: a replica has {} ranks, but Run is data parallel only; use the samplers and shards alone",
+          group.layout().ranks_per_replica);
+  require_agreement(group, shared_settings(options));
+  return options;
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,233 @@
+#pragma once
+
+#include <lockstep/comm/group.hpp>
+#include <lockstep/core/error.hpp>
+#include <lockstep/core/seed.hpp>
+#include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/base/stopwatch.hpp>
+#include <lockstep/detail/random/generators.hpp>
+#include <lockstep/detail/step/control_collective.hpp>
+#include <lockstep/detail/step/control_message.hpp>
+#include <lockstep/detail/transport/group_access.hpp>
+#include <lockstep/detail/watchdog/activity.hpp>
+#include <lockstep/train/number.hpp>
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
+
+#include <concepts>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace lockstep::detail {
+
+/// Where a rank is in its loop. A call that throws halfway leaves its phase standing, and later calls refuse
+/// it.
+enum class Phase {
+  outside_loop,
+  between_steps,
+  between_passes,   ///< In a step, outside the loop over its micro-batches.
+  in_pass,          ///< In that loop.
+  pass_left_early,  ///< By `break` or an exception.
+  in_reduction,     ///< The collectives of an update are under way.
+  in_optimizer,     ///< The weights are being changed.
+  broken,           ///< The loop ended with the weights ahead of the run's progress.
+};
+
+struct StepInfo {
+  std::int64_t number = 0;                      ///< From 1.
+  std::optional<std::int64_t> micro_batches{};  ///< Over all ranks. None: each rank has any number.
+  std::int64_t samples = 0;
+  std::optional<std::int64_t> tokens{};  ///< None: the sum of the weights given to backward.
+};
+
+/// What the models of one loop share: its phase, the step under way, and the metrics and requests that the
+/// next control message will carry. It checks that calls come in an order that means the same on any layout.
+class StepState {
+ public:
+  /// With a `seed`, the default generators are keyed by step, pass and micro-batch.
+  StepState(const Group& group, std::optional<std::uint64_t> seed)
+      : group_(group), seed_(seed), control_(group, ControlCollective::Via::step_channel) {}
+
+  Phase phase() const { return phase_; }
+  bool in_loop() const { return phase_ != Phase::outside_loop && phase_ != Phase::broken; }
+  bool in_step() const { return in_loop() && phase_ != Phase::between_steps; }
+  const StepInfo& info() const { return info_; }
+  /// Those begun in this step.
+  std::int64_t passes() const { return passes_; }
+  /// Those completed in this step, applied or not.
+  std::int64_t updates() const { return updates_; }
+
+  void require_can_enter_loop() const {
+    require<UsageError>(!in_loop(),
+                        "Run: steps() was called inside the loop over its steps; one loop runs at a time");
+    require_not_broken();
+  }
+
+  void enter_loop() {
+    phase_ = Phase::between_steps;
+    agreed_ = {};
+  }
+
+  /// A step that is still open is dropped, which is sound only if it has changed nothing.
+  void leave_loop() noexcept {
+    const bool changed = in_step() && (updates_ > 0 || phase_ == Phase::in_optimizer);
+    phase_ = changed ? Phase::broken : Phase::outside_loop;
+  }
+
+  void require_not_broken() const {
+    require<UsageError>(phase_ != Phase::broken,
+                        "Run: an exception left step {} after its update began, so the weights are ahead of "
+                        "the run's progress and the step would be applied twice; make a new Run, which "
+                        "resumes from the last checkpoint",
+                        info_.number);
+  }
+
+  void begin_step(const StepInfo& info) {
+    info_ = info;
+    phase_ = Phase::between_passes;
+    passes_ = updates_ = 0;
+    metrics_.clear();
+    logged_.clear();
+    note_step(group_, info.number);
+    rekey(Purpose::step, 0);
+  }
+
+  void require_complete() const {
+    require_no_failed_update();
+    require<UsageError>(updates_ > 0,
+                        "Run: step {} ended with no update; call step.update() after the loop over its "
+                        "micro-batches, even in a step that you skip with step.skip_update()",
+                        info_.number);
+    require<UsageError>(metrics_.empty(),
+                        "Run: step {} added metrics after its last update, which would have "
+                        "carried them; add them before it, or use step.log",
+                        info_.number);
+  }
+
+  void end_step() noexcept { phase_ = Phase::between_steps; }
+
+  void begin_pass() {
+    require_no_failed_update();
+    require<UsageError>(phase_ != Phase::in_pass,
+                        "Run: loops over a step's micro-batches cannot be nested; write one after the other");
+    require<UsageError>(in_step(), "Run: step {} has ended; iterate a step inside the loop over the steps",
+                        info_.number);
+    phase_ = Phase::in_pass;
+    ++passes_;
+  }
+
+  /// `index` counts the micro-batches of all ranks.
+  void begin_micro_batch(std::int64_t index) {
+    micro_batch_ = index;
+    rekey(Purpose::micro_batch, passes_ - 1, index);
+  }
+
+  std::int64_t micro_batch(std::string_view call) const {
+    require<UsageError>(phase_ == Phase::in_pass,
+                        "Run: {} belongs inside the loop over a step's micro-batches", call);
+    return micro_batch_;
+  }
+
+  void end_pass(bool whole) noexcept {
+    phase_ = whole ? Phase::between_passes : Phase::pass_left_early;
+    rekey(Purpose::step, passes_);
+  }
+
+  void add_metric(std::string_view name, Aggregation aggregation, const Number& value, const Number& weight) {
+    require_weight(weight.value());
+    metrics_.push_back({metric_name(name), {micro_batch("adding a metric"), aggregation, value, weight}});
+  }
+
+  /// Values for the step's record, in the order in which they came. Of two with one name, the later counts.
+  const std::vector<std::pair<std::string, double>>& logged() const { return logged_; }
+  void log(std::string_view name, double value) {
+    std::erase_if(logged_, [&](const auto& metric) { return metric.first == name; });
+    logged_.emplace_back(metric_name(name), value);
+  }
+
+  void request_skip() { requested_.skip = true; }
+  void request_stop() { requested_.stop = true; }
+  void request_interrupt() { requested_.interrupt = true; }
+  bool skip_requested() const { return requested_.skip; }
+  /// Whether any rank has asked to stop or interrupt this loop, as far as its updates have told.
+  const Requests& agreed() const { return agreed_; }
+
+  void require_no_failed_update() const {
+    require<UsageError>(
+        phase_ != Phase::in_reduction && phase_ != Phase::in_optimizer,
+        "an update of step {} failed halfway; let its error end the program, and resume from a checkpoint",
+        info_.number);
+  }
+
+  void require_whole_pass() const {
+    require_no_failed_update();
+    require<UsageError>(phase_ != Phase::in_pass,
+                        "Run: update and reduce come once, after the loop over a step's micro-batches; "
+                        "move the call out of that loop");
+    require<UsageError>(phase_ != Phase::pass_left_early,
+                        "Run: the loop over the micro-batches of step {} was left early, which would drop "
+                        "different samples on each layout; use continue to leave one out",
+                        info_.number);
+    require<UsageError>(in_step(), "Run: step {} has ended; update a step inside the loop over the steps",
+                        info_.number);
+  }
+
+  /// Collective. Calls `start_gradients`, sends a model's `message` with the metrics and requests behind its
+  /// buckets, and calls `finish_gradients`, which returns their squared norm on the device.
+  ControlTotals reduce(ControlMessage message, c10::function_ref<void()> start_gradients,
+                       c10::function_ref<at::Tensor()> finish_gradients) {
+    const ActivityScope activity(group_, update_activity);
+    const Stopwatch stopwatch(seconds_in_reductions_);
+    phase_ = Phase::in_reduction;
+    message.step = info_.number;
+    message.update = updates_;
+    message.requests = std::exchange(requested_, {});
+    message.metrics = std::exchange(metrics_, {});
+    start_gradients();
+    control_.start(std::move(message));
+    auto totals = control_.finish(finish_gradients());
+    agreed_.stop |= totals.requests.stop;
+    agreed_.interrupt |= totals.requests.interrupt;
+    for (const auto& [name, value] : totals.metrics) log(name, value);
+    phase_ = Phase::between_passes;
+    return totals;
+  }
+
+  /// Runs the part of an update that changes the weights.
+  void change_weights(c10::function_ref<void()> change) {
+    phase_ = Phase::in_optimizer;
+    change();
+    phase_ = Phase::between_passes;
+  }
+
+  void count_update() { ++updates_; }
+  double seconds_in_reductions() const { return seconds_in_reductions_; }
+
+ private:
+  void rekey(Purpose purpose, std::integral auto... parts) const {
+    if (seed_)
+      rekey_default_generators(derive_seed(*seed_, purpose, info_.number - 1, parts...), group_.device());
+  }
+
+  Group group_;
+  std::optional<std::uint64_t> seed_;
+  ControlCollective control_;
+  Phase phase_ = Phase::outside_loop;
+  Requests requested_;
+  Requests agreed_;
+  double seconds_in_reductions_ = 0;
+
+  StepInfo info_;
+  std::int64_t passes_ = 0;
+  std::int64_t updates_ = 0;
+  std::int64_t micro_batch_ = 0;
+  std::vector<MetricTerm> metrics_;
+  std::vector<std::pair<std::string, double>> logged_;
+};
+
+}  // namespace lockstep::detail

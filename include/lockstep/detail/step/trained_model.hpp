@@ -1,0 +1,322 @@
+#pragma once
+
+#include <lockstep/comm/group.hpp>
+#include <lockstep/core/error.hpp>
+#include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/gradients/reducer.hpp>
+#include <lockstep/detail/step/any_scheduler.hpp>
+#include <lockstep/detail/step/control_message.hpp>
+#include <lockstep/detail/step/gradient_scale.hpp>
+#include <lockstep/detail/step/model_buffers.hpp>
+#include <lockstep/detail/step/model_tensors.hpp>
+#include <lockstep/detail/step/step_state.hpp>
+#include <lockstep/train/model_ref.hpp>
+#include <lockstep/train/number.hpp>
+#include <lockstep/train/optimizers.hpp>
+#include <lockstep/train/reduction_options.hpp>
+#include <lockstep/train/update.hpp>
+
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/scalar_tensor.h>
+#include <c10/util/FunctionRef.h>
+#include <torch/optim/optimizer.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace lockstep::detail {
+
+struct TrainedModelOptions {
+  UpdateOptions update{};
+  ReductionOptions reduction{};
+  bool full_determinism = false;
+  bool loss_scaling = false;
+  double expected_weight = 1;  ///< Of a micro-batch.
+};
+
+/// Owns one model's way from losses to new weights: backward, reduction, scaling, clipping, buffers, and its
+/// optimizers and schedule if it has any. `Run` and `DataParallel` both train through it.
+class TrainedModel {
+ public:
+  /// Makes the scheduler. It sets the optimizers' rates, so it is called only once all checks have passed.
+  using MakeScheduler = c10::function_ref<std::shared_ptr<AnyScheduler>()>;
+
+  /// With no optimizers: an applied update leaves the gradients on the parameters.
+  TrainedModel(Group group, std::string name, ModelRef model, const TrainedModelOptions& options)
+      : group_(std::move(group)),
+        name_(std::move(name)),
+        parameters_(distinct(model->named_parameters())),
+        options_(options),
+        scale_(name_, options.update, options.loss_scaling, options.expected_weight),
+        buffers_(group_, model) {
+    require(options.update.max_grad_norm.value_or(1) > 0,
+            "{}: max_grad_norm is {}; give a positive number, or leave it out for no clipping", name_,
+            options.update.max_grad_norm.value_or(1));
+    discard_gradients();
+  }
+
+  TrainedModel(Group group, std::string name, ModelRef model, const TrainedModelOptions& options,
+               const Optimizers& optimizers, MakeScheduler make_scheduler)
+      : TrainedModel(std::move(group), std::move(name), model, options) {
+    require_usable_optimizers(name_, parameters_, optimizers);
+    optimizers_.assign(optimizers.begin(), optimizers.end());
+    scheduler_ = make_scheduler();
+  }
+
+  const std::string& name() const { return name_; }
+  AnyScheduler& scheduler() const { return *scheduler_; }
+  ModelBuffers& buffers() { return buffers_; }
+  double loss_scale() const { return scale_.loss_scale(); }
+  UpdateState state() const { return scale_.state(); }
+  void restore(const UpdateState& state) { scale_.restore(state); }
+
+  /// Whether it holds gradients that no update has taken.
+  bool has_gradients() const { return gradients_.has_value(); }
+
+  /// Whether those include this micro-batch's, in whole or in part.
+  bool has_counted(std::int64_t micro_batch) const {
+    return gradients_ && !gradients_->losses.empty() && gradients_->losses.back().micro_batch == micro_batch;
+  }
+
+  /// For one model among several: its backward leaves the others' gradients alone, and its buckets wait for
+  /// its update, the only order that ranks with and without micro-batches are sure to share.
+  void isolate(bool isolated) {
+    if (std::exchange(isolated_, isolated) != isolated) reducer_.reset();
+  }
+
+  void begin_step() {
+    if (gradients_) discard_gradients();
+    last_updated_pass_ = 0;
+  }
+
+  /// If autograd throws, the step's update is skipped on all ranks. Any earlier error changes nothing.
+  void backward(const StepState& step, Aggregation aggregation, const at::Tensor& loss,
+                const Number& weight) {
+    const auto micro_batch = step.micro_batch("backward");
+    Term term{micro_batch, aggregation, loss, weight};
+    require_fresh_backward(step, micro_batch);
+    require_weight(weight.value());
+    require<UsageError>(loss.requires_grad(),
+                        "{}: the loss does not depend on any parameter that needs a gradient; look for "
+                        "detach() or a NoGradGuard",
+                        name_);
+    require_no_stray_gradient();
+    auto& gradients = open(step);
+    gradients.losses.push_back(std::move(term));
+    if (!weight.on_device().defined() && weight.value() == 0) return;
+    try {
+      differentiate(micro_batch, aggregation, loss, weight);
+    } catch (...) {
+      gradients.backward_failed = true;
+      throw;
+    }
+  }
+
+  /// Collective. Puts the gradients of the mean loss on the parameters, unclipped. A second call changes
+  /// nothing.
+  UpdateResult reduce(StepState& step) {
+    if (!gradients_ || !gradients_->reduced) {
+      const auto result = sum_gradients(step);
+      reducer_->scale(std::exchange(gradients_->factor, 1.0));
+      gradients_->reduced = result;
+    }
+    return *gradients_->reduced;
+  }
+
+  /// Collective. Reduces and clips; then steps the optimizers and the schedule, and keeps the pass's buffers.
+  UpdateResult update(StepState& step) {
+    const auto result = gradients_ && gradients_->reduced ? recheck_gradients(step) : sum_gradients(step);
+    const double factor = gradients_->factor;
+    gradients_.reset();
+    last_updated_pass_ = step.passes();
+    if (result.applied()) step.change_weights([&] { apply(step.info(), result, factor); });
+    if (!result.applied() || !optimizers_.empty()) discard_gradients();
+    // A step that was not announced has no earlier buffers to go back to, and the ranks must still end up
+    // equal.
+    buffers_.commit(result.applied() || !step.info().micro_batches);
+    scale_.count(result);
+    step.count_update();
+    if (group_.is_main()) warn_of_skip(step.info().number, result);
+    return result;
+  }
+
+  /// The tokens that an update counts.
+  static std::int64_t tokens_of(const StepInfo& step, const UpdateResult& result) {
+    return step.tokens.value_or(std::llround(result.weight));
+  }
+
+  void discard_gradients() {
+    for (const auto& parameter : parameters_) parameter.tensor.mutable_grad().reset();
+    gradients_.reset();
+  }
+
+  /// Only those that an update left on the parameters, so that a stray one is still noticed.
+  void discard_reduced_gradients() {
+    if (reducer_) reducer_->take_back_gradients();
+  }
+
+  void require_no_stray_gradient() const {
+    for (const auto& [name, tensor] : parameters_) {
+      if (!tensor.requires_grad() || !tensor.grad().defined()) continue;
+      fail<UsageError>(
+          "{}: {} has a gradient that would not be reduced; call backward_mean or backward_sum instead of "
+          "loss.backward(){}",
+          name_, name, optimizers_.empty() ? ", and zero_grad() after replacing a gradient" : "");
+    }
+  }
+
+ private:
+  /// From a step's first backward to its update.
+  struct Gradients {
+    std::int64_t pass = 0;
+    std::vector<Term> losses{};
+    bool backward_failed = false;
+    double factor = 1;                      ///< What their sum still has to be multiplied by.
+    std::optional<UpdateResult> reduced{};  ///< Set once `reduce` has shown them to the user.
+  };
+
+  void require_fresh_backward(const StepState& step, std::int64_t micro_batch) const {
+    if (!gradients_) return;
+    require<UsageError>(gradients_->pass == step.passes() && !gradients_->reduced,
+                        "{}: it has gradients from an earlier pass over step {}; update it first", name_,
+                        step.info().number);
+    require<UsageError>(!has_counted(micro_batch),
+                        "{}: backward was called twice for one micro-batch; add the losses and call it once",
+                        name_);
+  }
+
+  /// Parameters may be frozen or thawed between updates, so the reducer is checked against them each time.
+  Gradients& open(const StepState& step) {
+    if (gradients_) return *gradients_;
+    std::vector<at::Tensor> trainable;
+    for (auto it = parameters_.rbegin(); it != parameters_.rend(); ++it) {
+      if (it->tensor.requires_grad()) trainable.push_back(it->tensor);
+    }
+    require<UsageError>(!trainable.empty(), "{}: every parameter is frozen; thaw some before backward",
+                        name_);
+    if (!reducer_ || !reducer_->fits(trainable)) {
+      auto reduction = options_.reduction;
+      reduction.overlap = reduction.overlap && !isolated_;
+      reducer_.reset();
+      reducer_ =
+          std::make_unique<Reducer>(group_, std::move(trainable), reduction, options_.full_determinism);
+    }
+    reducer_->begin(step.info().micro_batches);
+    return gradients_.emplace(Gradients{.pass = step.passes()});
+  }
+
+  void differentiate(std::int64_t micro_batch, Aggregation aggregation, const at::Tensor& loss,
+                     const Number& weight) {
+    const auto& device_weight = weight.on_device();
+    const auto wide_loss = loss.to(c10::promoteTypes(loss.scalar_type(), at::kFloat));
+    const double scale = scale_.before_backward();
+    const auto seed = aggregation == Aggregation::weighted_sum ? at::scalar_tensor(scale, wide_loss.options())
+                      : device_weight.defined()
+                          ? (device_weight * scale).to(wide_loss.options())
+                          : at::scalar_tensor(scale * weight.value(), wide_loss.options());
+    const auto inputs = isolated_ ? std::optional<at::TensorList>(reducer_->parameters()) : std::nullopt;
+    reducer_->add(
+        micro_batch,
+        [&] { wide_loss.backward(loss.dim() == 0 ? seed : seed.view(loss.sizes()), {}, false, inputs); },
+        device_weight.defined() ? device_weight == 0 : at::Tensor());
+  }
+
+  /// Collective. Gives each parameter that some rank used its summed gradient, not yet scaled.
+  UpdateResult sum_gradients(StepState& step) {
+    step.require_whole_pass();
+    require<UsageError>(step.passes() > last_updated_pass_,
+                        "{}: an update needs a loop over the step's micro-batches before it", name_);
+    require_no_stray_gradient();
+    auto& gradients = open(step);
+    const auto micro_batches = step.info().micro_batches.value_or(group_.size());
+    auto totals = step.reduce(
+        {.backward_failed = gradients.backward_failed,
+         .used_parameters = reducer_->used(),
+         .losses = std::move(gradients.losses)},
+        [&] { reducer_->start_exchange(); },
+        [&] {
+          auto buffers = buffers_.start_broadcast(micro_batches);
+          auto squared_norm = reducer_->finish_exchange();
+          buffers.wait();
+          return squared_norm;
+        });
+    reducer_->give_gradients(totals.used_parameters);
+
+    UpdateResult result{.lr = scheduler_ ? scheduler_->lr() : 0, .metrics = std::move(totals.metrics)};
+    if (totals.loss.weight == 0) {
+      result.skip = Skip::no_weight;
+      return result;
+    }
+    result.loss = totals.loss.value();
+    result.weight = totals.loss.weight;
+    gradients.factor = scale_.after_reduction(result.weight);
+    scale_.observe_weight(result.weight / static_cast<double>(micro_batches));
+    decide(result, totals);
+    return result;
+  }
+
+  /// Collective. Since `reduce`, the user may have changed the gradients or asked to skip.
+  UpdateResult recheck_gradients(StepState& step) {
+    step.require_whole_pass();
+    auto result = *gradients_->reduced;
+    decide(result, step.reduce({}, [] {}, [&] { return reducer_->reread_gradients(); }));
+    return result;
+  }
+
+  void decide(UpdateResult& result, const ControlTotals& totals) const {
+    result.grad_norm = std::sqrt(totals.squared_grad_norm) * gradients_->factor;
+    if (!std::isfinite(result.loss) || !std::isfinite(result.grad_norm)) result.skip = Skip::non_finite;
+    if (result.applied() && totals.requests.skip) result.skip = Skip::requested;
+    if (result.applied() && totals.backward_failed) result.skip = Skip::backward_failed;
+  }
+
+  void apply(const StepInfo& step, const UpdateResult& result, double factor) {
+    // The small term is that of LibTorch's clip_grad_norm_.
+    const double clip =
+        std::min(1.0, options_.update.max_grad_norm.value_or(INFINITY) / (result.grad_norm + 1e-6));
+    reducer_->scale(factor * clip);
+    for (auto* optimizer : optimizers_) optimizer->step();
+    if (scheduler_)
+      scheduler_->step({.updates = 1, .samples = step.samples, .tokens = tokens_of(step, result)});
+  }
+
+  void warn_of_skip(std::int64_t step, const UpdateResult& result) {
+    if (result.skip == Skip::no_weight && !std::exchange(warned_of_no_weight_, true)) {
+      warn(
+          "{}: step {} is skipped, as any like it will be, since no backward had any weight; if that is a "
+          "mistake, call {}backward_mean or backward_sum with the count of samples or tokens",
+          name_, step, optimizers_.empty() ? "" : "step.");
+    } else if (result.skip == Skip::non_finite && !options_.loss_scaling) {
+      warn("{}: step {} is skipped, since its loss is {} and its gradient norm {}", name_, step, result.loss,
+           result.grad_norm);
+    } else if (result.skip == Skip::backward_failed) {
+      warn(
+          "{}: step {} is skipped, since a backward threw and left partial gradients; if memory ran out, use "
+          "smaller micro-batches",
+          name_, step);
+    }
+  }
+
+  Group group_;
+  std::string name_;
+  std::vector<NamedTensor> parameters_;
+  TrainedModelOptions options_;
+  GradientScale scale_;
+  ModelBuffers buffers_;
+  std::vector<torch::optim::Optimizer*> optimizers_;
+  std::shared_ptr<AnyScheduler> scheduler_;
+  bool isolated_ = false;
+  bool warned_of_no_weight_ = false;
+
+  std::unique_ptr<Reducer> reducer_;
+  std::optional<Gradients> gradients_;
+  std::int64_t last_updated_pass_ = 0;
+};
+
+}  // namespace lockstep::detail

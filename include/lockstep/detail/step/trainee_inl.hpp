@@ -1,0 +1,17 @@
+#pragma once
+
+#include <lockstep/detail/base/inline.hpp>
+#include <lockstep/plan/applied_work.hpp>
+#include <lockstep/run/trainee.hpp>
+
+#include <string>
+
+namespace lockstep {
+
+LOCKSTEP_INLINE const std::string& Trainee::name() const { return model_->name(); }
+
+LOCKSTEP_INLINE const AppliedWork& Trainee::applied() const { return model_->scheduler().applied(); }
+
+LOCKSTEP_INLINE double Trainee::loss_scale() const { return model_->loss_scale(); }
+
+}  // namespace lockstep

@@ -1,0 +1,145 @@
+// Everything that names one of c10d's stores or backends, or differs between versions of LibTorch.
+#pragma once
+
+#include <lockstep/detail/launch/environment.hpp>
+#include <lockstep/detail/transport/sockets.hpp>
+
+#ifndef USE_C10D_GLOO
+#error "lockstep needs a LibTorch with Gloo. Link lockstep::torch, which defines USE_C10D_GLOO if it has it."
+#endif
+
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+#ifdef USE_C10D_NCCL
+#include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+#endif
+
+#include <sched.h>
+
+#include <chrono>
+
+namespace lockstep::detail {
+
+using StorePtr = c10::intrusive_ptr<c10d::Store>;
+using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
+using WorkPtr = c10::intrusive_ptr<c10d::Work>;
+using GlooDevice = std::shared_ptr<gloo::transport::Device>;
+
+/// The message, without the stack trace that LibTorch appends.
+inline std::string message_of(const std::exception& error) {
+  const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
+  return from_torch != nullptr ? from_torch->what_without_backtrace() : error.what();
+}
+
+/// Connects to the store at `endpoint`, after starting it if `serve`. Port 0 then becomes the one taken.
+inline StorePtr open_store(Endpoint& endpoint, bool serve, std::chrono::milliseconds timeout) {
+  c10d::TCPStoreOptions options;
+  options.isServer = serve;
+  options.waitWorkers = false;
+  options.timeout = timeout;
+  if (serve && endpoint.one_host) {
+    const auto socket = listen_on_loopback(endpoint.port);
+    options.masterListenFd = socket.descriptor;
+    endpoint.port = socket.port;
+  }
+  options.port = static_cast<std::uint16_t>(endpoint.port);
+  return c10::make_intrusive<c10d::TCPStore>(endpoint.host, options);
+}
+
+inline StorePtr with_prefix(const std::string& prefix, const StorePtr& store) {
+  return c10::make_intrusive<c10d::PrefixStore>(prefix, store);
+}
+
+/// Threads that start while this lives do not preempt others when they wake. Gloo's network thread spins
+/// while a sender holds a connection's lock. With no core to spare it would preempt that very sender, and
+/// a collective of 0.3 ms would take a whole time slice, 4 ms.
+class WithoutPreemption {
+ public:
+  WithoutPreemption() : changed_(::sched_getscheduler(0) == SCHED_OTHER && set_policy(SCHED_BATCH)) {}
+  WithoutPreemption(const WithoutPreemption&) = delete;
+  WithoutPreemption& operator=(const WithoutPreemption&) = delete;
+  ~WithoutPreemption() {
+    if (changed_) set_policy(SCHED_OTHER);
+  }
+
+ private:
+  static bool set_policy(int policy) {
+    const sched_param no_priority{};
+    return ::sched_setscheduler(0, policy, &no_priority) == 0;
+  }
+
+  bool changed_;
+};
+
+/// Gloo's end of the network, with its one thread. Without a named interface it takes the one that leads
+/// to the rendezvous endpoint.
+inline GlooDevice open_gloo_device(const Endpoint& endpoint, const std::string& network_interface) {
+  using Gloo = c10d::ProcessGroupGloo;
+  const WithoutPreemption for_its_thread;
+  if (endpoint.one_host) return Gloo::createDeviceForHostname(loopback_address);
+  if (!network_interface.empty()) return Gloo::createDeviceForInterface(network_interface);
+  const auto address = own_address_towards(endpoint.host, endpoint.port);
+  return address ? Gloo::createDeviceForHostname(*address) : Gloo::createDefaultDevice();
+}
+
+inline BackendPtr connect_gloo(const StorePtr& store, const Membership& member, const GlooDevice& device,
+                               std::chrono::milliseconds timeout) {
+  auto options = c10d::ProcessGroupGloo::Options::create(timeout);
+  options->devices = {device};
+  options->threads = 1;  // Keeps collectives in order, as on NCCL.
+  return c10::make_intrusive<c10d::ProcessGroupGloo>(store, member.rank, member.size, options);
+}
+
+inline BackendPtr connect_nccl([[maybe_unused]] const StorePtr& store,
+                               [[maybe_unused]] const Membership& member,
+                               [[maybe_unused]] std::chrono::milliseconds timeout) {
+#ifdef USE_C10D_NCCL
+  auto options = c10d::ProcessGroupNCCL::Options::create();
+  options->timeout = timeout;
+  return c10::make_intrusive<c10d::ProcessGroupNCCL>(store, member.rank, member.size, options);
+#else
+  fail("launch: this LibTorch has no NCCL; use one that has, or set backend to Backend::gloo");
+#endif
+}
+
+/// Blocks until the connection to `peer` closes, or `timeout` ends. No rank ever sends what it asks for.
+inline void wait_for_disconnect(c10d::Backend& gloo, int peer, std::chrono::milliseconds timeout) noexcept {
+  try {
+    std::vector<at::Tensor> buffer{at::empty({1}, at::kByte)};
+    gloo.recv(buffer, peer, 0)->wait(timeout);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the only way that the wait ends.
+  }
+}
+
+/// Closes a backend's connections, so that whatever waits on them, here or on other ranks, fails.
+inline void abort_backend(c10d::Backend& backend) {
+  if (backend.getBackendName() != c10d::GLOO_BACKEND_NAME) return backend.abort();
+  // Gloo has no abort, but closes all its connections when a receive on an open one times out.
+  for (int peer = 0; peer < backend.getSize(); ++peer) {
+    if (peer != backend.getRank()) wait_for_disconnect(backend, peer, std::chrono::milliseconds(1));
+  }
+}
+
+// These two collectives were renamed after 2.10. Templates, so that only the name in use must exist.
+
+template <class Backend>
+WorkPtr start_all_gather(Backend& backend, at::Tensor& out, at::Tensor& in) {
+  if constexpr (requires { backend.all_gather_single(out, in); }) {
+    return backend.all_gather_single(out, in);
+  } else {
+    return backend._allgather_base(out, in);
+  }
+}
+
+template <class Backend>
+WorkPtr start_all_to_all(Backend& backend, at::Tensor& out, at::Tensor& in,
+                         std::vector<std::int64_t>& out_splits, std::vector<std::int64_t>& in_splits) {
+  if constexpr (requires { backend.all_to_all_single(out, in, out_splits, in_splits); }) {
+    return backend.all_to_all_single(out, in, out_splits, in_splits);
+  } else {
+    return backend.alltoall_base(out, in, out_splits, in_splits);
+  }
+}
+
+}  // namespace lockstep::detail

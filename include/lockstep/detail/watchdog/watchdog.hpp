@@ -1,0 +1,313 @@
+#pragma once
+
+#include <lockstep/detail/launch/environment.hpp>
+#include <lockstep/detail/transport/c10d.hpp>
+#include <lockstep/detail/watchdog/activity.hpp>
+#include <lockstep/detail/watchdog/diagnosis.hpp>
+#include <lockstep/detail/watchdog/job_store.hpp>
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <condition_variable>
+#include <cstddef>
+#include <cstdint>
+#include <cstdlib>
+#include <exception>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <thread>
+#include <utility>
+#include <vector>
+
+namespace lockstep::detail {
+
+/// Ends a job whose ranks fail or stall, with one failure that all of them report. Its threads:
+/// - the heartbeat thread publishes this rank's status in the store, and looks for a failure there;
+/// - a disconnect thread waits for a peer's connection to close, which tells a dead rank from a slow one;
+/// - the timer thread detects timeouts. It never uses the store, so a cut network cannot block it.
+/// Once the failure is known, collectives throw it. A process that does not exit soon after is ended.
+class Watchdog : public std::enable_shared_from_this<Watchdog> {
+ public:
+  using Milliseconds = std::chrono::milliseconds;
+
+  Watchdog(JobStore store, const Membership& member, Endpoint endpoint,
+           std::shared_ptr<const Activity> activity, Milliseconds timeout)
+      : store_(std::move(store)),
+        member_(member),
+        endpoint_(std::move(endpoint)),
+        activity_(std::move(activity)),
+        timeout_(timeout) {}
+
+  /// Each rank watches the next, and also the one that serves the store.
+  void start(const BackendPtr& gloo) {
+    const auto self = shared_from_this();
+    const int next = (member_.rank + 1) % member_.size;
+    disconnect_threads_.emplace_back([self, gloo, next] { self->watch_for_disconnect(*gloo, next); });
+    if (endpoint_.served_by_rank_0 && member_.rank != 0 && next != 0) {
+      disconnect_threads_.emplace_back([self, gloo] { self->watch_for_disconnect(*gloo, 0); });
+    }
+    heartbeat_thread_ = std::thread([self] { self->send_heartbeats(); });
+    timer_thread_ = std::thread([self] { self->run_timer(); });
+  }
+
+  /// The backend is aborted when the job fails.
+  void register_backend(const BackendPtr& backend) {
+    const std::lock_guard lock(mutex_);
+    backends_.push_back(backend);
+  }
+
+  /// Times a collective that has just begun.
+  void track(ChannelId channel, const WorkPtr& work) {
+    const std::lock_guard lock(mutex_);
+    drop_completed();
+    pending_.push_back({work, channel, ++collectives_[static_cast<std::size_t>(channel)]});
+  }
+
+  /// Frees the tensors of finished collectives.
+  void release_completed() {
+    const std::lock_guard lock(mutex_);
+    drop_completed();
+  }
+
+  /// Reports this rank's failure. Returns the job's failure, which may be an earlier one.
+  JobFailure report(const std::string& text) {
+    std::unique_lock lock(mutex_);
+    propose({.failure = {.rank = member_.rank, .text = text}});
+    changed_.wait(lock, [&] { return failure_.has_value(); });
+    return *failure_;
+  }
+
+  /// A broken connection is seldom the cause itself, so this gives the true one time to arrive.
+  JobFailure explain(const std::string& backend_error) {
+    std::unique_lock lock(mutex_);
+    if (stopping_) return {.rank = member_.rank, .text = backend_error};
+    changed_.wait_for(lock, grace_period, [&] { return failure_.has_value(); });
+    lock.unlock();
+    return report(fmt::format("a collective failed on rank {} {}: {}", member_.rank, here(), backend_error));
+  }
+
+  /// Call once all ranks have finished: their disconnecting is then no failure.
+  void stop_watching() {
+    std::unique_lock lock(mutex_);
+    stopping_ = true;
+    changed_.notify_all();
+    changed_.wait_for(lock, grace_period, [&] { return heartbeats_ended_; });
+  }
+
+  /// Ends the threads. After a failure c10d may be stuck, so they and all that they hold are abandoned.
+  void release(bool failed) {
+    std::unique_lock lock(mutex_);
+    stopping_ = released_ = true;
+    changed_.notify_all();
+    const bool abandon = failed || failure_ || !heartbeats_ended_;
+    lock.unlock();
+    const auto end = [&](std::thread& thread) { abandon ? thread.detach() : thread.join(); };
+    if (abandon) {
+      abandoned_ = shared_from_this();
+    } else {
+      abort_backend(*backends_.front());
+    }
+    end(timer_thread_);
+    end(heartbeat_thread_);
+    for (auto& thread : disconnect_threads_) end(thread);
+    if (!abandon) backends_.clear();
+  }
+
+ private:
+  static constexpr Milliseconds period{250};
+  static constexpr Milliseconds grace_period{
+      3000};  ///< For the store to answer, and then for the process to exit.
+
+  struct PendingCollective {
+    WorkPtr work;
+    ChannelId channel;
+    std::int64_t number;
+    Milliseconds age{0};
+  };
+
+  /// A failure that this rank has seen. `details` adds what must be read from the store.
+  struct Proposal {
+    JobFailure failure{};
+    std::function<std::string()> details{};
+  };
+
+  std::string here() const { return describe_activity(activity_->label.load(), activity_->step); }
+
+  // The next six run under the lock.
+
+  void drop_completed() {
+    std::erase_if(pending_,
+                  [](const PendingCollective& collective) { return collective.work->isCompleted(); });
+  }
+
+  /// The number of the channel's latest collective that has not completed, or 0.
+  std::int64_t latest_pending(ChannelId channel) const {
+    const auto latest =
+        std::find_if(pending_.rbegin(), pending_.rend(),
+                     [&](const PendingCollective& collective) { return collective.channel == channel; });
+    return latest == pending_.rend() ? 0 : latest->number;
+  }
+
+  void propose(Proposal proposal) {
+    if (!proposal_) proposal_ = std::move(proposal);
+    changed_.notify_all();
+  }
+
+  /// The local launcher prints what is in the store itself, once for the whole job.
+  void announce(const JobFailure& failure, bool in_store) {
+    if (std::exchange(announced_, true) || (in_store && member_.launcher == Launcher::local)) return;
+    print_failure(failure.text);
+  }
+
+  void set_failure(const JobFailure& failure) {
+    announce(failure, false);
+    if (!failure_) failure_ = failure;
+    changed_.notify_all();
+  }
+
+  void fail_without_store() {
+    const auto unreachable =
+        endpoint_.served_by_rank_0
+            ? fmt::format("rank 0 has died, is frozen or cannot be reached; it was last seen {}",
+                          rank_0_seen_)
+            : fmt::format("the launcher at {}:{} has died or cannot be reached", endpoint_.host,
+                          endpoint_.port);
+    if (!proposal_) return set_failure({.rank = member_.rank, .text = unreachable});
+    auto failure = proposal_->failure;
+    if (proposal_->details) failure.text = failure.vanished ? unreachable : failure.text + unreachable;
+    set_failure(failure);
+  }
+
+  void watch_for_disconnect(c10d::Backend& gloo, int peer) {
+    wait_for_disconnect(gloo, peer, std::chrono::years(100));
+    const std::lock_guard lock(mutex_);
+    if (stopping_ || announced_) return;
+    const auto death = fmt::format("rank {} has died; it was last seen ", peer);
+    if (peer == 0 && endpoint_.served_by_rank_0) return set_failure({0, true, death + rank_0_seen_});
+    propose({{peer, true, death}, [this, peer] { return store_.status(peer).activity; }});
+  }
+
+  void send_heartbeats() {
+    try {
+      if (const auto failure = heartbeat_until_failure()) acknowledge(*failure);
+    } catch (const std::exception&) {
+      const std::lock_guard lock(mutex_);
+      if (!stopping_) fail_without_store();
+    }
+    const std::lock_guard lock(mutex_);
+    heartbeats_ended_ = true;
+    changed_.notify_all();
+  }
+
+  std::optional<JobFailure> heartbeat_until_failure() {
+    for (std::int64_t heartbeats = 1;; ++heartbeats) {
+      std::unique_lock lock(mutex_);
+      if (heartbeats > 1) changed_.wait_for(lock, period, [&] { return stopping_ || proposal_ || failure_; });
+      if (stopping_ || failure_) return std::nullopt;
+      drop_completed();
+      const bool updating = std::string_view(activity_->label.load()) == update_activity;
+      const RankStatus mine{heartbeats, collectives_, updating ? latest_pending(ChannelId::step) : 0, here()};
+      const bool in_group_call = latest_pending(ChannelId::host) > 0;
+      auto proposal = proposal_;
+      lock.unlock();
+
+      store_.publish(member_.rank, mine);
+      if (auto failure = store_.failure()) return failure;
+      if (!proposal && in_group_call) {
+        if (auto deadlock = find_deadlock(store_, member_, mine))
+          proposal = Proposal{{member_.rank, false, *deadlock}};
+      }
+      if (proposal) {
+        if (proposal->details) proposal->failure.text += proposal->details();
+        store_.propose(proposal->failure);
+        return store_.failure();
+      }
+      if (endpoint_.served_by_rank_0) {
+        auto seen = store_.status(0).activity;
+        lock.lock();
+        rank_0_seen_ = std::move(seen);
+      }
+    }
+  }
+
+  /// The rank that serves the store stays until the others have read the failure.
+  void acknowledge(const JobFailure& failure) {
+    std::unique_lock lock(mutex_);
+    announce(failure, true);
+    proposal_ = Proposal{failure};
+    lock.unlock();
+    store_.count_informed(1);
+    if (endpoint_.served_by_rank_0 && member_.rank == 0) {
+      const int living = member_.size - (failure.vanished ? 1 : 0);
+      for (int tries = 0; tries < 30 && store_.count_informed(0) < living; ++tries) {
+        std::this_thread::sleep_for(period / 5);
+      }
+    }
+    lock.lock();
+    set_failure(failure);
+  }
+
+  /// Counts its own ticks instead of reading a clock, so a job that is suspended as a whole has not stalled.
+  void run_timer() {
+    const bool parent_launched =
+        member_.launcher == Launcher::torchrun || member_.launcher == Launcher::open_mpi;
+    std::unique_lock lock(mutex_);
+    Milliseconds proposal_age{0};
+    while (!changed_.wait_for(lock, period, [&] { return released_ || failure_; })) {
+      if (stopping_) continue;
+      drop_completed();
+      for (auto& collective : pending_) collective.age += period;
+      if (!pending_.empty() && pending_.front().age > timeout_) propose_stall(pending_.front());
+      if (parent_launched && ::getppid() != parent_) {
+        propose({{member_.rank, false, fmt::format("the launcher of rank {} has died", member_.rank)}});
+      }
+      if (proposal_) proposal_age += period;
+      if (proposal_age > grace_period) fail_without_store();
+    }
+    if (released_) return;
+    // On a thread of its own, since aborting NCCL can block.
+    std::thread([self = shared_from_this(), backends = backends_] {
+      for (const auto& backend : backends) abort_backend(*backend);
+    }).detach();
+    if (!changed_.wait_for(lock, grace_period, [&] { return released_; })) std::_Exit(EXIT_FAILURE);
+  }
+
+  void propose_stall(const PendingCollective& collective) {
+    const auto text = fmt::format("rank {} timed out after {:g} s in a collective {}: ", member_.rank,
+                                  std::chrono::duration<double>(timeout_).count(), here());
+    propose({{member_.rank, false, text}, [this, channel = collective.channel, number = collective.number] {
+               return list_missing_ranks(store_, member_, channel, number, 4 * period);
+             }});
+  }
+
+  const JobStore store_;
+  const Membership member_;
+  const Endpoint endpoint_;
+  const std::shared_ptr<const Activity> activity_;
+  const Milliseconds timeout_;
+  const pid_t parent_ = ::getppid();
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::vector<BackendPtr> backends_;  ///< The disconnect threads wait on the first.
+  std::vector<PendingCollective> pending_;
+  std::array<std::int64_t, 3> collectives_{};
+  std::string rank_0_seen_ = RankStatus().activity;
+  std::optional<Proposal> proposal_;
+  std::optional<JobFailure> failure_;
+  bool announced_ = false, stopping_ = false, heartbeats_ended_ = false, released_ = false;
+
+  std::thread heartbeat_thread_, timer_thread_;
+  std::vector<std::thread> disconnect_threads_;
+  std::shared_ptr<Watchdog> abandoned_;
+};
+
+}  // namespace lockstep::detail

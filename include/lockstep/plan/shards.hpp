@@ -1,0 +1,55 @@
+#pragma once
+
+#include <lockstep/detail/base/require.hpp>
+#include <lockstep/plan/block_shuffle.hpp>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <vector>
+
+namespace lockstep {
+
+/// Where the samples of a dataset lie: numbered in a row, file after file. A dataset that has
+/// `const Shards& shards() const` is shuffled in blocks, and can be read one file per rank.
+class Shards {
+ public:
+  struct Place {
+    std::int64_t shard = 0;
+    std::int64_t row = 0;
+  };
+
+  /// `sizes` are the samples in each shard; any may be 0.
+  explicit Shards(const std::vector<std::int64_t>& sizes = {}, BlockShuffle shuffle = {})
+      : shuffle_(shuffle) {
+    detail::require(shuffle.block_size >= 1 && shuffle.blocks >= 1,
+                    "BlockShuffle: block_size is {} and blocks is {}; give 1 or more of each",
+                    shuffle.block_size, shuffle.blocks);
+    for (const auto size : sizes) {
+      detail::require(size >= 0 && size <= std::numeric_limits<std::int64_t>::max() - total(),
+                      "Shards: shard {} has size {}; give 0 or more, and less than 2^63 in all", count(),
+                      size);
+      starts_.push_back(total() + size);
+    }
+  }
+
+  std::int64_t count() const { return std::ssize(starts_) - 1; }
+  std::int64_t total() const { return starts_.back(); }
+  /// The index of a shard's first sample.
+  std::int64_t start(std::int64_t shard) const { return starts_.at(static_cast<std::size_t>(shard)); }
+  std::int64_t size(std::int64_t shard) const { return start(shard + 1) - start(shard); }
+  const BlockShuffle& shuffle() const { return shuffle_; }
+
+  Place locate(std::int64_t index) const {
+    detail::require(index >= 0 && index < total(), "Shards: index is {}; give 0 to {}", index, total() - 1);
+    const auto next = std::upper_bound(starts_.begin(), starts_.end(), index);
+    return {.shard = next - starts_.begin() - 1, .row = index - next[-1]};
+  }
+
+ private:
+  std::vector<std::int64_t> starts_{0};
+  BlockShuffle shuffle_;
+};
+
+}  // namespace lockstep

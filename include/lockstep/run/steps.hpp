@@ -1,0 +1,63 @@
+#pragma once
+
+#include <lockstep/core/error.hpp>
+#include <lockstep/detail/base/loop_iterator.hpp>
+#include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/loading/feed.hpp>
+#include <lockstep/detail/step/run_loop.hpp>
+#include <lockstep/plan/step_plan.hpp>
+#include <lockstep/run/step.hpp>
+
+#include <cstdint>
+#include <iterator>
+#include <type_traits>
+#include <utility>
+
+namespace lockstep {
+
+/// The steps of a run that are still to do. Saves and stops happen when a loop over it advances.
+template <class Source>
+class Steps {
+  using Feed = detail::Feed<std::remove_reference_t<Source>>;
+
+ public:
+  using Batch = typename Feed::Batch;
+
+  auto begin() {
+    detail::require<UsageError>(!std::exchange(begun_, true),
+                                "Run: these steps were iterated before; call steps() again to go on");
+    loop_.enter_loop();
+    return Iterator(*this);
+  }
+  std::default_sentinel_t end() const { return {}; }
+
+ private:
+  using Iterator = detail::LoopIterator<Steps, Step<Batch>>;
+  friend Iterator;
+  friend class Run;
+
+  Steps(detail::RunLoop& loop, Source&& source)
+      : loop_(loop),
+        source_(std::forward<Source>(source)),
+        feed_(source_, loop.group(), loop.batch_options()),
+        step_(loop.step(), [this](std::int64_t local) { return feed_.batch(local); }) {
+    const auto& options = loop.options();
+    loop.start(feed_.identity(),
+               options.length ? feed_.extent(*options.length, options.tokens_per_sample) : RunExtent{});
+    feed_.start(loop.progress());
+  }
+
+  Step<Batch>* advance() {
+    return loop_.next_step([&] { return feed_.next(); }) ? &step_ : nullptr;
+  }
+
+  void leave() noexcept { loop_.leave_loop(); }
+
+  detail::RunLoop& loop_;
+  Source source_;  ///< A reference, unless a temporary was passed.
+  Feed feed_;
+  Step<Batch> step_;
+  bool begun_ = false;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,28 @@
+# Each line of headers.txt becomes a header-only unit that includes the path and names all that it must give.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS headers.txt)
+file(STRINGS headers.txt lines REGEX "^[a-z]")
+foreach(line IN LISTS lines)
+  string(REGEX MATCH "^([a-z0-9]+) ([^:]+): ?(.*)" _ "${line}")
+  set(needs ${CMAKE_MATCH_1})
+  set(paths ${CMAKE_MATCH_2})
+  string(REGEX REPLACE "([^ ]+) ?" "using lockstep::\\1;\n" uses "${CMAKE_MATCH_3}")
+  string(REGEX REPLACE "([^ ]+) ?" "#include <lockstep/\\1>\n" includes "${paths}")
+  string(REGEX MATCH "^[^ ]+" unit "${paths}")
+  string(MAKE_C_IDENTIFIER ${unit} unit)
+  set(source ${CMAKE_CURRENT_BINARY_DIR}/released_headers/${unit}.cpp)
+  file(CONFIGURE OUTPUT ${source} CONTENT "@includes@@uses@" @ONLY)
+  list(APPEND ${needs}_units ${source})
+endforeach()
+
+add_library(released_plain_headers OBJECT ${plain_units})
+target_link_libraries(released_plain_headers PRIVATE lockstep::lockstep)
+
+# These take minutes, so `./run lint` builds them. Linking the units together shows a definition that is not inline.
+file(CONFIGURE OUTPUT released_headers/main.cpp CONTENT "int main() {}\n")
+add_executable(released_headers EXCLUDE_FROM_ALL ${CMAKE_CURRENT_BINARY_DIR}/released_headers/main.cpp ${torch_units}
+               $<$<BOOL:${HDF5_FOUND}>:${hdf5_units}>)
+target_link_libraries(released_headers PRIVATE released_plain_headers lockstep::lockstep CLI11::CLI11
+                      $<TARGET_NAME_IF_EXISTS:HighFive::HighFive>)
+foreach(target released_plain_headers released_headers)
+  target_compile_options(${target} PRIVATE -O0 -ULOCKSTEP_COMPILED)
+endforeach()
