@@ -9,12 +9,26 @@ permissions:
   contents: read
 
 jobs:
+  # The three parts of .ci/run. Together their environments would not fit on one runner's disk.
   ci:
+    name: ${{ matrix.command }}
+    strategy:
+      fail-fast: false
+      matrix:
+        command: [test, lint, build-cuda]
     runs-on: ubuntu-24.04
-    timeout-minutes: 60
+    timeout-minutes: 45
+    env:
+      CCACHE_DIR: ${{ github.workspace }}/.deps/ccache
+      CCACHE_MAXSIZE: 500M
     steps:
       - uses: actions/checkout@v4
       - uses: mamba-org/setup-micromamba@v2
         with:
           init-shell: none
-      - run: .ci/run
+      - uses: actions/cache@v4
+        with:
+          path: .deps/ccache
+          key: ccache-${{ matrix.command }}-${{ github.sha }}
+          restore-keys: ccache-${{ matrix.command }}-
+      - run: ./run ${{ matrix.command }}
