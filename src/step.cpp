@@ -4,6 +4,7 @@
 #endif
 
 #include <lockstep/detail/step/autocast_inl.hpp>
+#include <lockstep/detail/step/average_inl.hpp>
 #include <lockstep/detail/step/data_parallel_inl.hpp>
 #include <lockstep/detail/step/evaluation_pass_inl.hpp>
 #include <lockstep/detail/step/fused_adamw_inl.hpp>

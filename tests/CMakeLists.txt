@@ -5,7 +5,7 @@ include(Catch)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 set(LOCKSTEP_PEERS "" CACHE PATH "The folder of python, torchrun and mpirun; by default the PATH is searched")
 
-add_library(test_support STATIC support/process.cpp)
+add_library(test_support STATIC support/faults.cpp support/process.cpp)
 target_include_directories(test_support PUBLIC .)
 target_link_libraries(test_support PUBLIC lockstep::plan nlohmann_json::nlohmann_json Catch2::Catch2 Threads::Threads)
 target_compile_definitions(test_support PRIVATE LOCKSTEP_SOURCE_DIR="${PROJECT_SOURCE_DIR}"

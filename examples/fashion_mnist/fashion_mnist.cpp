@@ -72,6 +72,7 @@ int main(int argc, char** argv) {
       "Trains a small network on Fashion-MNIST: Debian's dataset-fashion-mnist, or the IDX files in --data.");
   lockstep::add_flags(app, flags);
   app.add_option("--lr", lr, "Peak learning rate")->check(CLI::Range(0.0, 1e6))->capture_default_str();
+  lockstep::read_numbers_in_decimal(app);
   CLI11_PARSE(app, argc, argv);
 
   return lockstep::launch(argc, argv, flags.launch, [&](lockstep::Group& group) { train(group, flags, lr); });

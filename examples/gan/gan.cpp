@@ -51,18 +51,13 @@ double distance_from_circle(const torch::Tensor& points) {
   return ((points.norm(2, 1) - 1).abs().mean() + points.mean(0).norm()).item<double>();
 }
 
-void move_towards(torch::nn::Sequential& average, torch::nn::Sequential& current, double share) {
-  const torch::NoGradGuard no_grad;
-  torch::_foreach_lerp_(average->parameters(), current->parameters(), share);
-}
-
 void train(const lockstep::Group& group, const lockstep::Flags& flags) {
   lockstep::Run run(group, flags.run);
   const auto device = group.device();
   auto generator = network(noise_size, 2, device);
   auto critic = network(2, 1, device);
   auto average = network(noise_size, 2, device);
-  move_towards(average, generator, 1);
+  lockstep::average_weights(average, generator, 1);
   EarlyStopping early_stopping;
 
   const auto adamw = torch::optim::AdamWOptions(2e-3).betas({0.5, 0.99}).weight_decay(0);
@@ -87,7 +82,7 @@ void train(const lockstep::Group& group, const lockstep::Flags& flags) {
       step.backward_mean(generator_trainee, torch::softplus(-fake).mean(), positions.size);
     }
     step.update(generator_trainee);
-    move_towards(average, generator, 0.02);
+    lockstep::average_weights(average, generator, 0.02);
 
     // Outside the micro-batches all ranks draw the same numbers, so they all get this score.
     if (step.number() % steps_between_scores == 0) {

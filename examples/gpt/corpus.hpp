@@ -8,14 +8,13 @@
 #include <filesystem>
 #include <string>
 
-/// Windows of `context + 1` bytes from all the text under `path`, with blank lines left out.
-inline lockstep::InMemory<torch::Tensor> read_text(const std::filesystem::path& path, std::int64_t context) {
-  const lockstep::TextLines lines(path, {.extensions = {}});
+/// Windows of `context + 1` bytes from all the text, with blank lines left out.
+inline lockstep::InMemory<torch::Tensor> windows_of(const lockstep::TextLines& lines, std::int64_t context) {
   std::string text;
   for (std::int64_t index = 0; index < lines.size(); ++index) text += lines.get(index) + '\n';
   if (std::ssize(text) <= context) {
-    throw lockstep::FileError(fmt::format("--data: {} holds {} bytes of text; give more than the context, {}",
-                                          path.string(), text.size(), context));
+    throw lockstep::FileError(
+        fmt::format("--data holds {} bytes of text; give more than the context, {}", text.size(), context));
   }
   const auto bytes = torch::from_blob(text.data(), {std::ssize(text)}, torch::kByte).clone();
   return lockstep::InMemory(bytes.unfold(0, context + 1, context));

@@ -42,7 +42,11 @@ void train(const lockstep::Group& group, const Options& options, Windows windows
   auto [training, validation] = lockstep::hold_out(std::move(windows), held_out);
   const auto context = options.model.context;
 
-  lockstep::Run run(group, options.flags.run);
+  // A checkpoint notices another width or depth by the weights' shapes, but not these.
+  auto run_options = options.flags.run;
+  run_options.settings.match_if_saved.emplace_back("heads", std::to_string(options.model.heads));
+  run_options.settings.may_change.emplace_back("dropout", fmt::to_string(options.model.dropout));
+  lockstep::Run run(group, run_options);
   Gpt model(options.model);
   model->to(group.device());
   const auto adamw = torch::optim::AdamWOptions(options.lr).betas({0.9, 0.95}).weight_decay(0.1);
@@ -82,7 +86,7 @@ void add_model_flags(CLI::App& app, Options& options) {
   app.add_option("--lr", options.lr, "Peak learning rate")->check(CLI::Range(0.0, 1e6));
   app.add_option("--vocabulary", options.model.vocabulary, "For token files (.bin, .npy)")->check(positive);
   app.add_option("--token-bits", options.token_bits, "Of a token in .bin files")
-      ->check(CLI::IsMember({16, 32}));
+      ->check(CLI::IsMember({16, 32, 64}));
   app.add_option("--sample-length", options.sample_length, "Tokens to generate")
       ->check(CLI::Range(0, 1 << 20));
   app.callback([&model = options.model] {
@@ -99,6 +103,7 @@ int main(int argc, char** argv) {
   CLI::App app("Trains a small GPT on text or tokens.");
   lockstep::add_flags(app, options.flags);
   add_model_flags(app, options);
+  lockstep::read_numbers_in_decimal(app);
   CLI11_PARSE(app, argc, argv);
   const auto context = options.model.context;
   options.flags.run.tokens_per_sample = context;
@@ -106,13 +111,17 @@ int main(int argc, char** argv) {
   return lockstep::launch(argc, argv, options.flags.launch, [&](lockstep::Group& group) {
     const auto& data = options.flags.data;
     if (holds_tokens(data)) {
-      const auto raw = options.token_bits == 16 ? lockstep::RawTokens::uint16 : lockstep::RawTokens::uint32;
+      const auto raw = static_cast<lockstep::RawTokens>(options.token_bits / 8);
       train(group, options,
             lockstep::TokenFiles(data,
                                  {.context = context, .raw = raw, .vocabulary = options.model.vocabulary}));
     } else {
       options.model.vocabulary = 256;
-      train(group, options, read_text(data, context));
+      const lockstep::TextLines lines(data, {.extensions = {}});
+      const auto& [fingerprint, files] = lines.shards().origin();
+      if (!files.empty()) group.print(files);
+      options.flags.run.settings.match_if_saved.emplace_back("data", fingerprint);
+      train(group, options, windows_of(lines, context));
     }
   });
 }

@@ -124,6 +124,7 @@ int main(int argc, char** argv) {
   CLI::App app("Trains a model to guess masked tokens, on a folder of HDF5 files.");
   lockstep::add_flags(app, options.flags);
   add_data_flags(app, options);
+  lockstep::read_numbers_in_decimal(app);
   CLI11_PARSE(app, argc, argv);
 
   return lockstep::launch(argc, argv, options.flags.launch,

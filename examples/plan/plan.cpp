@@ -1,10 +1,10 @@
 // What will my run do? Takes the training examples' flags, and needs no LibTorch and no data:
 //   plan --dataset-size 60000 --steps 2000 --batch 256 --rampup 32:32:50000 --micro-batch 16 --nproc 3
 #include <lockstep/plan/describe.hpp>
+#include <lockstep/run/number_flags.hpp>
 
 #include <CLI/CLI.hpp>
 
-#include <cmath>
 #include <cstdlib>
 #include <map>
 #include <string>
@@ -18,12 +18,12 @@ Amount parse_warmup(const std::string& text) {
   const std::map<std::string, Unit> units{{"", Unit::updates},         {":updates", Unit::updates},
                                           {":samples", Unit::samples}, {":tokens", Unit::tokens},
                                           {":epochs", Unit::epochs},   {"%", Unit::fraction}};
-  char* rest = nullptr;
-  const double value = std::strtod(text.c_str(), &rest);
-  const auto unit = units.find(rest);
-  if (rest != text.c_str() && unit != units.end()) {
-    if (unit->second == Unit::fraction) return fraction(value / 100);
-    if (value == std::floor(value) && std::abs(value) < 1e18) return {unit->second, std::llround(value)};
+  const auto number = text.substr(0, text.find_first_of(":%"));
+  if (const auto unit = units.find(text.substr(number.size())); unit != units.end()) {
+    if (unit->second != Unit::fraction) return {unit->second, count_from(number)};
+    char* rest = nullptr;
+    const double percent = std::strtod(number.c_str(), &rest);
+    if (!number.empty() && *rest == '\0') return fraction(percent / 100);
   }
   throw OptionError("--warmup is \"" + text + "\"; write 200, 5%, 4096:samples, 1e6:tokens or 1:epochs");
 }
@@ -81,6 +81,7 @@ int main(int argc, char** argv) {
   app.add_option("--warmup", warmup, "200 (updates), 5%, 4096:samples, 1e6:tokens or 1:epochs");
   app.add_option("--min-factor", min_factor, "The last rate over the peak");
   accept_flags_that_change_no_plan(app);
+  read_numbers_in_decimal(app);
   CLI11_PARSE(app, argc, argv);
 
   try {

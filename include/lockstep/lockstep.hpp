@@ -29,6 +29,7 @@
 #include <lockstep/data/loader.hpp>
 #include <lockstep/data/loader_options.hpp>
 #include <lockstep/data/padding.hpp>
+#include <lockstep/data/paths.hpp>
 #include <lockstep/data/positions.hpp>
 #include <lockstep/data/raw_tokens.hpp>
 #include <lockstep/data/subset.hpp>
@@ -65,6 +66,8 @@
 #include <lockstep/run/steps.hpp>
 #include <lockstep/run/trainee.hpp>
 #include <lockstep/train/autocast.hpp>
+#include <lockstep/train/average.hpp>
+#include <lockstep/train/buffer_options.hpp>
 #include <lockstep/train/data_parallel.hpp>
 #include <lockstep/train/data_parallel_options.hpp>
 #include <lockstep/train/evaluation.hpp>
@@ -81,5 +84,6 @@
 #include <lockstep/train/precision.hpp>
 #include <lockstep/train/reduction_options.hpp>
 #include <lockstep/train/scheduler.hpp>
+#include <lockstep/train/scheduler_state.hpp>
 #include <lockstep/train/unscale_gradients.hpp>
 #include <lockstep/train/update.hpp>

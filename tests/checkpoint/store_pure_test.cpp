@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "support/errors.hpp"
+#include "support/faults.hpp"
 #include "support/files.hpp"
 
 namespace store_test {
@@ -226,6 +227,57 @@ TEST_CASE("a second job on a directory is refused, unless the first ends in time
     first.reset();
   });
   CHECK_NOTHROW(CheckpointStore({.directory = directory.path()}));
+}
+
+TEST_CASE("a checkpoint that cannot be read is not taken for damaged", "[checkpoint]") {
+  const support::TempDir directory;
+  CheckpointStore store({.directory = directory.path(), .keep = 2});
+  for (const int step : {1, 2}) save(store, step);
+  const int code = GENERATE(EACCES, ESTALE, EIO);
+  const auto failing_once = [&, failed = false](const fs::path& folder, const detail::Manifest&) mutable {
+    if (!std::exchange(failed, true)) detail::fail_on_file("read", folder, code);
+  };
+  CHECK_THROWS_MATCHES(store.open_newest(failing_once), FileError,
+                       Says({checkpoint_name(2), "may be whole"}));
+  save(store, 3);
+  CHECK(steps_in(directory.path()) == Steps{2, 3});
+
+  const auto manifest = directory / checkpoint_name(3) / "manifest.json";
+  fs::remove(manifest);
+  fs::create_symlink(manifest, manifest);
+  CHECK_THROWS_MATCHES(newest_checkpoint(directory.path()), FileError, Says({"may be whole"}));
+  CHECK_THROWS_AS(best_checkpoint(directory.path(), Better::lower), FileError);
+}
+
+TEST_CASE("a place that cannot hold checkpoints is refused at once", "[checkpoint]") {
+  const support::TempDir directory;
+  bool renames = false;
+  const auto mount = [&](std::string_view action, const fs::path& path) {
+    if (action == "rename" && !renames) detail::fail_on_file(action, path, ENOTSUP);
+  };
+  CHECK_THROWS_MATCHES(CheckpointStore({.directory = directory.path()}, mount), FileError,
+                       Says({"cannot hold", "rename"}));
+  CHECK(names_in(directory.path()).empty());
+
+  renames = true;
+  CheckpointStore store({.directory = directory.path()}, mount);
+  save(store, 1);
+  CHECK_THROWS_MATCHES(CheckpointStore({.directory = directory / checkpoint_name(1)}), OptionError,
+                       Says({"itself a checkpoint"}));
+  renames = false;
+  CHECK_THROWS_MATCHES(save(store, 2), FileError, Says({"holds the whole checkpoint"}));
+  CHECK(fs::exists(directory / ".lockstep-partial-step-0000000002/manifest.json"));
+}
+
+TEST_CASE("a file system with no locks holds checkpoints, with a warning", "[checkpoint]") {
+  const support::TempDir directory;
+  const support::FailingLocks failing(524);
+  const auto told = support::told_by([&] {
+    CheckpointStore store({.directory = directory.path()});
+    save(store, 1);
+  });
+  CHECK_THAT(told, Says({"no locks", "524"}));
+  CHECK(steps_in(directory.path()) == Steps{1});
 }
 
 }  // namespace store_test

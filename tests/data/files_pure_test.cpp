@@ -159,4 +159,76 @@ TEST_CASE("a token file that cannot be read is refused with its name and the cau
   refusal("\x1f\x8b\x08\x00...."s, "archive");
 }
 
+/// Tokens as a tokenizer with 50,000 words might give them.
+template <class Stored>
+std::string some_tokens(int count, int vocabulary = 50'000) {
+  std::vector<Stored> tokens(count);
+  for (int i = 0; i < count; ++i) tokens[i] = static_cast<Stored>((i * 7919 + 13) % vocabulary);
+  return support::bytes_of(tokens);
+}
+
+TEST_CASE("a raw file is read at its own width, and refused at any other", "[data]") {
+  const auto vocabulary = GENERATE(200, 50'000);
+  const std::map<RawTokens, std::string> files{
+      {RawTokens::uint16, some_tokens<std::uint16_t>(400, vocabulary)},
+      {RawTokens::uint32, some_tokens<std::uint32_t>(400, vocabulary)},
+      {RawTokens::uint64, some_tokens<std::int64_t>(400, vocabulary)}};
+  for (const auto& [stored, file] : files) {
+    for (const auto& [raw, other] : files) {
+      CAPTURE(vocabulary, stored, raw);
+      if (raw == stored) {
+        CHECK(support::bytes_of(tokens_of(file, raw)) == files.at(RawTokens::uint64));
+      } else {
+        const auto advice = raw < stored ? fmt::format("uint{}", 8 * static_cast<int>(stored)) : "narrower";
+        CHECK_THROWS_MATCHES(tokens_of(file, raw), FileError, Says({advice}));
+      }
+    }
+  }
+}
+
+TEST_CASE("files that name their tokens' type are read by it, and those with no tokens are refused",
+          "[data]") {
+  const auto llmc = [](std::int32_t signature, std::int32_t version) {
+    return support::bytes_of<std::int32_t>({signature, version, 100}) + std::string(1012, '\0') +
+           some_tokens<std::uint32_t>(100);
+  };
+  CHECK(support::bytes_of(tokens_of(llmc(20240801, 7))) == some_tokens<std::int64_t>(100));
+  const auto index = "MMIDIDX\0\0\1\0\0\0\0\0\0\0\4"s;
+  CHECK(detail::token_format("abcdefgh", 8, RawTokens::uint16, "t.bin", index).count == 2);
+  for (const auto& [file, cause] :
+       std::map<std::string, std::string>{{llmc(20240522, 1), "evaluation"},
+                                          {llmc(20240326, 3), "weights"},
+                                          {index, "index"},
+                                          {std::string(100, 'a'), "text"},
+                                          {"\x89HDF\r\n", "HDF5"},
+                                          {"\2\0\0\0\0\0\0\0{\"ab"s, "safetensors"}}) {
+    CHECK_THROWS_MATCHES(tokens_of(file), FileError, Says({"t.bin", cause}));
+  }
+}
+
+TEST_CASE("readers take patterns and lists, and say which files they took and left", "[data]") {
+  const support::TempDir root;
+  for (const auto* name : {"train_0.jsonl", "train_1.jsonl", "train_2.jsonl.gz", "val_0.jsonl", "README.txt"})
+    support::write_file(root / name, name);
+  const TextLines training(root / "train_*");
+  CHECK(training.size() == 2);
+  CHECK_THAT(training.shards().origin().files,
+             Says({"2 files", "train_0.jsonl, train_1.jsonl", "leaving out train_2.jsonl.gz"}));
+  CHECK_THAT(TextLines(root.path()).shards().origin().files, Says({"4 files", "README.txt", "val_0.jsonl"}));
+  const TextLines listed({root / "val_0.jsonl", root / "train_0.jsonl"});
+  CHECK(Texts{listed.get(0), listed.get(1)} == Texts{"val_0.jsonl", "train_0.jsonl"});
+  CHECK_THROWS_MATCHES(TextLines(root / "test_*"), FileError, Says({"test_*", "pattern"}));
+}
+
+TEST_CASE("lines that are too long for the cache are read one at a time", "[data]") {
+  const support::TempDir root;
+  const Texts lines{"a", "b", "c", "d", std::string(100, 'e'), "f", "g"};
+  support::write_file(root / "a.txt", fmt::format("{}", fmt::join(lines, "\r\n")));
+  const TextLines dataset(root.path(), {.shuffle = {.block_size = 3, .blocks = 1}, .cache_bytes = 20});
+  for (std::int64_t index = 0; index < 7; ++index) CHECK(dataset.get(index) == lines[index]);
+  support::write_file(root / "a.txt", "");
+  CHECK(dataset.get(0) == "a");
+  CHECK_THROWS_AS(dataset.get(3), FileError);
+}
+
 }  // namespace data_files_test

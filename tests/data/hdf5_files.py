@@ -59,3 +59,23 @@ with h5py.File(damaged) as opened:
 with damaged.open("r+b") as raw:
     raw.seek(offset + 20)
     raw.write(bytes(20))
+
+for folder in ("virtual", "virtual_gone"):
+    source = write(f"{folder}/source.data", {"x": np.arange(5, 9)})
+    layout = h5py.VirtualLayout((4,), "i8")
+    layout[:] = h5py.VirtualSource("source.data", "x", (4,))
+    with h5py.File(ROOT / folder / "all.h5", "w") as opened:
+        opened.create_virtual_dataset("x", layout)
+source.unlink()
+
+for folder, integer in (("mixed", 3), ("rounded", 123456789)):
+    write(f"{folder}/0.h5", {"x": np.array([0, integer, 0, 0])})
+    write(f"{folder}/1.h5", {"x": np.array([0.5], "f4")})
+write("huge.h5", {"x": np.array([2**63], "u8")})
+
+for name, cat in (("labels/0.h5", 200), ("labels/1.h5", 7)):
+    write(name, {"x": [cat, 1]}, dtype=h5py.enum_dtype({"cat": cat, "dog": 1}, basetype="u1"))
+
+with h5py.File(ROOT / "images.h5", "w") as opened:
+    images = opened.create_dataset("x", (512, 224, 224, 3), "f4", chunks=(1, 224, 224, 3))
+    images[7] = 7

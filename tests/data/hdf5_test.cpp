@@ -4,6 +4,7 @@
 #include <set>
 
 #include "support/errors.hpp"
+#include "support/faults.hpp"
 #include "support/ranks.hpp"
 
 namespace data_hdf5_test {
@@ -54,6 +55,36 @@ TEST_CASE("an HDF5 file that cannot be read is refused with its name, the place 
   refusal("damaged.h5", {}, {"damaged.h5", "rows 0 to 511 of array 'x'"});
   refusal("uneven/._0.h5", {}, {"._0.h5", "not HDF5"});
   refusal("uneven/2.h5", {}, {"2.h5", "any rows"});
+  refusal("virtual_gone", {}, {"all.h5", "virtual", "source.data", "gone"});
+  refusal("rounded", {}, {"0.h5", "123456789", "float32"});
+  refusal("huge.h5", {}, {"huge.h5", "uint64"});
+  refusal("labels", {}, {"1.h5", "'cat' is 7", "200"});
+}
+
+std::int64_t resident_bytes() {
+  return std::stoll(support::read_file("/proc/self/statm")
+                        .substr(support::read_file("/proc/self/statm").find(' '))) *
+         ::getpagesize();
+}
+
+TEST_CASE("virtual arrays, enums, mixed types and large rows are read exactly, also with no locks",
+          "[data]") {
+  const Files files;
+  const auto rows = [&](const std::string& name, const Numbers& indices) {
+    return Hdf5Shards(files / name).get_batch(indices).at("x");
+  };
+  CHECK(rows("virtual", {0, 3}).equal(torch::tensor({5, 8})));
+  CHECK(rows("mixed", {1, 4}).equal(torch::tensor({3.0, 0.5})));
+  CHECK(rows("labels/0.h5", {0, 1}).equal(torch::tensor({200, 1}, at::kByte)));
+
+  const auto before = resident_bytes();
+  const Hdf5Shards images(files / "images.h5");
+  CHECK(images.get_batch(Numbers{300, 7}).at("x").amax({1, 2, 3}).equal(torch::tensor({0.0, 7.0})));
+  CHECK(resident_bytes() - before < 64 << 20);
+
+  const support::FailingLocks failing(524);
+  CHECK_THAT(support::told_by([&] { CHECK(rows("mixed", {1}).item<double>() == 3); }),
+             Says({"no locks", "524"}));
 }
 
 /// For each way of reading and each of two epochs: the ids that this rank saw, the steps, and what was left.

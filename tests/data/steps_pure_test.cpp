@@ -244,9 +244,9 @@ TEST_CASE("files read per rank give equal steps, and each row is seen once or re
     CHECK(std::ssize(seen) == last.plan.after.samples - first->steps.front().plan.before.samples);
     CHECK(std::ssize(seen) + last.left_unused == shards.total());
     if (imbalance == Imbalance::drain && !options.max_steps_per_epoch) CHECK(last.left_unused == 0);
-    CHECK(readers[0].extent(epochs(number), {}).updates == last.plan.after.steps);
-    CHECK(readers[0].extent(steps(last.plan.after.steps), 3).tokens == 3 * last.plan.after.samples);
-    CHECK(readers[0].extent(samples(last.plan.after.samples), {}).updates == last.plan.after.steps);
+    CHECK(readers[0].extent(epochs(number), {}, {}).updates == last.plan.after.steps);
+    CHECK(readers[0].extent(steps(last.plan.after.steps), 3, {}).tokens == 3 * last.plan.after.samples);
+    CHECK(readers[0].extent(samples(last.plan.after.samples), {}, {}).updates == last.plan.after.steps);
   }
 }
 

@@ -46,6 +46,19 @@ TEST_CASE("token windows overlap by one token and never span files", "[data]") {
   CHECK_THROWS_MATCHES(all_windows(shrinking), FileError, Says({"a.BIN", "has 4 bytes"}));
 }
 
+TEST_CASE("llm.c's 32-bit files and Megatron's give their windows with no option", "[data]") {
+  using namespace std::string_literals;
+  const support::TempDir root;
+  std::vector<std::int32_t> tokens(4097);
+  std::iota(tokens.begin(), tokens.end(), 100'000);
+  support::write_file(root / "llmc.bin", bytes_of<std::int32_t>({20240801, 7, 4097}) +
+                                             std::string(1012, '\0') + bytes_of(tokens));
+  support::write_file(root / "megatron.bin", bytes_of(tokens));
+  support::write_file(root / "megatron.idx", "MMIDIDX\0\0\1\0\0\0\0\0\0\0\4"s);
+  const auto windows = at::arange(100'000, 104'097).unfold(0, 65, 64);
+  CHECK(all_windows(TokenFiles(root.path(), {.context = 64})).equal(windows.repeat({2, 1})));
+}
+
 TEST_CASE("arrays that NumPy saved give their tokens", "[data]") {
   const support::TempDir root;
   support::run_ok({support::peer("python"), "-c", R"(

@@ -123,11 +123,37 @@ TEST_CASE("gpt refuses a bad option by name, value and fix, before any training"
       {{"--batch", "64:16"}, "start at 0"},
       {{"--rampup", "8:0:100"}, "increment"},
       {{"--heads", "5"}, "divisor"},
+      {{"--lr", "1,5"}, "1.5"},
+      {{"--layers", "0x2"}, "whole number"},
+      {{"--export", "/proc/self/weights"}, "cannot write"},
   }));
   const auto outcome = run(Arguments{example("gpt")} + flags);
   CHECK(outcome.status != 0);
   CHECK_THAT(outcome.output, Says({flags[0], flags[1], fix}));
   CHECK_THAT(outcome.output, !Says({"step 1"}));
+}
+
+TEST_CASE("gpt takes a new rate when that is allowed, and tells of every other change", "[examples]") {
+  const TempDir folder;
+  write_file(folder / "text/a.txt", std::string(500, 'a'));
+  const auto start = [&](const std::string& stop, const Arguments& flags) {
+    return run(Arguments{example("gpt"), "--device", "cpu", "--steps", "1K", "--context", "064", "--width",
+                         "16", "--data", folder / "text", "--checkpoint-dir", folder / "text/saved", "--log",
+                         folder / "log", "--stop-after", stop} +
+               flags);
+  };
+  const auto rate_of_step = [&](int step) {
+    return read_log(folder / "log").at(step - 1)["lr"].get<double>() * 50 / (step - 1);
+  };
+  CHECK_THAT(start("2", {"--lr", "0.01"}).output, Says({"a.txt", "2/1000"}));
+  CHECK(read_log(folder / "log")[0]["tokens"] == 64 * read_log(folder / "log")[0]["samples"].get<int>());
+  CHECK_THAT(start("3", {"--lr", "0.001"}).output, Says({"0.01", "0.001", "name 'lr'"}));
+  CHECK(std::abs(rate_of_step(3) - 0.01) < 1e-12);
+  CHECK(start("4", {"--lr", "0.001", "--allow-change", "lr", "--nproc", "2"}).status == 0);
+  CHECK(std::abs(rate_of_step(4) - 0.001) < 1e-12);
+  CHECK_THAT(start("5", {"--heads", "1"}).output, Says({"cannot resume", "heads is", "1 here"}));
+  write_file(folder / "text/a.txt", std::string(500, 'b'));
+  CHECK_THAT(start("5", {}).output, Says({"cannot resume", "data is"}));
 }
 
 TEST_CASE("the GAN learns, stops early, and resumes on other layouts to the same bytes", "[examples]") {

@@ -13,6 +13,7 @@
 #include <sstream>
 
 #include "support/errors.hpp"
+#include "support/faults.hpp"
 #include "support/process.hpp"
 
 namespace reporter_test {
@@ -180,11 +181,30 @@ TEST_CASE("a file torn at any byte keeps exactly its whole records", "[report]")
                                         detail::event_record(1, 1, detail::EventField::summary, "b")});
 }
 
-TEST_CASE("a fresh run replaces an earlier run's log", "[report]") {
+TEST_CASE("a fresh run moves an earlier run's records aside", "[report]") {
   const support::TempDir folder;
   write_steps(files_in(folder), 0, 5, 1);
-  write_steps(files_in(folder), 0, 2, 2);
-  CHECK(logged_steps(files_in(folder).log) == steps_up_to(2));
+  CHECK_THAT(support::told_by([&] { write_steps(files_in(folder), 0, 2, 2); }),
+             Says({"log.jsonl.1", "earlier-1"}));
+  write_steps(files_in(folder), 0, 1, 3);
+  CHECK(logged_steps(files_in(folder).log) == steps_up_to(1));
+  CHECK(logged_steps(folder / "logs/log.jsonl.1") == steps_up_to(5));
+  CHECK(logged_steps(folder / "logs/log.jsonl.2") == steps_up_to(2));
+  CHECK(read_events(folder / "events/earlier-1").at("stored") == steps_up_to(5));
+}
+
+TEST_CASE("a log that an editor has saved resumes", "[report]") {
+  const auto first = detail::json_line(record_of(1, 1)), second = detail::json_line(record_of(2, 1));
+  const auto bare = [](const std::string& line) { return line.substr(0, line.size() - 1); };
+  const auto contents =
+      GENERATE_COPY(first + second + "\n", first + "\n" + second + " \n\n", first + bare(second),
+                    "\ufeff" + bare(first) + "\r\n" + bare(second) + "\r\n\r\n");
+  const support::TempDir folder;
+  support::write_file(folder / "log", contents);
+  write_steps({.progress = false, .log = folder / "log"}, 2, 3, 1);
+  const auto log = support::read_file(folder / "log");
+  CHECK(std::ranges::count(log, '{') == 3);
+  CHECK(log.ends_with("\n" + detail::json_line(record_of(3, 1))));
 }
 
 TEST_CASE("a file that is not a log of ours is refused and left as it is", "[report]") {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "support/faults.hpp"
 #include "support/training.hpp"
 
 namespace run_test {

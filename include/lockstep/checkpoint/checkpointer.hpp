@@ -13,6 +13,7 @@
 #include <future>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <utility>
 
@@ -20,6 +21,7 @@ namespace lockstep {
 
 namespace detail {
 class CheckpointStore;
+class RunSaves;
 struct SavedState;
 }  // namespace detail
 
@@ -34,15 +36,15 @@ class Checkpointer {
   /// Lets a background save finish. Call wait() to learn of its failure by an exception.
   ~Checkpointer();
 
-  /// The object must outlive every save. Objects are restored in the order in which they were added.
+  /// The object must outlive every save. Objects are restored in the order of `add`, but schedulers last.
   template <Saveable T>
-  void add(std::string name, T& object) {
+  void add(const std::string& name, T& object) {
     require_not_resumed(name);
-    registry_.add(std::move(name), object);
+    registry_.add(name, object);
   }
 
   /// The optimizers' state and group options, under the module's parameter names. Not the module itself.
-  void add(const std::string& name, ModelRef model, const Optimizers& optimizers);
+  void add(const std::string& name, const ModelRef& model, const Optimizers& optimizers);
 
   /// Collective. Restores every object from the newest whole checkpoint and returns its step, or nothing if
   /// there is no checkpoint. If it throws, it does so on all ranks, and the objects are as they were.
@@ -56,6 +58,8 @@ class Checkpointer {
   void wait();
 
  private:
+  friend class detail::RunSaves;
+
   bool enabled() const { return !options_.directory.empty(); }
 
   void on_main(const std::function<void()>& work) const;
@@ -63,11 +67,15 @@ class Checkpointer {
   void require_not_resumed(const std::string& name) const;
   std::optional<std::int64_t> restore_newest(const RunSettings& settings);
   void restore(const detail::SavedState& state, const RunSettings& saved, const RunSettings& current) const;
+  void require_room() const;
+  void warn_of_unequal_ranks();
 
   Group group_;
   CheckpointOptions options_;
   detail::StateRegistry registry_;
   RunSettings settings_;
+  RunSettings saved_settings_;     ///< Of the checkpoint that was resumed.
+  std::set<std::string> unequal_;  ///< Objects that were found to differ between ranks.
   bool resumed_ = false;
   std::shared_ptr<detail::CheckpointStore> store_;  ///< On the main rank.
   std::future<void> writing_;

@@ -28,6 +28,9 @@ struct CheckpointOptions {
 struct RunSettings {
   detail::NamedTexts must_match{};   ///< A difference is an error.
   detail::NamedTexts affect_bits{};  ///< A difference is a warning.
+  /// A difference is an error, but the name may be new or gone: for a setting that older checkpoints lack.
+  detail::NamedTexts match_if_saved{};
+  detail::NamedTexts may_change{};  ///< A difference takes effect, with a warning.
 };
 
 }  // namespace lockstep

@@ -29,11 +29,11 @@ struct LoadedWeights {
 /// Writes parameters and buffers as safetensors, named as in Python's `state_dict`. Equal weights give equal
 /// bytes. Not collective: call it on one rank.
 void export_weights(const torch::nn::Module& module, const std::filesystem::path& path);
-void export_weights(ModelRef model, const std::filesystem::path& path);
+void export_weights(const ModelRef& model, const std::filesystem::path& path);
 
 /// Copies weights into the module from a safetensors file, a checkpoint, or the newest checkpoint of a
 /// directory. If it throws, the module is as it was. Not collective.
-LoadedWeights load_weights(ModelRef model, const std::filesystem::path& path,
+LoadedWeights load_weights(const ModelRef& model, const std::filesystem::path& path,
                            const LoadWeightsOptions& options = {});
 
 }  // namespace lockstep

@@ -30,7 +30,7 @@ struct LaunchOptions {
   /// Gloo's interface between hosts. Empty: GLOO_SOCKET_IFNAME, or else the one that leads to MASTER_ADDR.
   std::string network_interface{};
   /// What the process that started local ranks passes on to them.
-  std::vector<int> forwarded_signals{SIGTERM, SIGINT, SIGUSR1};
+  std::vector<int> forwarded_signals{SIGTERM, SIGINT, SIGUSR1, SIGHUP};
   /// On a CPU, has glibc keep freed memory for the next step, rather than return it to the system.
   bool keep_freed_memory = true;
 };

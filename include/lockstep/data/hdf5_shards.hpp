@@ -6,11 +6,15 @@
 #include <lockstep/core/layout.hpp>
 #include <lockstep/core/seed.hpp>
 #include <lockstep/data/file_list.hpp>
+#include <lockstep/data/paths.hpp>
 #include <lockstep/detail/base/file.hpp>
 #include <lockstep/detail/base/range.hpp>
 #include <lockstep/detail/base/require.hpp>
 #include <lockstep/detail/formats/hdf5.hpp>
+#include <lockstep/detail/formats/hdf5_checks.hpp>
 #include <lockstep/detail/loading/block_cache.hpp>
+#include <lockstep/detail/loading/file_selection.hpp>
+#include <lockstep/detail/loading/fingerprint.hpp>
 #include <lockstep/plan/block_shuffle.hpp>
 #include <lockstep/plan/shards.hpp>
 
@@ -21,6 +25,8 @@
 #include <fmt/ranges.h>
 #include <highfive/highfive.hpp>
 
+#include <algorithm>
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -29,6 +35,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace lockstep {
@@ -38,6 +45,7 @@ struct Hdf5ShardsOptions {
   std::vector<std::string> arrays{};
   std::vector<std::string> extensions{".h5", ".hdf5", ".hdf"};  ///< Of the files to take from a directory.
   BlockShuffle shuffle{};
+  std::int64_t cache_bytes = std::int64_t{256} << 20;  ///< Rows too large for it are read one at a time.
 };
 
 /// The rows of named arrays in HDF5 files. A sample is one row of each array. A file is open only while a
@@ -46,9 +54,9 @@ class Hdf5Shards {
  public:
   using Batch = std::map<std::string, at::Tensor>;
 
-  /// A file, or a directory of them.
-  explicit Hdf5Shards(const std::filesystem::path& path, const Hdf5ShardsOptions& options = {})
-      : files_(list_files(path, options.extensions)), names_(options.arrays) {
+  explicit Hdf5Shards(const Paths& paths, const Hdf5ShardsOptions& options = {}) : names_(options.arrays) {
+    const detail::FileSelection selection(paths, options.extensions);
+    files_ = selection.taken();
     std::vector<std::int64_t> sizes;
     sizes.reserve(files_.size());
     for (const auto& name : files_) {
@@ -56,7 +64,13 @@ class Hdf5Shards {
       sizes.push_back(detail::File(name).size() == 0 ? 0 : detail::with_hdf5_file(name, survey_file));
     }
     shards_ = Shards(sizes, options.shuffle);
-    detail::require<FileError>(size() > 0, "Hdf5Shards: no file in {} has any rows", path.string());
+    detail::require<FileError>(size() > 0, "Hdf5Shards: no file in {} has any rows", selection.places());
+    shards_ = Shards(sizes, options.shuffle, {sample_files(), selection.summary()});
+
+    std::int64_t row_bytes = 0;
+    for (const auto& [name, row] : allocate(1)) row_bytes += static_cast<std::int64_t>(row.nbytes());
+    const auto block_rows = std::min(options.shuffle.block_size, std::ranges::max(sizes));
+    cached_ = detail::fits_cache(row_bytes * block_rows, options.shuffle, options.cache_bytes);
   }
 
   std::int64_t size() const { return shards_.total(); }
@@ -64,11 +78,14 @@ class Hdf5Shards {
 
   /// Each array by name: [indices, the rest of its shape].
   Batch get_batch(std::span<const std::int64_t> indices) const {
+    if (!cached_) return read_directly(indices);
     auto batch = allocate(std::ssize(indices));
     std::int64_t filled = 0;
     for (const auto index : indices) {
       const auto [block, row] = cache_->find(shards_, index, [&](std::int64_t shard, detail::Range rows) {
-        return read_block(files_[static_cast<std::size_t>(shard)], rows);
+        auto read = allocate(rows.size());
+        with_shard(shard, [&](const HighFive::File& file) { read_into(read, 0, file, rows); });
+        return read;
       });
       for (const auto& [name, out] : batch) copy_row(block->at(name), row, out, filled);
       ++filled;
@@ -81,6 +98,7 @@ class Hdf5Shards {
     std::vector<std::int64_t> row_shape;
     at::ScalarType type = at::kFloat;
     std::string first_file;
+    std::map<std::string, std::uint64_t> labels;
   };
 
   /// The rows of a file, whose arrays must fit those of the files before it.
@@ -115,7 +133,11 @@ class Hdf5Shards {
       // An empty array often has a default type and shape.
       if (rows == 0) continue;
       detail::require_filters(array);
-      merge(name, {{shape.begin() + 1, shape.end()}, detail::tensor_type(array), file.getName()});
+      detail::require_stored(array);
+      merge(name, {{shape.begin() + 1, shape.end()},
+                   detail::tensor_type(array),
+                   file.getName(),
+                   detail::enum_labels(array)});
     }
     return rows;
   }
@@ -126,6 +148,12 @@ class Hdf5Shards {
       detail::fail<FileError>("array '{}' has rows of shape {}, but {} in {}; give files of one shape", name,
                               c10::str(at::IntArrayRef(found.row_shape)),
                               c10::str(at::IntArrayRef(known.row_shape)), known.first_file);
+    }
+    for (const auto& [label, value] : found.labels) {
+      detail::require<FileError>(
+          known.labels.try_emplace(label, value).first->second == value,
+          "in array '{}' the label '{}' is {}, but {} in an earlier file; number the labels alike", name,
+          label, value, known.labels[label]);
     }
     known.type = c10::promoteTypes(known.type, found.type);
   }
@@ -140,19 +168,63 @@ class Hdf5Shards {
     return batch;
   }
 
-  Batch read_block(const std::filesystem::path& path, detail::Range rows) const {
-    auto block = allocate(rows.size());
-    detail::with_hdf5_file(path, [&](const HighFive::File& file) {
-      for (const auto& entry : block) {
-        try {
-          detail::read_rows(file.getDataSet(entry.first), rows.begin, entry.second);
-        } catch (const HighFive::Exception& error) {
-          detail::fail<FileError>("rows {} to {} of array '{}' are damaged or have gone: {}", rows.begin,
-                                  rows.end - 1, entry.first, std::string(error.what()));
-        }
+  template <std::invocable<const HighFive::File&> Use>
+  void with_shard(std::int64_t shard, const Use& use) const {
+    detail::with_hdf5_file(files_[static_cast<std::size_t>(shard)], use);
+  }
+
+  /// An error names the whole block that the rows are in.
+  void read_into(const Batch& batch, std::int64_t first, const HighFive::File& file,
+                 detail::Range rows) const {
+    for (const auto& [name, out] : batch) {
+      try {
+        detail::read_rows(file.getDataSet(name), rows.begin, out.narrow(0, first, rows.size()));
+      } catch (const HighFive::Exception& error) {
+        const auto block_size = shards_.shuffle().block_size;
+        const auto block = rows.begin - rows.begin % block_size;
+        detail::fail<FileError>("rows {} to {} of array '{}' are damaged or have gone: {}", block,
+                                block + block_size - 1, name, std::string(error.what()));
       }
-    });
-    return block;
+    }
+  }
+
+  Batch read_directly(std::span<const std::int64_t> indices) const {
+    auto batch = allocate(std::ssize(indices));
+    std::map<std::int64_t, std::vector<std::pair<std::int64_t, std::int64_t>>> by_shard;
+    for (std::int64_t slot = 0; const auto index : indices) {
+      const auto [shard, row] = shards_.locate(index);
+      by_shard[shard].emplace_back(slot++, row);
+    }
+    for (const auto& wanted : by_shard) {
+      with_shard(wanted.first, [&](const HighFive::File& file) {
+        for (const auto& [slot, row] : wanted.second) read_into(batch, slot, file, {row, row + 1});
+      });
+    }
+    return batch;
+  }
+
+  /// Returns a fingerprint of each file's first, middle and last row. Checks integers that will be read as
+  /// reals.
+  std::string sample_files() const {
+    detail::Fingerprint fingerprint;
+    const auto sample = allocate(1);
+    for (std::int64_t shard = 0; shard < shards_.count(); ++shard) {
+      const auto rows = shards_.size(shard);
+      if (rows == 0) continue;
+      fingerprint.add(rows);
+      with_shard(shard, [&](const HighFive::File& file) {
+        for (const auto& [name, array] : arrays_) {
+          const auto stored = file.getDataSet(name);
+          if (c10::isFloatingType(array.type) && c10::isIntegralType(detail::tensor_type(stored), false))
+            detail::require_exact_as(stored, array.type);
+        }
+        for (const auto row : {std::int64_t{0}, rows / 2, rows - 1}) {
+          read_into(sample, 0, file, {row, row + 1});
+          for (const auto& [name, values] : sample) fingerprint.add(values.const_data_ptr(), values.nbytes());
+        }
+      });
+    }
+    return fingerprint.text();
   }
 
   static void copy_row(const at::Tensor& from, std::int64_t from_row, const at::Tensor& to,
@@ -168,6 +240,7 @@ class Hdf5Shards {
   std::vector<std::string> names_;
   std::map<std::string, Array> arrays_;
   Shards shards_;
+  bool cached_ = true;
   std::shared_ptr<detail::BlockCache<Batch>> cache_ = std::make_shared<detail::BlockCache<Batch>>();
 };
 

@@ -2,15 +2,20 @@
 
 #include <lockstep/data/collate.hpp>
 #include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/loading/fingerprint.hpp>
 #include <lockstep/detail/loading/gather_rows.hpp>
 #include <lockstep/detail/loading/tensor_visitor.hpp>
 
 #include <ATen/core/Tensor.h>
 
+#include <algorithm>
+#include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <string>
 #include <utility>
+#include <vector>
 
 namespace lockstep {
 
@@ -42,6 +47,21 @@ class InMemory {
     detail::for_each_tensor(batch,
                             [&](at::Tensor& tensor) { tensor = detail::gather_rows(tensor, indices); });
     return batch;
+  }
+
+  /// Of a few rows. A run warns if it resumes with another.
+  std::string fingerprint() const {
+    constexpr std::int64_t most = 16;
+    std::vector<std::int64_t> rows(static_cast<std::size_t>(std::min(size_, most)));
+    for (std::int64_t i = 1; i < std::ssize(rows); ++i)
+      rows[static_cast<std::size_t>(i)] = (size_ - 1) * i / (std::ssize(rows) - 1);
+    detail::Fingerprint digest;
+    auto batch = get_batch(rows);
+    detail::for_each_tensor(batch, [&](const at::Tensor& tensor) {
+      const auto values = tensor.detach().to_dense().cpu().contiguous();
+      digest.add(values.const_data_ptr(), values.nbytes());
+    });
+    return digest.text();
   }
 
  private:

@@ -7,6 +7,7 @@
 #include <lockstep/detail/base/loop_iterator.hpp>
 #include <lockstep/detail/base/require.hpp>
 #include <lockstep/detail/loading/feed.hpp>
+#include <lockstep/detail/order/shard_ranges.hpp>
 #include <lockstep/detail/order/step_share.hpp>
 #include <lockstep/plan/step_plan.hpp>
 
@@ -62,14 +63,16 @@ class Loader {
   };
 
   struct State {
-    int version = 1;
+    int version = 2;
     std::string settings{};  ///< What decides the order.
     Progress progress{};
+    std::string data{};  ///< The fingerprint of its files, if it has any.
 
     void fields(auto&& field) {
       field("version", version);
       field("settings", settings);
       field("progress", progress);
+      if (version >= 2) field("data", data);
     }
     bool operator==(const State&) const = default;
   };
@@ -77,7 +80,8 @@ class Loader {
   Loader(Source& source, const BatchOptions& options, const Group& group = Group::single())
       : feed_(source, group, options) {
     state_.settings = fmt::format("seed: {}", options.seed);
-    for (const auto& [name, value] : feed_.identity())
+    if constexpr (detail::HasShards<Source>) state_.data = source.shards().origin().fingerprint;
+    for (const auto& [name, value] : feed_.order().identity())
       state_.settings += fmt::format("; {}: {}", name, value);
   }
 
@@ -93,11 +97,16 @@ class Loader {
   State state() const { return state_; }
   /// Between loops.
   void restore(const State& state) {
-    detail::require_state_version("Loader", state.version, 1);
+    detail::require_state_version("Loader", state.version, 2);
     detail::require(
         state.settings == state_.settings,
         "Loader: the state was saved with ({}), but this loader has ({}); use the same data and options",
         state.settings, state_.settings);
+    detail::require(
+        state.version < 2 || state.data.empty() || state_.data.empty() || state.data == state_.data,
+        "Loader: the state was saved with data whose fingerprint is {}, but this loader's have {}; use the "
+        "same files in the same order",
+        state.data, state_.data);
     const auto& progress = state.progress;
     detail::require(std::min({progress.steps, progress.samples, progress.position, progress.epoch}) >= 0,
                     "Loader: the state holds a negative count; take it from state()");

@@ -15,6 +15,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -38,6 +39,12 @@ class Subset {
     requires detail::HasShards<Whole>
   {
     return shards_;
+  }
+
+  std::string fingerprint() const
+    requires detail::HasFingerprint<Whole>
+  {
+    return whole_->fingerprint() + from_first();
   }
 
   auto get(std::int64_t index) const
@@ -80,6 +87,8 @@ class Subset {
     return shifted;
   }
 
+  std::string from_first() const { return first_ == 0 ? "" : " from sample " + std::to_string(first_); }
+
   Shards clip(const Shards& all) const {
     const auto start = [&](std::int64_t shard) {
       return std::clamp(all.start(shard), first_, first_ + count_);
@@ -88,7 +97,9 @@ class Subset {
     sizes.reserve(static_cast<std::size_t>(all.count()));
     for (std::int64_t shard = 0; shard < all.count(); ++shard)
       sizes.push_back(start(shard + 1) - start(shard));
-    return Shards(sizes, all.shuffle());
+    auto origin = all.origin();
+    if (!origin.fingerprint.empty()) origin.fingerprint += from_first();
+    return Shards(sizes, all.shuffle(), origin);
   }
 
   std::shared_ptr<Whole> whole_;

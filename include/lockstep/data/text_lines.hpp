@@ -3,6 +3,7 @@
 #include <lockstep/core/layout.hpp>
 #include <lockstep/core/seed.hpp>
 #include <lockstep/data/file_list.hpp>
+#include <lockstep/data/paths.hpp>
 #include <lockstep/detail/base/range.hpp>
 #include <lockstep/detail/formats/text_position.hpp>
 #include <lockstep/plan/block_shuffle.hpp>
@@ -10,6 +11,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -19,9 +21,11 @@ namespace lockstep {
 struct TextLinesOptions {
   std::vector<std::string> extensions{".txt", ".jsonl"};  ///< Of the files to take from a directory.
   BlockShuffle shuffle{};
+  std::int64_t cache_bytes = std::int64_t{256} << 20;  ///< Lines too long for it are read one at a time.
 };
 
 namespace detail {
+class Fingerprint;
 class LineReader;
 template <class Block>
 class BlockCache;
@@ -31,8 +35,7 @@ class BlockCache;
 /// once, to count and check the lines; after that only the blocks being mixed are in memory.
 class TextLines {
  public:
-  /// A file, or a directory of them.
-  explicit TextLines(const std::filesystem::path& path, const TextLinesOptions& options = {});
+  explicit TextLines(const Paths& paths, const TextLinesOptions& options = {});
 
   std::int64_t size() const { return shards_.total(); }
   const Shards& shards() const { return shards_; }
@@ -45,10 +48,15 @@ class TextLines {
   struct TextFile {
     std::filesystem::path path;
     std::vector<detail::TextPosition> block_starts{};
+    std::map<std::int64_t, detail::TextPosition> line_starts{};  ///< By row, in blocks too large to cache.
   };
 
   static detail::LineReader open(const std::filesystem::path& path, detail::TextPosition start);
-  Block read_block(const TextFile& file, detail::Range rows) const;
+  /// Finds a file's lines, adds them to the fingerprint, and returns how many there are.
+  static std::int64_t survey(TextFile& file, const TextLinesOptions& options,
+                             detail::Fingerprint& fingerprint);
+
+  static Block read_lines(const TextFile& file, detail::TextPosition start, std::int64_t count);
 
   std::vector<TextFile> files_;
   Shards shards_;

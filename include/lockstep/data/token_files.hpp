@@ -3,6 +3,7 @@
 #include <lockstep/core/layout.hpp>
 #include <lockstep/core/seed.hpp>
 #include <lockstep/data/file_list.hpp>
+#include <lockstep/data/paths.hpp>
 #include <lockstep/data/raw_tokens.hpp>
 #include <lockstep/detail/formats/token_format.hpp>
 #include <lockstep/plan/block_shuffle.hpp>
@@ -23,7 +24,7 @@ namespace lockstep {
 
 struct TokenFilesOptions {
   std::int64_t context = 0;                  ///< Required. A sample has one token more, for the last target.
-  RawTokens raw = RawTokens::uint16;         ///< For files other than .npy, which name their own type.
+  RawTokens raw = RawTokens::uint16;         ///< For files that do not name their own type.
   std::optional<std::int64_t> vocabulary{};  ///< If given, a token that is not below it is an error.
   std::vector<std::string> extensions{".bin", ".npy"};  ///< Of the files to take from a directory.
   BlockShuffle shuffle{};
@@ -32,14 +33,14 @@ struct TokenFilesOptions {
 namespace detail {
 template <class Block>
 class BlockCache;
+class Fingerprint;
 }  // namespace detail
 
 /// Windows of `context + 1` tokens, `context` apart, from memory-mapped files. No window spans two files.
 /// Only the blocks being mixed are mapped, so memory does not grow with the files. Copies share them.
 class TokenFiles {
  public:
-  /// A file, or a directory of them.
-  TokenFiles(const std::filesystem::path& path, TokenFilesOptions options);
+  TokenFiles(const Paths& paths, TokenFilesOptions options);
 
   std::int64_t size() const { return shards_.total(); }
   const Shards& shards() const { return shards_; }
@@ -61,7 +62,11 @@ class TokenFiles {
     std::int64_t first_token = 0;
   };
 
-  detail::TokenFormat read_format(const std::filesystem::path& path) const;
+  /// Checks a file, and adds its first, middle and last tokens to the fingerprint.
+  TokenFile open(const std::filesystem::path& path, detail::Fingerprint& fingerprint) const;
+
+  void require_in_vocabulary(const TokenFile& file, std::int64_t first_token,
+                             std::span<const std::int64_t> tokens) const;
   void read_window(std::int64_t index, std::span<std::int64_t> out) const;
 
   TokenFilesOptions options_;

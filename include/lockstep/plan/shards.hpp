@@ -7,9 +7,17 @@
 #include <cstddef>
 #include <cstdint>
 #include <limits>
+#include <string>
+#include <utility>
 #include <vector>
 
 namespace lockstep {
+
+/// What is known of the files behind some shards. Each may be empty.
+struct ShardsOrigin {
+  std::string fingerprint{};  ///< Of their contents. A run refuses to resume with another.
+  std::string files{};        ///< Which were taken and which left out. A run prints it at its start.
+};
 
 /// Where the samples of a dataset lie: numbered in a row, file after file. A dataset that has
 /// `const Shards& shards() const` is shuffled in blocks, and can be read one file per rank.
@@ -21,8 +29,9 @@ class Shards {
   };
 
   /// `sizes` are the samples in each shard; any may be 0.
-  explicit Shards(const std::vector<std::int64_t>& sizes = {}, BlockShuffle shuffle = {})
-      : shuffle_(shuffle) {
+  explicit Shards(const std::vector<std::int64_t>& sizes = {}, BlockShuffle shuffle = {},
+                  ShardsOrigin origin = {})
+      : shuffle_(shuffle), origin_(std::move(origin)) {
     detail::require(shuffle.block_size >= 1 && shuffle.blocks >= 1,
                     "BlockShuffle: block_size is {} and blocks is {}; give 1 or more of each",
                     shuffle.block_size, shuffle.blocks);
@@ -40,6 +49,7 @@ class Shards {
   std::int64_t start(std::int64_t shard) const { return starts_.at(static_cast<std::size_t>(shard)); }
   std::int64_t size(std::int64_t shard) const { return start(shard + 1) - start(shard); }
   const BlockShuffle& shuffle() const { return shuffle_; }
+  const ShardsOrigin& origin() const { return origin_; }
 
   Place locate(std::int64_t index) const {
     detail::require(index >= 0 && index < total(), "Shards: index is {}; give 0 to {}", index, total() - 1);
@@ -50,6 +60,7 @@ class Shards {
  private:
   std::vector<std::int64_t> starts_{0};
   BlockShuffle shuffle_;
+  ShardsOrigin origin_;
 };
 
 }  // namespace lockstep

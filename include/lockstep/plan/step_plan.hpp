@@ -16,13 +16,6 @@ enum class EpochEnd {
   carry,       ///< The step is filled from the next epoch.
 };
 
-struct StepPlanOptions {
-  std::optional<std::int64_t> dataset_size{};  ///< None: the data never ends.
-  BatchSchedule batch = 1;
-  EpochEnd epoch_end = EpochEnd::short_step;
-  std::optional<std::int64_t> max_steps_per_epoch{};
-};
-
 /// How far a run is. It holds nothing per rank.
 struct Progress {
   std::int64_t steps = 0;
@@ -41,6 +34,15 @@ struct Progress {
     field("steps_in_epoch", steps_in_epoch);
   }
   bool operator==(const Progress&) const = default;
+};
+
+struct StepPlanOptions {
+  std::optional<std::int64_t> dataset_size{};  ///< None: the data never ends.
+  BatchSchedule batch = 1;
+  EpochEnd epoch_end = EpochEnd::short_step;
+  std::optional<std::int64_t> max_steps_per_epoch{};
+  /// For a run that came so far under other options. Queries then cover the steps from there on.
+  Progress start{};
 };
 
 /// Takes the positions [before.position, before.position + size).
@@ -104,6 +106,9 @@ struct RunExtent {
   Unit unit = Unit::updates;
   /// Tells what `epochs(n)` comes to.
   std::optional<StepPlan> plan{};
+  /// The batch or the data changed on the way, so schedules measure how far the run is in samples, not
+  /// updates.
+  bool by_samples = false;
 };
 
 }  // namespace lockstep

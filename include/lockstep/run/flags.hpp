@@ -5,6 +5,7 @@
 #include <lockstep/comm/launch.hpp>
 #include <lockstep/comm/launch_options.hpp>
 #include <lockstep/detail/launch/flag_groups.hpp>
+#include <lockstep/run/number_flags.hpp>
 #include <lockstep/run/options.hpp>
 #include <lockstep/run/run.hpp>
 

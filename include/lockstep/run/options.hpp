@@ -23,8 +23,8 @@ struct StopOptions {
   std::optional<std::int64_t> after_steps{};
   /// Wall-clock time from the making of the `Run`.
   std::optional<std::chrono::duration<double>> time_limit{};
-  /// When any rank receives one of these.
-  std::vector<int> signals{SIGTERM, SIGINT, SIGUSR1};
+  /// When any rank receives one of these. SIGHUP stays ignored if it is, as under nohup.
+  std::vector<int> signals{SIGTERM, SIGINT, SIGUSR1, SIGHUP};
 };
 
 struct RunOptions {
@@ -50,8 +50,13 @@ struct RunOptions {
   ReportOptions report{};
   StopOptions stop{};
   ReductionOptions reduction{};
-  /// Steps between checks that all ranks still hold the same weights. 0: never.
+  /// Steps between checks that all ranks still hold the same weights. They also come early on, before a save
+  /// and at the end. 0: never.
   std::int64_t check_replicas_every = 1000;
+  /// The program's own settings, such as a model's number of heads, to be compared at a resume.
+  RunSettings settings{};
+  /// Steps in a row that may add nothing to a length in updates or tokens before the run gives up. 0: any.
+  std::int64_t max_idle_steps = 1000;
 };
 
 }  // namespace lockstep

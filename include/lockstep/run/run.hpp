@@ -8,6 +8,7 @@
 #include <lockstep/detail/base/named_texts.hpp>
 #include <lockstep/detail/base/require.hpp>
 #include <lockstep/detail/loading/source_kind.hpp>
+#include <lockstep/detail/loading/stream_use.hpp>
 #include <lockstep/detail/step/any_scheduler.hpp>
 #include <lockstep/detail/step/run_loop.hpp>
 #include <lockstep/plan/lr_schedule.hpp>
@@ -47,9 +48,10 @@ class Run {
   Run(const Run&) = delete;
   Run& operator=(const Run&) = delete;
 
-  /// Trains `model`, from the main rank's weights. The model and the optimizers must outlive the loop.
+  /// Trains `model`, from the main rank's weights. The optimizers, and a model that is held by value, must
+  /// outlive the loop.
   template <Schedule S>
-  ScheduledTrainee<S> attach(const std::string& name, ModelRef model, const Optimizers& optimizers,
+  ScheduledTrainee<S> attach(const std::string& name, const ModelRef& model, const Optimizers& optimizers,
                              S schedule, const UpdateOptions& options = {}, SchedulerOptions scheduler = {}) {
     scheduler.layout = loop_.group().layout();
     std::shared_ptr<detail::SchedulerOf<S>> made;
@@ -61,7 +63,7 @@ class Run {
   }
 
   /// At the optimizers' own rates throughout.
-  auto attach(const std::string& name, ModelRef model, const Optimizers& optimizers) {
+  auto attach(const std::string& name, const ModelRef& model, const Optimizers& optimizers) {
     return attach(name, model, optimizers, constant());
   }
 
@@ -77,6 +79,8 @@ class Run {
     }
   }
 
+  void add(const std::string& name, const ModelRef& model) { loop_.add_model(name, model); }
+
   /// Restores the newest checkpoint, and returns the steps that are left. `source` is a dataset or a stream.
   template <class Source>
     requires DataSource<std::remove_reference_t<Source>>
@@ -87,6 +91,8 @@ class Run {
           "Run: steps() is called again with a stream that cannot restart, whose items "
           "may have been read ahead; give it a reset(), or pass a new one as a temporary");
     }
+    // Before a temporary is moved from.
+    const detail::StreamUse check(loop_.group(), source, /*for_training=*/true);
     return Steps<Source>(loop_, std::forward<Source>(source));
   }
 
@@ -109,7 +115,8 @@ class Run {
     return Evaluation<Source>(loop_.group(), loop_.models(), source, options);
   }
 
-  /// Saves when this step ends, or at once outside the loop. `score` ranks it for `checkpoints.keep_best`.
+  /// Saves when this step ends, also by `break`, or at once outside the loop. `score` ranks it for
+  /// `checkpoints.keep_best`.
   void checkpoint(std::optional<double> score = {}) { loop_.request_checkpoint(score); }
 
   /// Ends the run for good with this step, as for early stopping: a resume finds nothing left to do.

@@ -4,8 +4,9 @@
 #include <lockstep/detail/base/loop_iterator.hpp>
 #include <lockstep/detail/base/require.hpp>
 #include <lockstep/detail/loading/feed.hpp>
+#include <lockstep/detail/loading/stream_use.hpp>
+#include <lockstep/detail/step/data_summary.hpp>
 #include <lockstep/detail/step/run_loop.hpp>
-#include <lockstep/plan/step_plan.hpp>
 #include <lockstep/run/step.hpp>
 
 #include <cstdint>
@@ -39,11 +40,11 @@ class Steps {
   Steps(detail::RunLoop& loop, Source&& source)
       : loop_(loop),
         source_(std::forward<Source>(source)),
+        use_(loop.group(), source_, /*for_training=*/true),
         feed_(source_, loop.group(), loop.batch_options()),
         step_(loop.step(), [this](std::int64_t local) { return feed_.batch(local); }) {
-    const auto& options = loop.options();
-    loop.start(feed_.identity(),
-               options.length ? feed_.extent(*options.length, options.tokens_per_sample) : RunExtent{});
+    loop.start(feed_.order(), [&] { return detail::summarise(source_); });
+    use_.begin();
     feed_.start(loop.progress());
   }
 
@@ -51,10 +52,15 @@ class Steps {
     return loop_.next_step([&] { return feed_.next(); }) ? &step_ : nullptr;
   }
 
-  void leave() noexcept { loop_.leave_loop(); }
+  void leave() noexcept {
+    loop_.leave_loop();
+    feed_.stop();
+    use_.end();
+  }
 
   detail::RunLoop& loop_;
   Source source_;  ///< A reference, unless a temporary was passed.
+  detail::StreamUse use_;
   Feed feed_;
   Step<Batch> step_;
   bool begun_ = false;

@@ -22,6 +22,9 @@ class Trainee {
   /// 1 unless the run is in fp16.
   double loss_scale() const;
 
+  /// In the next backward, a hook sees the gradient of the micro-batch's summed loss times this.
+  double gradient_scale() const;
+
  protected:
   explicit Trainee(std::shared_ptr<detail::TrainedModel> model) : model_(std::move(model)) {}
 

@@ -29,8 +29,8 @@ class DataParallel {
  public:
   using State = UpdateState;
 
-  /// Collective. Gives every rank the main rank's weights. The model must outlive this object.
-  DataParallel(const Group& group, ModelRef model, const DataParallelOptions& options = {});
+  /// Collective. Gives every rank the main rank's weights.
+  DataParallel(const Group& group, const ModelRef& model, const DataParallelOptions& options = {});
   DataParallel(const DataParallel&) = delete;
   DataParallel& operator=(const DataParallel&) = delete;
   ~DataParallel();
@@ -60,6 +60,9 @@ class DataParallel {
   /// 1 unless there is a `loss_scaler`.
   double loss_scale() const;
 
+  /// In the next backward, a hook sees the gradient of the micro-batch's summed loss times this.
+  double gradient_scale() const;
+
   /// Between steps. It is the same on every rank, and resumes on any layout.
   State state() const;
   void restore(const State& state);
@@ -75,9 +78,11 @@ class DataParallel {
 
   Group group_;
   DataParallelOptions options_;
+  ModelRef module_;
   std::unique_ptr<detail::StepState> step_;
   std::unique_ptr<detail::TrainedModel> model_;
-  detail::Range own_;  ///< This rank's micro-batches in the step.
+  detail::Range own_;            ///< This rank's micro-batches in the step.
+  std::int64_t steps_here_ = 0;  ///< Those that this object has reduced.
   bool warned_of_layout_ = false;
 };
 

@@ -25,6 +25,8 @@ struct DataParallelOptions {
   /// `micro_batch` times `tokens_per_sample`.
   double expected_weight = 1;
   ReductionOptions reduction{};
+  /// Steps between checks that all ranks still hold the same weights, which also come early on. 0: never.
+  std::int64_t check_replicas_every = 1000;
 };
 
 }  // namespace lockstep

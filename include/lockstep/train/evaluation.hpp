@@ -4,6 +4,7 @@
 #include <lockstep/data/data_source.hpp>
 #include <lockstep/detail/base/loop_iterator.hpp>
 #include <lockstep/detail/loading/feed.hpp>
+#include <lockstep/detail/loading/stream_use.hpp>
 #include <lockstep/detail/step/control_message.hpp>
 #include <lockstep/detail/step/evaluation_pass.hpp>
 #include <lockstep/train/autocast.hpp>
@@ -36,7 +37,9 @@ class Evaluation {
   Evaluation(const Group& group, std::vector<ModelRef> models, Source& source,
              const EvaluationOptions& options)
       : pass_(std::make_unique<detail::EvaluationPass>(group, std::move(models), options)),
+        use_(std::make_unique<detail::StreamUse>(group, source, /*for_training=*/false)),
         feed_(std::make_unique<detail::Feed<Source>>(source, group, pass_->batch_options())) {
+    use_->begin();
     feed_->start({});
   }
 
@@ -73,9 +76,12 @@ class Evaluation {
   void leave() noexcept {
     batch_.reset();
     pass_->leave();
+    feed_->stop();
+    use_->end();
   }
 
   std::unique_ptr<detail::EvaluationPass> pass_;
+  std::unique_ptr<detail::StreamUse> use_;
   std::unique_ptr<detail::Feed<Source>> feed_;
   std::optional<Batch> batch_;
 };

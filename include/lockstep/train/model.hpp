@@ -12,10 +12,10 @@ namespace lockstep {
 
 /// A 64-bit digest of the bytes of all parameters and buffers. It is for comparing runs, not for security.
 std::uint64_t weights_digest(const torch::nn::Module& model);
-std::uint64_t weights_digest(ModelRef model);
+std::uint64_t weights_digest(const ModelRef& model);
 
 /// Collective. Throws `GroupError` on every rank, naming the first parameter or buffer that differs.
-void check_replicas(const Group& group, ModelRef model);
+void check_replicas(const Group& group, const ModelRef& model);
 
 }  // namespace lockstep
 

@@ -1,31 +1,85 @@
 #pragma once
 
+#include <lockstep/checkpoint/saveable.hpp>
+#include <lockstep/core/state.hpp>
 #include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/state/objects.hpp>
+#include <lockstep/detail/state/state_io.hpp>
+#include <lockstep/train/buffer_options.hpp>
 
 #include <torch/nn/module.h>
 
 #include <concepts>
+#include <functional>
 #include <memory>
+#include <type_traits>
+#include <utility>
 
 namespace lockstep {
 
-/// A module however it is held: by value, in a `TORCH_MODULE` holder or in a shared pointer. Does not own it.
+namespace detail {
+class StateRegistry;
+}
+
+/// A module however it is held: by value, in a `TORCH_MODULE` holder or in a shared pointer. In the last two
+/// cases it shares the module, and so keeps it alive.
 class ModelRef {
  public:
-  ModelRef(torch::nn::Module& module) : module_(&module) {}
+  ModelRef(torch::nn::Module& module) : module_(&module) {
+    if (auto shared = module.weak_from_this().lock()) share_ = std::make_shared<Share>(std::move(shared));
+  }
+
+  template <std::derived_from<torch::nn::Module> Module>
+    requires Stateful<Module>
+  ModelRef(Module& module) : ModelRef(static_cast<torch::nn::Module&>(module)) {
+    remember_state(module);
+  }
+
   template <std::derived_from<torch::nn::Module> Module>
   ModelRef(const torch::nn::ModuleHolder<Module>& holder)
       : ModelRef(holder.is_empty() ? nullptr : holder.ptr()) {}
+
   template <std::derived_from<torch::nn::Module> Module>
-  ModelRef(const std::shared_ptr<Module>& pointer) : module_(pointer.get()) {
+  ModelRef(const std::shared_ptr<Module>& pointer)
+      : module_(pointer.get()), share_(std::make_shared<Share>(pointer)) {
     detail::require(module_ != nullptr, "ModelRef: the module is empty; construct it first");
+    if constexpr (Stateful<Module>) remember_state(*pointer);
+  }
+
+  /// Says how its buffers are to be treated.
+  ModelRef(ModelRef model, BufferOptions buffers) : ModelRef(std::move(model)) {
+    buffers_ = std::move(buffers);
   }
 
   torch::nn::Module& operator*() const { return *module_; }
   torch::nn::Module* operator->() const { return module_; }
 
+  const BufferOptions& buffer_options() const { return buffers_; }
+
  private:
+  friend class detail::StateRegistry;
+  friend bool is_abandoned(const ModelRef& model) { return model.share_ && model.share_->use_count() == 1; }
+
+  /// One for all copies of a ModelRef, so that its count tells whether the program still holds the module.
+  using Share = std::shared_ptr<torch::nn::Module>;
+
+  template <Stateful Module>
+  void remember_state(Module& module) {
+    if constexpr (Saveable<std::remove_cvref_t<decltype(std::as_const(module).state())>>) {
+      write_state_ = [&module](const detail::StateWriter& writer) {
+        auto state = std::as_const(module).state();
+        detail::write_state(writer, state);
+      };
+      read_state_ = [&module](const detail::StateReader& reader) { detail::read_stateful(reader, module); };
+    }
+  }
+
   torch::nn::Module* module_;
+  std::shared_ptr<Share> share_;
+  BufferOptions buffers_;
+  // Empty unless the module has state() and restore().
+  std::function<void(const detail::StateWriter&)> write_state_;
+  std::function<void(const detail::StateReader&)> read_state_;
 };
 
 }  // namespace lockstep

@@ -1,9 +1,12 @@
 #pragma once
 
 #include <lockstep/core/error.hpp>
+#include <lockstep/core/layout.hpp>
 #include <lockstep/core/state.hpp>
 #include <lockstep/detail/base/checks.hpp>
 #include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/base/resume_changes.hpp>
+#include <lockstep/detail/schedule/rates.hpp>
 #include <lockstep/detail/schedule/schedule_clock.hpp>
 #include <lockstep/detail/step/schedule_traits.hpp>
 #include <lockstep/detail/step/torch_optim.hpp>
@@ -13,7 +16,10 @@
 #include <lockstep/plan/scheduler_options.hpp>
 #include <lockstep/plan/step_plan.hpp>
 #include <lockstep/train/optimizers.hpp>
+#include <lockstep/train/scheduler_state.hpp>
 
+#include <c10/util/Type.h>
+#include <fmt/format.h>
 #include <torch/optim/optimizer.h>
 #include <torch/optim/schedulers/lr_scheduler.h>
 
@@ -24,6 +30,9 @@
 #include <cstdint>
 #include <functional>
 #include <numeric>
+#include <string>
+#include <string_view>
+#include <typeinfo>
 #include <utility>
 #include <vector>
 
@@ -34,23 +43,6 @@ namespace lockstep {
 template <class S>
 concept Schedule = detail::BuiltInSchedule<S> || detail::TorchSchedule<S> || detail::CountSchedule<S> ||
                    detail::WorkSchedule<S>;
-
-struct SchedulerState {
-  int version = 1;
-  detail::ClockState clock{};
-  std::vector<double> peaks{};   ///< By parameter group.
-  std::vector<double> rates{};   ///< For a LibTorch scheduler, which builds on the last ones.
-  std::int64_t torch_steps = 0;  ///< That scheduler's own counter.
-
-  void fields(auto&& field) {
-    field("version", version);
-    field("clock", clock);
-    field("peaks", peaks);
-    field("rates", rates);
-    field("torch_steps", torch_steps);
-  }
-  bool operator==(const SchedulerState&) const = default;
-};
 
 /// Sets the optimizers' rates from the work that they have applied, however many processes did it.
 /// The rate that a parameter group has at construction is its peak.
@@ -63,8 +55,9 @@ class ProcessAwareScheduler {
       : optimizers_(std::move(optimizers)),
         schedule_(std::move(schedule)),
         clock_(make_clock(schedule_, options)),
-        world_size_(options.layout.world_size),
-        peaks_(rates()) {
+        layout_(options.layout),
+        peaks_(rates()),
+        asked_peaks_(peaks_) {
     detail::require(!peaks_.empty(), "ProcessAwareScheduler: the optimizer has no parameter group; add one");
     detail::require(
         !detail::TorchSchedule<S> || options.clock == LrClock::updates ||
@@ -76,17 +69,50 @@ class ProcessAwareScheduler {
 
   /// Says how long the run is. Throws if the schedule needs more than that.
   void set_extent(const RunExtent& extent) {
+    const auto by_hand = rates_set_by_hand();
     clock_.set_extent(extent);
     apply();
+    set_rates(by_hand);
   }
 
   /// Call after the optimizer's step, with the work of all ranks together. Sets the rates for the next.
   void step(const AppliedWork& work = {.updates = 1}, WorkOutcome outcome = WorkOutcome::applied) {
     const auto ticks = clock_.step(work, outcome);
+    if (ticks == 0) return;
+    const auto used = rates();
+    if (!rates_set_by_hand().empty() && is_first(warned_of_hand_)) {
+      detail::warn(
+          "ProcessAwareScheduler: the rate was set to {} where the schedule has {}, which lasts one update; "
+          "for a lasting change call set_peaks, and for a schedule of your own give a callable",
+          detail::rates_text(used), detail::rates_text(scheduled_));
+    }
     if constexpr (detail::TorchSchedule<S>) {
       for (std::int64_t tick = 0; tick < ticks; ++tick) torch_scheduler().step();
     }
-    if (ticks > 0) apply();
+    apply();
+    if (detail::all_zero(used) && detail::all_zero(rates()) && is_first(warned_of_zero_)) {
+      detail::warn(
+          "ProcessAwareScheduler: the rate is 0 at update {} and the next, so nothing is learned; the peak "
+          "is {} and the schedule {}. Give a rate above 0, or a schedule that ends later",
+          applied().updates, detail::rates_text(peaks_), describe());
+    }
+  }
+
+  /// Replaces the peak of every parameter group from the next update on. The schedule stays where it is.
+  void set_peaks(const std::vector<double>& peaks) {
+    detail::require(
+        peaks.size() == peaks_.size() &&
+            std::ranges::all_of(peaks, [](double peak) { return peak >= 0 && std::isfinite(peak); }),
+        "ProcessAwareScheduler: the peaks are {}; give {}, one for each parameter group and none below 0",
+        detail::rates_text(peaks), peaks_.size());
+    if constexpr (detail::TorchSchedule<S>) {
+      auto scaled = rates();
+      for (std::size_t i = 0; i < scaled.size() && i < peaks.size(); ++i)
+        scaled[i] = peaks_[i] > 0 ? scaled[i] * (peaks[i] / peaks_[i]) : peaks[i];
+      set_rates(scaled);
+    }
+    peaks_ = peaks;
+    apply();
   }
 
   /// Collective. Judges the mean of the ranks' metrics, so that all decide alike. True if the rate fell.
@@ -104,10 +130,10 @@ class ProcessAwareScheduler {
   bool report(double metric)
     requires std::same_as<S, PlateauSchedule>
   {
-    detail::require<UsageError>(world_size_ == 1,
+    detail::require<UsageError>(layout_.world_size == 1,
                                 "ProcessAwareScheduler: {} ranks could each decide differently; call "
                                 "report(metric, group)",
-                                world_size_);
+                                layout_.world_size);
     return observe(metric);
   }
 
@@ -127,7 +153,11 @@ class ProcessAwareScheduler {
   const AppliedWork& applied() const { return clock_.state().applied; }
 
   State state() const {
-    State state{.clock = clock_.state(), .peaks = peaks_};
+    State state{.clock = clock_.state(),
+                .peaks = peaks_,
+                .rates = rates_set_by_hand(),
+                .asked_peaks = asked_peaks_,
+                .schedule = describe()};
     if constexpr (detail::TorchSchedule<S>) {
       state.rates = rates();
       state.torch_steps = detail::TorchStepCount::of(torch_scheduler());
@@ -135,28 +165,94 @@ class ProcessAwareScheduler {
     return state;
   }
 
-  /// The saved peaks replace the present ones, so the optimizer may be loaded before or after.
+  /// The saved peaks replace the present ones, so the optimizer may be loaded before or after. Warns if the
+  /// program asks for other peaks or another schedule than it did.
   void restore(const State& state) {
-    detail::require_state_version("ProcessAwareScheduler", state.version, 1);
-    detail::require(state.peaks.size() == peaks_.size(),
-                    "ProcessAwareScheduler: the state has {} parameter groups and the optimizers have {}; "
-                    "build them as when it was saved",
-                    state.peaks.size(), peaks_.size());
-    detail::require(
-        state.rates.size() == (detail::TorchSchedule<S> ? peaks_.size() : 0),
-        "ProcessAwareScheduler: only one of the state and the schedule is a LibTorch scheduler's; "
-        "use the schedule that it was saved with");
-    clock_.restore(state.clock);
-    peaks_ = state.peaks;
-    if constexpr (detail::TorchSchedule<S>) {
-      detail::TorchStepCount::of(torch_scheduler()) = static_cast<unsigned>(state.torch_steps);
-      const auto all = groups();
-      for (std::size_t i = 0; i < state.rates.size(); ++i) all[i]->set_lr(state.rates[i]);
-    }
-    apply();
+    detail::ResumeChanges changes;
+    const auto made_with = asked_peaks_;
+    restore(state, changes);
+    // An optimizer that was loaded before this was made gave it the saved rates as peaks.
+    if (layout_.rank == 0 && rates() != made_with) changes.tell();
   }
 
  private:
+  friend void restore_comparing(ProcessAwareScheduler& scheduler, const State& state,
+                                detail::ResumeChanges& changes) {
+    scheduler.restore(state, changes);
+  }
+
+  void restore(const State& state, detail::ResumeChanges& changes) {
+    detail::require_state_version("ProcessAwareScheduler", state.version, 2);
+    const bool compares = state.version >= 2 && !state.schedule.empty();
+    const bool from_torch = compares ? state.schedule.starts_with(torch_prefix) : !state.rates.empty();
+    const auto& asked_before = compares ? state.asked_peaks : state.peaks;
+    detail::require(
+        (state.peaks.size() == peaks_.size() && asked_before.size() == peaks_.size()) || changes.allows("lr"),
+        "ProcessAwareScheduler: the state has {} parameter groups and the optimizers have {}; "
+        "build them as when it was saved, or name 'lr' in allow_changes",
+        state.peaks.size(), peaks_.size());
+    detail::require(
+        (from_torch == detail::TorchSchedule<S> &&
+         (!from_torch || state.rates.size() == state.peaks.size())) ||
+            changes.allows("schedule"),
+        "ProcessAwareScheduler: only one of the state and the schedule is a LibTorch scheduler's; "
+        "use the schedule that it was saved with, or name 'schedule' in allow_changes");
+
+    clock_.restore(state.clock);
+    const bool same_groups = state.peaks.size() == peaks_.size();
+    if (same_groups) peaks_ = state.peaks;
+    apply();
+    if constexpr (detail::TorchSchedule<S>) {
+      detail::TorchStepCount::of(torch_scheduler()) =
+          static_cast<unsigned>(from_torch ? state.torch_steps : state.clock.ticks);
+      if (!from_torch) set_rates(peaks_);
+    }
+    if (from_torch == detail::TorchSchedule<S>) set_rates(state.rates);
+
+    for (const auto* optimizer : optimizers_) {
+      changes.withdraw("lr", optimizer);
+      if (!clock_.momentum()) continue;
+      for (const auto* name : {"momentum", "beta1"}) changes.withdraw(name, optimizer);
+    }
+    if (changes.decide({"lr", "the peak lr", detail::rates_text(asked_before),
+                        detail::rates_text(asked_peaks_), detail::Otherwise::keep_saved})) {
+      set_peaks(asked_peaks_);
+    } else {
+      asked_peaks_ = asked_before;
+    }
+    if (compares)
+      changes.decide(
+          {"schedule", "the schedule", state.schedule, describe(), detail::Otherwise::take_effect});
+  }
+
+  static constexpr std::string_view torch_prefix = "LibTorch's ";
+
+  /// Of a callable, all that is known is what it gave last.
+  std::string describe() const {
+    if constexpr (detail::TorchSchedule<S>) {
+      const auto& scheduler = torch_scheduler();
+      return std::string(torch_prefix) + c10::demangle(typeid(scheduler).name());
+    } else if constexpr (detail::BuiltInSchedule<S>) {
+      return clock_.describe();
+    } else {
+      return fmt::format("a callable that gives {}", factor_);
+    }
+  }
+
+  bool is_first(bool& warned) const { return layout_.rank == 0 && !std::exchange(warned, true); }
+
+  /// Empty if the rates are those that the schedule set.
+  std::vector<double> rates_set_by_hand() const {
+    auto now = rates();
+    if (now.size() != scheduled_.size() || now == scheduled_) now.clear();
+    return now;
+  }
+
+  /// Does nothing unless there is one for each group.
+  void set_rates(const std::vector<double>& rates) {
+    const auto all = groups();
+    for (std::size_t i = 0; all.size() == rates.size() && i < all.size(); ++i) all[i]->set_lr(rates[i]);
+  }
   static detail::ScheduleClock make_clock(const S& schedule, const SchedulerOptions& options) {
     if constexpr (detail::BuiltInSchedule<S>) {
       return {schedule, options};
@@ -202,19 +298,25 @@ class ProcessAwareScheduler {
                                 "ProcessAwareScheduler: there were {} parameter groups and now are {}; add "
                                 "them all before making the scheduler",
                                 peaks_.size(), all.size());
-    const auto scale = factor();
+    factor_ = factor();
     const auto momentum = clock_.momentum();
     for (std::size_t i = 0; i < all.size(); ++i) {
       if (momentum) detail::set_momentum(*all[i], *momentum);
-      all[i]->set_lr(scale * clock_.rate(peaks_[i]));
+      all[i]->set_lr(factor_ * clock_.rate(peaks_[i]));
     }
+    scheduled_ = rates();
   }
 
   Optimizers optimizers_;
   mutable S schedule_;  // LibTorch's counter can be reached only through a mutable scheduler.
   detail::ScheduleClock clock_;
-  int world_size_;
+  Layout layout_;
   std::vector<double> peaks_;
+  std::vector<double> asked_peaks_;
+  std::vector<double> scheduled_;  ///< The rates that the schedule set last.
+  double factor_ = 1;              ///< What a callable gave last.
+  bool warned_of_hand_ = false;
+  bool warned_of_zero_ = false;
 };
 
 }  // namespace lockstep

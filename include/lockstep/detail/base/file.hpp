@@ -4,6 +4,7 @@
 #include <lockstep/detail/base/require.hpp>
 
 #include <fcntl.h>
+#include <fmt/format.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -20,9 +21,21 @@
 
 namespace lockstep::detail {
 
+/// A system call failed, which says nothing about what a file holds.
+class SystemError : public FileError {
+ public:
+  SystemError(const std::string& message, int code) : FileError(message), code_(code) {}
+
+  int code() const { return code_; }
+
+ private:
+  int code_;
+};
+
 /// Throws "cannot <action> <path>: <reason>".
 [[noreturn]] inline void fail_on_file(std::string_view action, const std::filesystem::path& path, int code) {
-  fail<FileError>("cannot {} {}: {}", action, path.string(), std::generic_category().message(code));
+  throw SystemError(
+      fmt::format("cannot {} {}: {}", action, path.string(), std::generic_category().message(code)), code);
 }
 
 /// An open file. Every failure is a FileError that names the path. Several threads may read at once.
@@ -54,6 +67,10 @@ class File {
   const std::filesystem::path& path() const { return path_; }
   int descriptor() const { return descriptor_; }
   std::int64_t size() const { return status().st_size; }
+  bool is_deleted() const {
+    const auto found = status();
+    return S_ISREG(found.st_mode) && found.st_nlink == 0;
+  }
 
   /// Reads exactly `count` bytes; a file that ends sooner is an error.
   void read_at(std::int64_t offset, void* out, std::size_t count) const {

@@ -7,6 +7,7 @@
 #include <concepts>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -22,6 +23,13 @@ std::string text_of(const std::optional<T>& value) {
   } else {
     return value ? fmt::to_string(*value) : "none";
   }
+}
+
+inline std::optional<std::string> find_text(const NamedTexts& texts, std::string_view name) {
+  for (const auto& [key, value] : texts) {
+    if (key == name) return value;
+  }
+  return std::nullopt;
 }
 
 }  // namespace lockstep::detail

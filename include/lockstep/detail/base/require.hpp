@@ -43,4 +43,11 @@ void warn(fmt::format_string<const Args&...> format, const Args&... args) {
   std::fputs(line.c_str(), stderr);
 }
 
+/// For what the user should know, though nothing is wrong.
+template <class... Args>
+void note(fmt::format_string<const Args&...> format, const Args&... args) {
+  const auto line = "lockstep: " + fmt::vformat(pattern_of(format), fmt::make_format_args(args...)) + "\n";
+  std::fputs(line.c_str(), stderr);
+}
+
 }  // namespace lockstep::detail

@@ -2,18 +2,23 @@
 
 #include <lockstep/core/error.hpp>
 #include <lockstep/data/hdf5_mutex.hpp>
+#include <lockstep/detail/base/counts.hpp>
+#include <lockstep/detail/base/file.hpp>
 #include <lockstep/detail/base/require.hpp>
 
 #include <ATen/core/Tensor.h>
 #include <c10/core/ScalarType.h>
+#include <sys/file.h>
 #include <highfive/H5Utility.hpp>
 #include <highfive/highfive.hpp>
 
+#include <cerrno>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
 #include <mutex>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace lockstep::detail {
@@ -26,27 +31,13 @@ inline at::ScalarType tensor_type(const HighFive::DataSet& array) {
   const auto kind = type.getClass();
   if (kind == HighFive::DataTypeClass::Float) return bytes <= 4 ? at::kFloat : at::kDouble;
   if (kind == HighFive::DataTypeClass::Enum && type == HighFive::create_datatype<bool>()) return at::kBool;
-  require<FileError>(kind == HighFive::DataTypeClass::Integer,
+  require<FileError>(kind == HighFive::DataTypeClass::Integer || kind == HighFive::DataTypeClass::Enum,
                      "array '{}' holds {}, not numbers of a fixed shape; leave it out of `arrays`",
                      array.getPath().substr(1), type.string());
   const bool is_signed = H5Tget_sign(type.getId()) != H5T_SGN_NONE;
   if (bytes == 1) return is_signed ? at::kChar : at::kByte;
   const auto needed = is_signed ? bytes : 2 * bytes;
   return needed <= 2 ? at::kShort : needed <= 4 ? at::kInt : at::kLong;
-}
-
-inline void require_filters(const HighFive::DataSet& array) {
-  const auto properties = array.getCreatePropertyList();
-  for (int i = 0; i < H5Pget_nfilters(properties.getId()); ++i) {
-    char name[64] = {};
-    const auto filter = H5Pget_filter2(properties.getId(), static_cast<unsigned>(i), nullptr, nullptr,
-                                       nullptr, sizeof name - 1, name, nullptr);
-    require<FileError>(
-        H5Zfilter_avail(filter) > 0,
-        "array '{}' is compressed with '{}', which this HDF5 library lacks; write it with gzip, "
-        "or put the filter's plugin on HDF5_PLUGIN_PATH",
-        array.getPath().substr(1), std::string(name));
-  }
 }
 
 /// Reads as many rows as `out` has, converted to its type.
@@ -68,12 +59,39 @@ inline void read_rows(const HighFive::DataSet& array, std::int64_t first_row, co
     case at::kInt:
       return read(std::int32_t{});
     case at::kLong:
-      return read(std::int64_t{});
+      read(std::int64_t{});
+      // HDF5 clips what does not fit.
+      return require<FileError>(
+          H5Tget_sign(array.getDataType().getId()) != H5T_SGN_NONE ||
+              out.max().item<std::int64_t>() < max_count,
+          "array '{}' holds a uint64 of 2^63 - 1 or more, which no tensor can; store it as int64",
+          array.getPath().substr(1));
     case at::kFloat:
       return read(float{});
     default:
       return read(double{});
   }
+}
+
+/// HDF5 takes a file that it cannot lock for a bad one, and some file systems have no locks.
+inline HighFive::File open_hdf5(const std::filesystem::path& path) {
+  try {
+    return HighFive::File(path.string(), HighFive::File::ReadOnly);
+  } catch (const HighFive::Exception&) {
+    const File file(path);
+    if (::flock(file.descriptor(), LOCK_SH | LOCK_NB) == 0 || errno == EWOULDBLOCK) throw;
+    if (static bool warned = false; !std::exchange(warned, true))
+      warn(
+          "the file system of {} has no locks (error {}), so an HDF5 file that is still being written would "
+          "go unnoticed",
+          path.string(), int{errno});
+  }
+  struct NoLocks {
+    static void apply(hid_t list) { H5Pset_file_locking(list, false, true); }
+  };
+  HighFive::FileAccessProps access;
+  access.add(NoLocks());
+  return HighFive::File(path.string(), HighFive::File::ReadOnly, access);
 }
 
 /// Opens the file for one call, under the lock, and puts its name in any error.
@@ -82,7 +100,7 @@ auto with_hdf5_file(const std::filesystem::path& path, const Use& use) {
   const std::lock_guard lock(hdf5_mutex());
   const HighFive::SilenceHDF5 silence;
   try {
-    return use(HighFive::File(path.string(), HighFive::File::ReadOnly));
+    return use(open_hdf5(path));
   } catch (const HighFive::Exception& error) {
     fail<FileError>("{}: {}; the file is damaged, is not HDF5, or is still being written", path.string(),
                     std::string(error.what()));

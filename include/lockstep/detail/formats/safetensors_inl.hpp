@@ -6,16 +6,15 @@
 #include <lockstep/detail/base/file.hpp>
 #include <lockstep/detail/base/inline.hpp>
 #include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/base/writable.hpp>
 #include <lockstep/detail/formats/safetensors_io.hpp>
 
-#include <fmt/format.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <cstddef>
 #include <cstdio>
 #include <filesystem>
-#include <random>
 #include <string>
 #include <system_error>
 
@@ -30,8 +29,7 @@ LOCKSTEP_INLINE void save_safetensors(const Safetensors& contents, const std::fi
   if (error) detail::fail_on_file("write", path, error.value());
   detail::require<FileError>(!fs::exists(target, error) || fs::is_regular_file(target, error),
                              "cannot write {}: it is not a regular file", path.string());
-  auto partial = target;
-  partial += fmt::format(".partial-{:08x}", std::random_device()());
+  const auto partial = detail::partial_path(target);
   try {
     detail::File file(partial, detail::File::Mode::write);
     detail::stream_safetensors(contents, path.string(),

@@ -5,43 +5,19 @@
 #include <lockstep/detail/base/file.hpp>
 #include <lockstep/detail/base/require.hpp>
 #include <lockstep/detail/formats/npy.hpp>
+#include <lockstep/detail/formats/token_checks.hpp>
+#include <lockstep/detail/formats/token_decoding.hpp>
 #include <lockstep/detail/formats/token_format.hpp>
 
-#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
 #include <optional>
-#include <span>
 #include <string>
 #include <string_view>
-#include <vector>
 
 namespace lockstep::detail {
-
-template <class Stored>
-void widen(const char* bytes, std::endian order, std::span<std::int64_t> out) {
-  const bool swap = order != std::endian::native;
-  for (auto& token : out) {
-    std::array<char, sizeof(Stored)> stored{};
-    std::memcpy(stored.data(), bytes, stored.size());
-    if (swap) std::reverse(stored.begin(), stored.end());
-    token = static_cast<std::int64_t>(
-        std::bit_cast<Stored>(stored));  // NOLINT(bugprone-signed-char-misuse): a number
-    bytes += stored.size();
-  }
-}
-
-inline void decode_tokens(const TokenFormat& format, const char* bytes, std::span<std::int64_t> out) {
-  const bool is_signed = format.is_signed;
-  const auto decode = format.width == 1   ? (is_signed ? widen<std::int8_t> : widen<std::uint8_t>)
-                      : format.width == 2 ? (is_signed ? widen<std::int16_t> : widen<std::uint16_t>)
-                      : format.width == 4 ? (is_signed ? widen<std::int32_t> : widen<std::uint32_t>)
-                                          : widen<std::int64_t>;
-  decode(bytes, format.order, out);
-}
 
 inline TokenFormat npy_token_format(std::string_view head, std::int64_t file_size, std::string_view name) {
   const auto header = NpyParser(head, name).parse();
@@ -70,10 +46,6 @@ inline TokenFormat npy_token_format(std::string_view head, std::int64_t file_siz
   return format;
 }
 
-inline bool is_archive(std::string_view head) {
-  return head.starts_with("PK\x03\x04") || head.starts_with("\x1f\x8b\x08");
-}
-
 /// llm.c and its relatives start a .bin file with 256 32-bit words: a signature, a version and the count.
 inline std::optional<TokenFormat> llmc_token_format(std::string_view head, std::int64_t file_size,
                                                     std::string_view name) {
@@ -81,26 +53,48 @@ inline std::optional<TokenFormat> llmc_token_format(std::string_view head, std::
   if (std::ssize(head) < header_size) return std::nullopt;
   std::array<std::int64_t, 3> words{};
   widen<std::uint32_t>(head.data(), std::endian::little, words);
-  if (words[0] != 20240520 || words[1] != 1) return std::nullopt;
-  require<FileError>(
-      file_size - header_size == 2 * words[2],
-      "{}, byte {}: llm.c's header promises {} tokens of 2 bytes, but {} bytes follow; the file is cut short",
-      name, header_size, words[2], file_size - header_size);
-  return TokenFormat{.offset = header_size, .count = words[2], .width = 2};
+  const std::int64_t width = words[0] == 20240520 && words[1] == 1   ? 2
+                             : words[0] == 20240801 && words[1] == 7 ? 4
+                                                                     : 0;
+  // Each kind of its files has a date for a signature, and leaves most of the header empty.
+  const bool is_llmc = words[0] / 100'000 == 202 && words[1] < 16 &&
+                       head.find_first_not_of('\0', header_size / 2) >= header_size;
+  require<FileError>(width > 0 || !is_llmc,
+                     "{}, byte 0: llm.c's signature {}, version {}, marks evaluation examples, weights or a "
+                     "tokenizer, not a row of tokens; leave the file out",
+                     name, words[0], words[1]);
+  if (width == 0) return std::nullopt;
+  require<FileError>(file_size - header_size == width * words[2],
+                     "{}, byte {}: llm.c's header promises {} tokens of {} bytes, but {} bytes follow; the "
+                     "file is cut short",
+                     name, header_size, words[2], width, file_size - header_size);
+  return TokenFormat{.offset = header_size, .count = words[2], .width = width};
 }
 
-/// 32-bit tokens that are read as 16-bit ones are all valid, but every second one is nearly zero.
-inline bool looks_twice_as_wide(std::string_view head) {
-  std::vector<std::int64_t> halves(head.size() / 2);
-  widen<std::uint16_t>(head.data(), std::endian::little, halves);
-  std::array<std::int64_t, 2> highest{};
-  for (std::size_t i = 0; i < halves.size(); ++i) highest[i % 2] = std::max(highest[i % 2], halves[i]);
-  return halves.size() >= 512 && highest[0] >= 16 && highest[1] < 4;
+inline constexpr std::size_t megatron_index_head = 18;
+
+/// Megatron's .idx file begins with a signature, a 64-bit version and a code for the type in its .bin file.
+inline std::optional<TokenFormat> megatron_token_format(std::string_view index, std::int64_t file_size,
+                                                        std::string_view name) {
+  if (!index.starts_with(megatron_magic) || index.size() < megatron_index_head) return std::nullopt;
+  // By code. 6 and 7 are floating-point types; 9 and 10 are fairseq's.
+  constexpr std::array<std::int64_t, 11> widths{0, 1, 1, 2, 4, 8, 0, 0, 2, 4, 8};
+  const std::size_t code = static_cast<unsigned char>(index[megatron_index_head - 1]);
+  const auto width = code < widths.size() ? widths[code] : 0;
+  require<FileError>(width > 0,
+                     "{}: its .idx file gives the type code {}, but tokens are integers; leave the file out",
+                     name, code);
+  require<FileError>(file_size % width == 0,
+                     "{}: {} bytes are not a whole number of the {}-bit tokens that its .idx file names; the "
+                     "file is cut short",
+                     name, file_size, 8 * width);
+  return TokenFormat{.count = file_size / width, .width = width, .is_signed = code >= 2 && code <= 5};
 }
 
-/// `head` is the file's first bytes, up to npy_header_limit.
+/// `head` is the file's first bytes, up to npy_header_limit, and `index` those of an .idx file beside it.
 inline TokenFormat token_format(std::string_view head, std::int64_t file_size, RawTokens raw,
-                                const std::string& name) {
+                                const std::string& name, std::string_view index = {},
+                                std::optional<std::int64_t> vocabulary = {}) {
   if (head.empty()) return {};
   if (head.starts_with(npy_magic)) return npy_token_format(head, file_size, name);
   require<FileError>(!has_extension(name, {".npy"}),
@@ -108,17 +102,13 @@ inline TokenFormat token_format(std::string_view head, std::int64_t file_size, R
                      name);
   if (const auto format = llmc_token_format(head, file_size, name)) return *format;
   const auto width = static_cast<std::int64_t>(raw);
-  require<FileError>(!is_archive(head),
-                     "{}, byte 0: this is a compressed archive (zip, .npz or gzip), not tokens; unpack it",
-                     name);
+  if (const auto format = megatron_token_format(index, file_size, name)) return *format;
+  require_no_other_format(head, width, name);
   require<FileError>(file_size % width == 0,
                      "{}: {} bytes are not a whole number of {}-bit tokens; the file is cut short, or `raw` "
                      "names another width",
                      name, file_size, 8 * width);
-  require<FileError>(raw != RawTokens::uint16 || !looks_twice_as_wide(head),
-                     "{}, bytes 0 to {}: every second token is below 4, so these are 32-bit tokens read as "
-                     "16; set `raw` to uint32, or save them as .npy",
-                     name, head.size() - 1);
+  require_width(head, width, vocabulary.has_value(), name);
   return {.count = file_size / width, .width = width};
 }
 

@@ -33,8 +33,14 @@ class GradientExchange {
     std::ranges::stable_sort(buckets_, {}, &Bucket::parameters_needed);
   }
 
+  GradientExchange(const GradientExchange&) = delete;
+  GradientExchange& operator=(const GradientExchange&) = delete;
+
+  ~GradientExchange() {
+    state_of(group_).abandoned_collectives += static_cast<std::int64_t>(started_ + added_);
+  }
+
   void begin(std::int64_t micro_batches) {
-    started_ = added_ = 0;
     if (algorithm_ != Algorithm::slices || micro_batches == micro_batches_) return;
     micro_batches_ = micro_batches;
     const SumTree tree(micro_batches);
@@ -58,7 +64,10 @@ class GradientExchange {
   void finish() {
     if (algorithm_ != Algorithm::all_reduce && !buckets_.empty()) add_received(buckets_.size() - 1);
     for (auto& bucket : buckets_) bucket.pending.wait();
+    started_ = added_ = 0;
   }
+
+  bool is_under_way() const { return started_ > 0; }
 
  private:
   enum class Algorithm {

@@ -17,8 +17,9 @@
 namespace lockstep::detail {
 
 /// Partial sums of a model's gradients, in flat buffers that we own: autograd's own tensors may be shared
-/// or expanded. Each level of the stack has one buffer, or arena, per element type. Where a value lies in an
-/// arena does not depend on the number of ranks; only the unused tail does.
+/// or expanded. Each level of the stack has one buffer, or arena, per element type; 16-bit gradients are
+/// summed in fp32. Where a value lies in an arena does not depend on the number of ranks; only the unused
+/// tail does.
 class GradientStack {
  public:
   /// Where a parameter's gradient lies, in real numbers.
@@ -30,7 +31,8 @@ class GradientStack {
   GradientStack(std::vector<at::Tensor> parameters, int ranks)
       : parameters_(std::move(parameters)), ranks_(ranks) {
     for (const auto& parameter : parameters_) {
-      const auto options = parameter.options().dtype(c10::toRealValueType(parameter.scalar_type()));
+      const auto real = c10::toRealValueType(parameter.scalar_type());
+      const auto options = parameter.options().dtype(real == at::kDouble ? real : at::kFloat);
       auto arena = std::ranges::find(arenas_, options.dtype(), [](auto& it) { return it.options.dtype(); });
       if (arena == arenas_.end()) arena = arenas_.insert(arena, {options, 0});
       const auto end = arena->size + parameter.numel() * (parameter.is_complex() ? 2 : 1);
@@ -73,8 +75,7 @@ class GradientStack {
     for (std::size_t index = 0; index < arenas_.size(); ++index) {
       const auto chunks =
           arenas()[index].as_strided({arenas_[index].size / norm_chunk, norm_chunk}, {norm_chunk, 1});
-      const auto precision = c10::promoteTypes(chunks.scalar_type(), at::kFloat);
-      const auto norms = at::linalg_vector_norm(chunks, 2, {1}, false, precision).to(at::kDouble);
+      const auto norms = at::linalg_vector_norm(chunks, 2, {1}, false).to(at::kDouble);
       total = total.defined() ? total.add(norms.dot(norms)) : norms.dot(norms);
     }
     return total;
@@ -125,7 +126,7 @@ class GradientStack {
 
   static bool is_small_and_alike(const at::Tensor& to, const at::Tensor& from) {
     return to.numel() > 0 && to.numel() <= small_tensor && to.is_cpu() && to.scalar_type() == at::kFloat &&
-           to.strides() == from.strides() && !from.is_neg();
+           from.scalar_type() == at::kFloat && to.strides() == from.strides() && !from.is_neg();
   }
 
   static void copy(const at::Tensor& to, const at::Tensor& from) {

@@ -6,19 +6,19 @@
 #include <lockstep/detail/base/range.hpp>
 #include <lockstep/detail/base/require.hpp>
 #include <lockstep/detail/gradients/gradient_exchange.hpp>
+#include <lockstep/detail/gradients/gradient_hook.hpp>
 #include <lockstep/detail/gradients/gradient_stack.hpp>
 #include <lockstep/detail/gradients/sum_tree.hpp>
 #include <lockstep/train/reduction_options.hpp>
 
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/empty_like.h>
 #include <c10/core/GradMode.h>
 #include <c10/util/FunctionRef.h>
-#include <torch/csrc/autograd/function_hook.h>
-#include <torch/csrc/autograd/variable.h>
 
 #include <cstddef>
 #include <cstdint>
-#include <memory>
+#include <deque>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -34,19 +34,17 @@ class Reducer {
       : group_(group),
         full_determinism_(full_determinism),
         stack_(std::move(parameters), group.size()),
-        exchange_(group, stack_, options.bucket_bytes, full_determinism),
-        hooked_(options.overlap) {
-    for (std::size_t index = 0; hooked_ && index < size(); ++index) {
-      torch::autograd::impl::set_post_acc_grad_hooks(parameter(index), std::make_unique<Hook>(*this, index));
+        exchange_(group, stack_, options.bucket_bytes, full_determinism) {
+    for (std::size_t index = 0; index < size(); ++index) {
+      const auto& sum = stack_.sum(index);
+      const auto type = parameter(index).scalar_type();
+      gradients_.push_back(type == sum.scalar_type() ? sum : at::empty_like(sum, type));
+      // Each gradient is taken as soon as it is complete, while it is still in the cache.
+      if (options.overlap) hooks_.emplace_back(parameter(index), [this, index] { on_gradient(index); });
     }
   }
   Reducer(const Reducer&) = delete;
   Reducer& operator=(const Reducer&) = delete;
-  ~Reducer() {
-    for (std::size_t index = 0; hooked_ && index < size(); ++index) {
-      torch::autograd::impl::set_post_acc_grad_hooks(parameter(index), nullptr);
-    }
-  }
 
   const std::vector<at::Tensor>& parameters() const { return stack_.parameters(); }
   /// Which parameters this rank has had a gradient for since `begin`.
@@ -57,8 +55,9 @@ class Reducer {
     if (tensors.size() != size()) return false;
     for (std::size_t index = 0; index < size(); ++index) {
       const auto& tensor = tensors[index];
-      const auto& sum = stack_.sum(index);
-      if (!tensor.is_same(parameter(index)) || tensor.dtype() != sum.dtype() || tensor.sizes() != sum.sizes())
+      const auto& gradient = gradients_[index];
+      if (!tensor.is_same(parameter(index)) || tensor.dtype() != gradient.dtype() ||
+          tensor.sizes() != gradient.sizes())
         return false;
     }
     return true;
@@ -107,10 +106,11 @@ class Reducer {
     return stack_.squared_norm();
   }
 
-  /// Makes the sum the gradient of each parameter that is `used`. It stays in this object's memory.
+  /// Gives each parameter that is `used` a gradient, which holds the sum once `scale` is called. It stays in
+  /// this object's memory.
   void give_gradients(const std::vector<bool>& used) const {
     for (std::size_t index = 0; index < size(); ++index) {
-      if (used[index]) parameter(index).mutable_grad() = stack_.sum(index);
+      if (used[index]) parameter(index).mutable_grad() = gradients_[index];
     }
   }
 
@@ -118,7 +118,7 @@ class Reducer {
     for (std::size_t index = 0; index < size(); ++index) {
       auto& gradient = parameter(index).mutable_grad();
       // `zero_grad(false)` keeps the memory, in another tensor.
-      if (gradient.defined() && gradient.is_alias_of(stack_.sum(index))) gradient.reset();
+      if (gradient.defined() && gradient.is_alias_of(gradients_[index])) gradient.reset();
     }
   }
 
@@ -129,25 +129,23 @@ class Reducer {
       auto& gradient = parameter(index).mutable_grad();
       if (gradient.is_same(stack_.sum(index))) continue;
       stack_.push(index, gradient, 0, 0);
-      if (gradient.defined()) gradient = stack_.sum(index);
+      if (gradient.defined()) gradient = gradients_[index];
     }
     return stack_.squared_norm();
   }
 
-  void scale(double factor) { stack_.scale(factor); }
+  /// A 16-bit gradient is rounded only here, after the scaling.
+  void scale(double factor) {
+    stack_.scale(factor);
+    for (std::size_t index = 0; index < size(); ++index) {
+      if (!gradients_[index].is_same(stack_.sum(index))) gradients_[index].copy_(stack_.sum(index));
+    }
+  }
+
+  /// Whether it has sent buckets that the other ranks have yet to answer.
+  bool is_exchanging() const { return exchange_.is_under_way(); }
 
  private:
-  /// Takes each gradient as soon as it is complete, while it is still in the cache.
-  class Hook : public torch::autograd::PostAccumulateGradHook {
-   public:
-    Hook(Reducer& reducer, std::size_t index) : reducer_(reducer), index_(index) {}
-    void operator()(const at::Tensor&) override { reducer_.on_gradient(index_); }
-
-   private:
-    Reducer& reducer_;
-    std::size_t index_;
-  };
-
   /// The micro-batch being added.
   struct Leaf {
     int merges = 0;
@@ -207,7 +205,8 @@ class Reducer {
   bool full_determinism_;
   GradientStack stack_;
   GradientExchange exchange_;
-  bool hooked_;
+  std::vector<at::Tensor> gradients_;  ///< The sums, in their parameters' types.
+  std::deque<GradientHook> hooks_;
 
   std::optional<SumTree> tree_;  ///< None: this rank adds in sequence.
   Range share_;

@@ -2,6 +2,8 @@
 
 #include <lockstep/comm/launch_options.hpp>
 #include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/base/writable.hpp>
+#include <lockstep/detail/launch/environment.hpp>
 #include <lockstep/detail/launch/flag_parsers.hpp>
 #include <lockstep/plan/batch_schedule.hpp>
 #include <lockstep/run/options.hpp>
@@ -67,7 +69,7 @@ inline void add_storage_flags(CLI::App& app, RunOptions& run, std::filesystem::p
   app.add_flag("--checkpoint-in-background", run.checkpoints.background, "Wait only for the copy")
       ->needs(directory);
   app.add_option("--allow-change", run.checkpoints.allow_changes,
-                 "A setting that may differ from the checkpoint's")
+                 "What may differ from the checkpoint's, such as lr, batch or data")
       ->needs(directory);
   add_integer(app, "--stop-after", "Checkpoint and exit once N steps of the run are done", one,
               run.stop.after_steps);
@@ -80,6 +82,9 @@ inline void add_storage_flags(CLI::App& app, RunOptions& run, std::filesystem::p
              export_file = text;
              require(export_file.has_filename() && !std::filesystem::is_directory(export_file),
                      "give the name of a file");
+             // Other ranks may be on hosts that lack the folder.
+             const auto member = find_membership(process_environment);
+             if (!member || member->rank == 0) require_writable(export_file);
            });
 }
 

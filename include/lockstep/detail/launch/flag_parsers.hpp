@@ -1,6 +1,7 @@
 #pragma once
 
 #include <lockstep/core/error.hpp>
+#include <lockstep/detail/base/counts.hpp>
 #include <lockstep/detail/base/require.hpp>
 #include <lockstep/detail/base/text.hpp>
 
@@ -25,7 +26,7 @@ inline CLI::Option* add_flag(CLI::App& app, const std::string& name, const std::
   const auto checked = [name, set = std::move(set)](const std::string& text) {
     try {
       set(text);
-    } catch (const OptionError& error) {
+    } catch (const Error& error) {
       throw CLI::ValidationError(fmt::format("{} \"{}\"", name, text), error.what());
     }
   };
@@ -34,7 +35,9 @@ inline CLI::Option* add_flag(CLI::App& app, const std::string& name, const std::
 
 template <std::integral T>
 T integer_from(const std::string& text, T least) {
-  const auto value = parse_integer<T>(text);
+  const auto count = parse_count(text);
+  // The largest seeds are beyond any count.
+  const auto value = parse_integer<T>(count && count->whole ? std::to_string(count->value) : text);
   require(value && *value >= least, "give a whole number from {} to {}", least,
           std::numeric_limits<T>::max());
   return *value;

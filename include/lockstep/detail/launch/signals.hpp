@@ -54,6 +54,7 @@ class SignalWatch {
     const std::lock_guard lock(table.mutex);
     table.launcher = local_launcher_variable(process_environment) ? ::getppid() : -1;
     for (const int signal : signals) {
+      if (signal == SIGHUP && is_ignored(signal)) continue;
       auto& slot = table.slots[signal];
       watched_.push_back({signal, slot.arrivals, slot.sent_by_processes});
       if (slot.watches++ > 0) continue;
@@ -124,6 +125,12 @@ class SignalWatch {
   static Handlers& handlers() {
     static constinit Handlers table{};
     return table;
+  }
+
+  static bool is_ignored(int signal) {
+    struct sigaction current{};
+    ::sigaction(signal, nullptr, &current);
+    return current.sa_handler == SIG_IGN;
   }
 
   /// One Ctrl-C can arrive twice: passed on by the launcher, or sent to a process and then to its group.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <lockstep/detail/base/range.hpp>
+#include <lockstep/plan/block_shuffle.hpp>
 #include <lockstep/plan/shards.hpp>
 
 #include <algorithm>
@@ -11,6 +12,12 @@
 #include <optional>
 
 namespace lockstep::detail {
+
+/// Whether blocks of this size may be cached. Of larger ones, readers read only the samples that are asked
+/// for.
+inline bool fits_cache(std::int64_t block_bytes, const BlockShuffle& shuffle, std::int64_t cache_bytes) {
+  return block_bytes <= cache_bytes / 2 / shuffle.blocks;
+}
 
 /// The blocks of a reader's files that are in memory: those being mixed, and as many again, since workers
 /// move on to the next ones at different moments. Safe for several threads.

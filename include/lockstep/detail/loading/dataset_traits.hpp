@@ -2,10 +2,12 @@
 
 #include <ATen/core/Generator.h>
 
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <iterator>
 #include <span>
+#include <string>
 
 namespace lockstep::detail {
 
@@ -34,5 +36,10 @@ concept GetsItems = HasGet<T> || HasIndexing<T>;
 template <class T>
 concept GetsTorchBatches =
     requires(T& dataset, c10::ArrayRef<std::size_t> indices) { dataset.get_batch(indices); };
+
+template <class T>
+concept HasFingerprint = requires(const T& dataset) {
+  { dataset.fingerprint() } -> std::same_as<std::string>;
+};
 
 }  // namespace lockstep::detail

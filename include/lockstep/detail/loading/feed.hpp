@@ -58,11 +58,7 @@ class Feed {
     reader_ = SourceKind<Source>::make_reader(source, group, options);
   }
 
-  /// What must be equal on all ranks and on resume.
-  NamedTexts identity() const { return reader_->identity(); }
-  RunExtent extent(Amount length, std::optional<std::int64_t> tokens_per_sample) const {
-    return reader_->extent(length, tokens_per_sample);
-  }
+  const StepOrder& order() const { return *reader_; }
 
   /// Before next(). The progress is all the state there is: nothing that was read ahead counts.
   void start(const Progress& progress) {
@@ -71,6 +67,9 @@ class Feed {
     reader_->start(progress);
     start_queue();
   }
+
+  /// Returns once nothing reads the source any more. Only start() may follow.
+  void stop() { stop_queue(); }
 
   /// Goes on epoch after epoch, and ends only with a stream that cannot restart. Collective if each rank has
   /// a stream of its own.

@@ -1,105 +1,19 @@
 #pragma once
 
-#include <lockstep/core/error.hpp>
 #include <lockstep/data/file_list.hpp>
-#include <lockstep/detail/base/file.hpp>
+#include <lockstep/data/paths.hpp>
 #include <lockstep/detail/base/inline.hpp>
-#include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/loading/file_selection.hpp>
 
-#include <fmt/format.h>
-#include <fmt/ranges.h>
-
-#include <algorithm>
 #include <filesystem>
-#include <map>
 #include <string>
-#include <system_error>
-#include <utility>
 #include <vector>
 
 namespace lockstep {
 
-namespace detail {
-
-class FileWalk {
- public:
-  FileWalk(const std::filesystem::path& root, const std::vector<std::string>& extensions)
-      : extensions_(extensions) {
-    visit(root, resolve(root), 0);
-  }
-
-  std::vector<std::filesystem::path> sorted_files() const {
-    std::vector<std::string> names;
-    names.reserve(files_.size());
-    for (const auto& [real_path, candidate] : files_) names.push_back(candidate.second);
-    std::sort(names.begin(), names.end());
-    return {names.begin(), names.end()};
-  }
-
- private:
-  /// One way to reach a file: the number of links followed, and its name. The least is listed.
-  using Candidate = std::pair<int, std::string>;
-  using Candidates = std::map<std::string, Candidate>;
-
-  static std::filesystem::path resolve(const std::filesystem::path& path) {
-    std::error_code error;
-    auto real = std::filesystem::canonical(path, error);
-    if (error) fail_on_file("follow the link", path, error.value());
-    return real;
-  }
-
-  static bool improves(Candidates& candidates, const std::filesystem::path& real,
-                       const Candidate& candidate) {
-    const auto [known, is_new] = candidates.try_emplace(real.string(), candidate);
-    if (!is_new && candidate >= known->second) return false;
-    known->second = candidate;
-    return true;
-  }
-
-  void visit(const std::filesystem::path& directory, const std::filesystem::path& real_directory, int links) {
-    if (!improves(directories_, real_directory, {links, directory.string()})) return;
-    std::error_code error;
-    const std::vector<std::filesystem::directory_entry> entries(
-        std::filesystem::directory_iterator(directory, error), std::filesystem::directory_iterator{});
-    if (error) fail_on_file("list", directory, error.value());
-
-    for (const auto& entry : entries) {
-      const auto name = entry.path().filename();
-      if (name.native().starts_with('.') || name == "lost+found") continue;
-      const bool is_directory = entry.is_directory(error);
-      if (!is_directory && !extensions_.empty() && !has_extension(name, extensions_)) continue;
-      const bool is_link = entry.is_symlink(error);
-      const auto real = is_link ? resolve(entry.path()) : real_directory / name;
-      const int links_followed = links + (is_link ? 1 : 0);
-      if (is_directory) {
-        visit(entry.path(), real, links_followed);
-      } else {
-        improves(files_, real, {links_followed, entry.path().string()});
-      }
-    }
-  }
-
-  const std::vector<std::string>& extensions_;
-  Candidates directories_;
-  Candidates files_;
-};
-
-}  // namespace detail
-
-LOCKSTEP_INLINE std::vector<std::filesystem::path> list_files(const std::filesystem::path& path,
+LOCKSTEP_INLINE std::vector<std::filesystem::path> list_files(const Paths& paths,
                                                               const std::vector<std::string>& extensions) {
-  std::error_code error;
-  const auto status = std::filesystem::status(path, error);
-  if (error) detail::fail_on_file("read", path, error.value());
-  if (!std::filesystem::is_directory(status)) return {path};
-
-  auto files = detail::FileWalk(path, extensions).sorted_files();
-  if (files.empty()) {
-    detail::fail<FileError>("list_files: {} holds no files{}{}; give a data file or its directory",
-                            path.string(), extensions.empty() ? "" : " that end in ",
-                            fmt::format("{}", fmt::join(extensions, " or ")));
-  }
-  return files;
+  return detail::FileSelection(paths, extensions).taken();
 }
 
 }  // namespace lockstep

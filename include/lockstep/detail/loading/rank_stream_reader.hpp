@@ -44,8 +44,13 @@ class RankStreamReader : public StepReader<SourceItem<S>> {
   }
 
   NamedTexts identity() const override { return identity_; }
-  RunExtent extent(Amount length, std::optional<std::int64_t> tokens_per_sample) const override {
-    return plan_of(options_, std::nullopt).extent(length, tokens_per_sample);
+  RunExtent extent(Amount length, std::optional<std::int64_t> tokens_per_sample,
+                   const Progress& start) const override {
+    return plan_of(options_, std::nullopt, start).extent(length, tokens_per_sample);
+  }
+
+  Progress carry_over(const Progress& saved) const override {
+    return can_restart ? fit_to_epoch(saved, std::nullopt, options_) : fit_to_cap(saved, options_);
   }
 
   void start(const Progress& progress) override {

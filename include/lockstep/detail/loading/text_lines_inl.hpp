@@ -1,7 +1,7 @@
 #pragma once
 
 #include <lockstep/core/error.hpp>
-#include <lockstep/data/file_list.hpp>
+#include <lockstep/data/paths.hpp>
 #include <lockstep/data/text_lines.hpp>
 #include <lockstep/detail/base/file.hpp>
 #include <lockstep/detail/base/inline.hpp>
@@ -10,6 +10,8 @@
 #include <lockstep/detail/formats/line_reader.hpp>
 #include <lockstep/detail/formats/text_position.hpp>
 #include <lockstep/detail/loading/block_cache.hpp>
+#include <lockstep/detail/loading/file_selection.hpp>
+#include <lockstep/detail/loading/fingerprint.hpp>
 #include <lockstep/plan/shards.hpp>
 
 #include <algorithm>
@@ -24,25 +26,49 @@
 
 namespace lockstep {
 
-LOCKSTEP_INLINE TextLines::TextLines(const std::filesystem::path& path, const TextLinesOptions& options)
+LOCKSTEP_INLINE TextLines::TextLines(const Paths& paths, const TextLinesOptions& options)
     : shards_({}, options.shuffle), cache_(std::make_shared<detail::BlockCache<Block>>()) {
   std::vector<std::int64_t> sizes;
-  std::string line;
-  for (auto& name : list_files(path, options.extensions)) {
-    auto reader = open(name, {});
-    auto& file = files_.emplace_back(TextFile{std::move(name)});
-    auto& lines = sizes.emplace_back(0);
-    for (; reader.next(line); ++lines) {
-      if (lines % options.shuffle.block_size == 0) file.block_starts.push_back(reader.line_start());
+  const detail::FileSelection selection(paths, options.extensions);
+  detail::Fingerprint fingerprint;
+  sizes.reserve(selection.taken().size());
+  for (const auto& path : selection.taken())
+    sizes.push_back(survey(files_.emplace_back(TextFile{path}), options, fingerprint));
+  shards_ = Shards(sizes, options.shuffle, {fingerprint.text(), selection.summary()});
+  detail::require<FileError>(size() > 0, "TextLines: {} holds only blank lines, or none", selection.places());
+}
+
+LOCKSTEP_INLINE std::int64_t TextLines::survey(TextFile& file, const TextLinesOptions& options,
+                                               detail::Fingerprint& fingerprint) {
+  auto reader = open(file.path, {});
+  std::vector<detail::TextPosition> starts;  // Of this block's lines.
+  std::int64_t block_bytes = 0;
+  std::int64_t row = 0;
+  for (std::string line; reader.next(line); ++row) {
+    if (row % options.shuffle.block_size == 0) {
+      file.block_starts.push_back(reader.line_start());
+      starts.clear();
+      block_bytes = 0;
     }
+    fingerprint.add(line.data(), line.size());
+    starts.push_back(reader.line_start());
+    block_bytes += std::ssize(line);
+    if (detail::fits_cache(block_bytes, options.shuffle, options.cache_bytes)) continue;
+    for (auto known = row; !starts.empty(); starts.pop_back())
+      file.line_starts.emplace(known--, starts.back());
   }
-  shards_ = Shards(sizes, options.shuffle);
-  detail::require<FileError>(size() > 0, "TextLines: {} holds only blank lines, or none", path.string());
+  return row;
 }
 
 LOCKSTEP_INLINE std::string TextLines::get(std::int64_t index) const {
-  const auto [block, row] = cache_->find(shards_, index, [&](std::int64_t shard, detail::Range rows) {
-    return read_block(files_[static_cast<std::size_t>(shard)], rows);
+  const auto place = shards_.locate(index);
+  const auto& file = files_[static_cast<std::size_t>(place.shard)];
+  if (const auto start = file.line_starts.find(place.row); start != file.line_starts.end())
+    return std::move(read_lines(file, start->second, 1).front());
+
+  const auto [block, row] = cache_->find(shards_, index, [&](std::int64_t /*shard*/, detail::Range rows) {
+    const auto start = file.block_starts[static_cast<std::size_t>(rows.begin / shards_.shuffle().block_size)];
+    return read_lines(file, start, rows.size());
   });
   return (*block)[static_cast<std::size_t>(row)];
 }
@@ -60,10 +86,10 @@ LOCKSTEP_INLINE detail::LineReader TextLines::open(const std::filesystem::path& 
   return {std::move(read_chunk), detail::detect_encoding(read(0, 2)), path.string(), start};
 }
 
-LOCKSTEP_INLINE TextLines::Block TextLines::read_block(const TextFile& file, detail::Range rows) const {
-  const auto start = file.block_starts[static_cast<std::size_t>(rows.begin / shards_.shuffle().block_size)];
+LOCKSTEP_INLINE TextLines::Block TextLines::read_lines(const TextFile& file, detail::TextPosition start,
+                                                       std::int64_t count) {
   auto reader = open(file.path, start);
-  Block lines(static_cast<std::size_t>(rows.size()));
+  Block lines(static_cast<std::size_t>(count));
   for (auto& line : lines) {
     if (!reader.next(line)) {
       detail::fail<FileError>("{}: lines after line {} have gone; leave data files as they are during a run",

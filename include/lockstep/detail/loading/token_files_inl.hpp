@@ -1,7 +1,7 @@
 #pragma once
 
 #include <lockstep/core/error.hpp>
-#include <lockstep/data/file_list.hpp>
+#include <lockstep/data/paths.hpp>
 #include <lockstep/data/token_files.hpp>
 #include <lockstep/detail/base/file.hpp>
 #include <lockstep/detail/base/inline.hpp>
@@ -9,9 +9,12 @@
 #include <lockstep/detail/base/require.hpp>
 #include <lockstep/detail/formats/mapping.hpp>
 #include <lockstep/detail/formats/npy.hpp>
+#include <lockstep/detail/formats/token_decoding.hpp>
 #include <lockstep/detail/formats/token_format.hpp>
 #include <lockstep/detail/formats/token_parsing.hpp>
 #include <lockstep/detail/loading/block_cache.hpp>
+#include <lockstep/detail/loading/file_selection.hpp>
+#include <lockstep/detail/loading/fingerprint.hpp>
 #include <lockstep/plan/shards.hpp>
 
 #include <ATen/core/Tensor.h>
@@ -22,26 +25,28 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <set>
 #include <span>
 #include <utility>
 #include <vector>
 
 namespace lockstep {
 
-LOCKSTEP_INLINE TokenFiles::TokenFiles(const std::filesystem::path& path, TokenFilesOptions options)
+LOCKSTEP_INLINE TokenFiles::TokenFiles(const Paths& paths, TokenFilesOptions options)
     : options_(std::move(options)), cache_(std::make_shared<detail::BlockCache<Block>>()) {
   const auto context = options_.context;
   detail::require(context >= 1, "TokenFiles: context is {}; give 1 or more", context);
   std::vector<std::int64_t> windows;
-  for (auto& file : list_files(path, options_.extensions)) {
-    const auto format = read_format(file);
-    windows.push_back(std::max<std::int64_t>(format.count - 1, 0) / context);
-    files_.push_back({std::move(file), format});
+  const detail::FileSelection selection(paths, options_.extensions);
+  detail::Fingerprint fingerprint;
+  for (const auto& path : selection.taken()) {
+    const auto& file = files_.emplace_back(open(path, fingerprint));
+    windows.push_back(std::max<std::int64_t>(file.format.count - 1, 0) / context);
   }
-  shards_ = Shards(windows, options_.shuffle);
+  shards_ = Shards(windows, options_.shuffle, {fingerprint.text(), selection.summary()});
   detail::require<FileError>(size() > 0,
                              "TokenFiles: no file in {} has more than {} tokens; give a shorter context",
-                             path.string(), context);
+                             selection.places(), context);
 }
 
 LOCKSTEP_INLINE at::Tensor TokenFiles::get_batch(std::span<const std::int64_t> indices) const {
@@ -55,11 +60,31 @@ LOCKSTEP_INLINE at::Tensor TokenFiles::get_batch(std::span<const std::int64_t> i
   return batch;
 }
 
-LOCKSTEP_INLINE detail::TokenFormat TokenFiles::read_format(const std::filesystem::path& path) const {
-  const detail::File file(path);
-  const auto size = file.size();
-  const auto head = file.read_at(0, static_cast<std::size_t>(std::min(size, detail::npy_header_limit)));
-  return detail::token_format(head, size, options_.raw, path.string());
+LOCKSTEP_INLINE TokenFiles::TokenFile TokenFiles::open(const std::filesystem::path& path,
+                                                       detail::Fingerprint& fingerprint) const {
+  const auto head_of = [](const detail::File& file) {
+    return file.read_at(0, static_cast<std::size_t>(std::min(file.size(), detail::npy_header_limit)));
+  };
+  const detail::File bytes(path);
+  const auto index_path = std::filesystem::path(path).replace_extension(".idx");
+  const auto index =
+      index_path != path && std::filesystem::exists(index_path) ? head_of(detail::File(index_path)) : "";
+  TokenFile file{path, detail::token_format(head_of(bytes), bytes.size(), options_.raw, path.string(), index,
+                                            options_.vocabulary)};
+
+  const auto& format = file.format;
+  if (format.count == 0) return file;
+  std::vector<std::int64_t> tokens(static_cast<std::size_t>(std::min<std::int64_t>(format.count, 2048)));
+  const auto last = format.count - std::ssize(tokens);
+  fingerprint.add(format.count);
+  for (const auto first : std::set{std::int64_t{0}, last / 2, last}) {
+    const auto piece =
+        bytes.read_at(file.byte_of(first), tokens.size() * static_cast<std::size_t>(format.width));
+    detail::decode_tokens(format, piece.data(), tokens);
+    require_in_vocabulary(file, first, tokens);
+    fingerprint.add(tokens.data(), tokens.size() * sizeof(std::int64_t));
+  }
+  return file;
 }
 
 LOCKSTEP_INLINE void TokenFiles::read_window(std::int64_t index, std::span<std::int64_t> out) const {
@@ -73,16 +98,18 @@ LOCKSTEP_INLINE void TokenFiles::read_window(std::int64_t index, std::span<std::
   const auto& file = files_[block->file];
   detail::decode_tokens(file.format, block->bytes.get() + row * context * file.format.width, out);
 
+  require_in_vocabulary(file, block->first_token + row * context, out);
+}
+
+LOCKSTEP_INLINE void TokenFiles::require_in_vocabulary(const TokenFile& file, std::int64_t first_token,
+                                                       std::span<const std::int64_t> tokens) const {
   if (!options_.vocabulary) return;
   const auto limit = *options_.vocabulary;
-  const auto wrong =
-      std::find_if(out.begin(), out.end(), [&](auto token) { return token < 0 || token >= limit; });
-  if (wrong != out.end()) {
-    detail::fail<FileError>(
-        "{}, byte {}: token {} is outside the vocabulary of {}; check `vocabulary` and `raw`",
-        file.path.string(), file.byte_of(block->first_token + row * context + (wrong - out.begin())), *wrong,
-        limit);
-  }
+  const auto wrong = std::ranges::find_if(tokens, [&](auto token) { return token < 0 || token >= limit; });
+  if (wrong == tokens.end()) return;
+  detail::fail<FileError>(
+      "{}, byte {}: token {} is outside the vocabulary of {}; check `vocabulary` and `raw`",
+      file.path.string(), file.byte_of(first_token + (wrong - tokens.begin())), *wrong, limit);
 }
 
 }  // namespace lockstep

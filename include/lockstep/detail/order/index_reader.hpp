@@ -3,6 +3,7 @@
 #include <lockstep/core/layout.hpp>
 #include <lockstep/core/units.hpp>
 #include <lockstep/data/batch_options.hpp>
+#include <lockstep/detail/base/counts.hpp>
 #include <lockstep/detail/base/named_texts.hpp>
 #include <lockstep/detail/order/sample_order.hpp>
 #include <lockstep/detail/order/shard_ranges.hpp>
@@ -43,8 +44,16 @@ class IndexReader : public StepReader<std::int64_t> {
   }
 
   NamedTexts identity() const override { return identity_; }
-  RunExtent extent(Amount length, std::optional<std::int64_t> tokens_per_sample) const override {
-    return plan_.extent(length, tokens_per_sample);
+  RunExtent extent(Amount length, std::optional<std::int64_t> tokens_per_sample,
+                   const Progress& start) const override {
+    return plan_of(options_, size_, start).extent(length, tokens_per_sample);
+  }
+
+  Progress carry_over(const Progress& saved) const override {
+    if (!size_) return fit_to_cap(saved, options_);
+    auto progress = fit_to_epoch(saved, size_, options_);
+    progress.position = add_product(progress.position, progress.epoch, *size_);
+    return progress;
   }
   void start(const Progress& progress) override { progress_ = progress; }
 

@@ -85,18 +85,23 @@ class RankFilesReader : public StepReader<std::int64_t> {
 
   NamedTexts identity() const override { return identity_; }
 
-  RunExtent extent(Amount length, std::optional<std::int64_t> tokens_per_sample) const override {
+  RunExtent extent(Amount length, std::optional<std::int64_t> tokens_per_sample,
+                   const Progress& start) const override {
     if (length.unit == Unit::samples || length.unit == Unit::tokens) {
-      auto extent = plan_of(options_, std::nullopt).extent(length, tokens_per_sample);
+      auto extent = plan_of(options_, std::nullopt, start).extent(length, tokens_per_sample);
       extent.plan.reset();
-      if (extent.updates) extent.updates = first_reaching(&Progress::samples, *extent.samples).steps;
+      if (extent.updates) extent.updates = first_reaching(&Progress::samples, *extent.samples, start).steps;
       return extent;
     }
-    const auto end =
-        first_reaching(length.unit == Unit::epochs ? &Progress::epoch : &Progress::steps, length.count);
+    const auto end = first_reaching(length.unit == Unit::epochs ? &Progress::epoch : &Progress::steps,
+                                    length.count, start);
     RunExtent extent{.updates = end.steps, .samples = end.samples};
     if (tokens_per_sample) extent.tokens = add_product(0, end.samples, *tokens_per_sample);
     return extent;
+  }
+
+  Progress carry_over(const Progress& saved) const override {
+    return fit_to_epoch(saved, epoch_end_, options_);
   }
 
   void start(const Progress& progress) override { progress_ = progress; }
@@ -139,12 +144,13 @@ class RankFilesReader : public StepReader<std::int64_t> {
 
   /// Goes step by step until the batch stops changing; from then on epochs are alike, and are skipped in one
   /// jump.
-  Progress first_reaching(std::int64_t Progress::* count, std::int64_t target) const {
-    Progress progress;
+  Progress first_reaching(std::int64_t Progress::* count, std::int64_t target, Progress progress) const {
     while (progress.*count < target) {
       const auto start = progress;
       while (progress.*count < target && progress.epoch == start.epoch) progress = plan(progress).after;
-      if (progress.*count >= target || start.samples < options_.batch.stages().back().from) continue;
+      if (progress.*count >= target || start.steps_in_epoch > 0 ||
+          start.samples < options_.batch.stages().back().from)
+        continue;
       const auto epochs = (target - 1 - progress.*count) / (progress.*count - start.*count);
       progress.epoch += epochs;
       progress.steps = add_product(progress.steps, epochs, progress.steps - start.steps);

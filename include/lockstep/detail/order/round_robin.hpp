@@ -32,7 +32,8 @@ inline StepShare cut_round_robin_step(const PlannedStep& plan, std::int64_t slot
   return {.plan = plan,
           .micro_batches = count,
           .own = share_of(count, layout.replica(), layout.replicas()),
-          .local_micro_batches = divide_up(own, micro_batch)};
+          .local_micro_batches = divide_up(own, micro_batch),
+          .local_samples = own};
 }
 
 inline SampleKeys per_rank_keys(std::uint64_t seed, const Progress& before, const Layout& layout) {

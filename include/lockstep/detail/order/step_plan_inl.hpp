@@ -8,6 +8,7 @@
 #include <lockstep/plan/step_plan.hpp>
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <optional>
 #include <utility>
@@ -41,7 +42,7 @@ LOCKSTEP_INLINE PlannedStep StepPlan::next(const Progress& before) const {
 
 LOCKSTEP_INLINE Progress StepPlan::after_steps(std::int64_t steps) const {
   detail::require(steps >= 0, "StepPlan: step is {}; give 0 or more", steps);
-  Progress progress;
+  auto progress = options_.start;
   while (progress.steps < steps) {
     fast_forward(progress, steps - progress.steps - 1);
     progress = next(progress).after;
@@ -128,8 +129,23 @@ LOCKSTEP_INLINE void StepPlan::fast_forward(Progress& progress, std::int64_t mos
 
 LOCKSTEP_INLINE Progress StepPlan::first_reaching(std::int64_t Progress::* count, std::int64_t target) const {
   if (target == 0) return {};
-  std::int64_t too_few = 0;
-  std::int64_t enough = 1;
+  auto start = options_.start;
+  if (start.*count >= target) {
+    if (count != &Progress::epoch) return start;
+    // Where an epoch ended before the start is not known, so earlier epochs are taken to be alike.
+    const auto& size = options_.dataset_size;
+    const double done = size ? static_cast<double>(start.position) / static_cast<double>(*size)
+                             : static_cast<double>(start.epoch);
+    const auto part = [&](std::int64_t all) {
+      return std::llround(static_cast<double>(all) * static_cast<double>(target) / done);
+    };
+    return {.steps = part(start.steps),
+            .samples = part(start.samples),
+            .position = part(start.position),
+            .epoch = target};
+  }
+  auto too_few = start.steps;
+  auto enough = too_few + 1;
   while (after_steps(enough).*count < target) {
     too_few = enough;
     enough = detail::add_product(1, enough, 2);

@@ -7,6 +7,7 @@
 #include <lockstep/detail/base/range.hpp>
 #include <lockstep/detail/base/require.hpp>
 #include <lockstep/detail/order/round.hpp>
+#include <lockstep/detail/order/step_order.hpp>
 #include <lockstep/detail/order/step_share.hpp>
 #include <lockstep/plan/order.hpp>
 #include <lockstep/plan/step_plan.hpp>
@@ -19,11 +20,30 @@
 
 namespace lockstep::detail {
 
-inline StepPlan plan_of(const BatchOptions& options, std::optional<std::int64_t> dataset_size) {
+inline StepPlan plan_of(const BatchOptions& options, std::optional<std::int64_t> dataset_size,
+                        const Progress& start = {}) {
   return StepPlan({.dataset_size = dataset_size,
                    .batch = options.batch,
                    .epoch_end = options.epoch_end,
-                   .max_steps_per_epoch = options.max_steps_per_epoch});
+                   .max_steps_per_epoch = options.max_steps_per_epoch,
+                   .start = start});
+}
+
+/// For a progress that was made under other options, and whose position counts from the start of its epoch.
+/// Goes on to the next epoch if this one has no step left in its `size`.
+inline Progress fit_to_epoch(Progress progress, std::optional<std::int64_t> size,
+                             const BatchOptions& options) {
+  const auto least = options.epoch_end == EpochEnd::drop ? options.batch.size_at(progress.samples) : 1;
+  const bool capped = options.max_steps_per_epoch && progress.steps_in_epoch >= *options.max_steps_per_epoch;
+  if (!capped && (!size || progress.position + least <= *size)) return progress;
+  return {.steps = progress.steps, .samples = progress.samples, .epoch = progress.epoch + 1};
+}
+
+/// The same for a source whose position goes on from epoch to epoch.
+inline Progress fit_to_cap(const Progress& progress, const BatchOptions& options) {
+  auto fitted = fit_to_epoch(progress, std::nullopt, options);
+  fitted.position = progress.position;
+  return fitted;
 }
 
 /// Whether the step after `before` is the last that `max_steps_per_epoch` allows.
@@ -61,8 +81,13 @@ inline std::pair<StepShare, Range> cut_step(const PlannedStep& plan, std::int64_
                                             const Layout& layout) {
   const auto count = divide_up(plan.size, micro_batch);
   const auto share = share_of(count, layout.replica(), layout.replicas());
-  return {{.plan = plan, .micro_batches = count, .own = share, .local_micro_batches = share.size()},
-          samples_of_replica(plan.size, micro_batch, layout)};
+  const auto own = samples_of_replica(plan.size, micro_batch, layout);
+  return {{.plan = plan,
+           .micro_batches = count,
+           .own = share,
+           .local_micro_batches = share.size(),
+           .local_samples = own.size()},
+          own};
 }
 
 /// For sources that have no StepPlan. Their position counts from the start of the epoch.
@@ -103,13 +128,8 @@ enum class StepAgreement {
 
 /// Decides the steps of one kind of source.
 template <class SampleRef>
-class StepReader {
+class StepReader : public StepOrder {
  public:
-  virtual ~StepReader() = default;
-
-  /// What must be equal on all ranks and on resume.
-  virtual NamedTexts identity() const = 0;
-  virtual RunExtent extent(Amount length, std::optional<std::int64_t> tokens_per_sample) const = 0;
   virtual void start(const Progress& progress) = 0;
   /// Runs ahead of the loop, on one thread at a time.
   virtual std::optional<ReadStep<SampleRef>> read() = 0;

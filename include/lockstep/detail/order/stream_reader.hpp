@@ -4,6 +4,7 @@
 #include <lockstep/core/units.hpp>
 #include <lockstep/data/batch_options.hpp>
 #include <lockstep/data/loader_options.hpp>
+#include <lockstep/detail/base/counts.hpp>
 #include <lockstep/detail/base/named_texts.hpp>
 #include <lockstep/detail/base/require.hpp>
 #include <lockstep/detail/order/shuffled_stream.hpp>
@@ -45,8 +46,15 @@ class StreamReader : public StepReader<SourceItem<S>> {
     return {{"dataset size", size_ ? fmt::format("a stream of {}", *size_) : "a stream"},
             {"shuffle_buffer", std::to_string(shuffle_buffer_size(options_.loader))}};
   }
-  RunExtent extent(Amount length, std::optional<std::int64_t> tokens_per_sample) const override {
-    return plan_of(options_, size_).extent(length, tokens_per_sample);
+  RunExtent extent(Amount length, std::optional<std::int64_t> tokens_per_sample,
+                   const Progress& start) const override {
+    auto planned = start;
+    if (size_.value_or(0) > 0) planned.position = add_product(start.position % *size_, start.epoch, *size_);
+    return plan_of(options_, size_, planned).extent(length, tokens_per_sample);
+  }
+
+  Progress carry_over(const Progress& saved) const override {
+    return can_restart ? fit_to_epoch(saved, size_, options_) : fit_to_cap(saved, options_);
   }
 
   void start(const Progress& progress) override {

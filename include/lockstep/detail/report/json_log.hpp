@@ -1,6 +1,8 @@
 #pragma once
 
+#include <lockstep/detail/base/counts.hpp>
 #include <lockstep/detail/base/file.hpp>
+#include <lockstep/detail/base/require.hpp>
 #include <lockstep/detail/base/text.hpp>
 #include <lockstep/detail/report/record_file.hpp>
 #include <lockstep/detail/report/record_text.hpp>
@@ -17,6 +19,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <system_error>
 
 namespace lockstep::detail {
 
@@ -54,16 +57,26 @@ inline bool begins_like_json_line(std::string_view text) {
 
 /// The step of a whole line of ours, given without its line break.
 inline std::optional<std::int64_t> step_of_json_line(std::string_view line) {
+  line = line.substr(0, line.find_last_not_of(" \t\r") + 1);
   if (!line.ends_with('}') || !begins_like_json_line(line)) return std::nullopt;
   const auto first = line.find(':') + 1;
   return parse_integer<std::int64_t>(line.substr(first, line.find(',') - first));
 }
 
+/// Allows for what an editor adds: a byte order mark, carriage returns and blank lines.
 inline std::optional<std::int64_t> scan_json_log(std::istream& bytes, std::int64_t steps) {
+  std::int64_t offset = 0;
+  for (const unsigned char mark : std::string_view("\xef\xbb\xbf")) {
+    if (bytes.peek() != mark) break;
+    bytes.ignore();
+    ++offset;
+  }
   if (bytes.peek() != '{') return std::nullopt;  // Before reading a huge file that has no line break.
   std::int64_t kept = 0;
   bool keeping = true;
   for (std::string line; std::getline(bytes, line);) {
+    offset += std::ssize(line) + 1;
+    if (line.find_first_not_of(" \t\r") == std::string::npos) continue;
     // A crash leaves the last line unfinished, and a power cut can leave zeros for what was not synced.
     const auto zeros = line.find('\0');
     if (bytes.eof() || zeros != std::string::npos) {
@@ -74,7 +87,7 @@ inline std::optional<std::int64_t> scan_json_log(std::istream& bytes, std::int64
     const auto step = step_of_json_line(line);
     if (!step) return std::nullopt;
     keeping = keeping && *step <= steps;
-    if (keeping) kept += std::ssize(line) + 1;
+    if (keeping) kept = offset;
   }
   return kept;
 }
@@ -82,15 +95,43 @@ inline std::optional<std::int64_t> scan_json_log(std::istream& bytes, std::int64
 /// One JSON object a step. Each line goes to the system at once, so it survives the death of the process.
 class JsonLog {
  public:
-  JsonLog(const std::filesystem::path& path, std::int64_t steps_done) : file_(open_record_file(path)) {
-    drop_later_records(file_, steps_done, scan_json_log, "a log");
+  JsonLog(const std::filesystem::path& path, std::int64_t steps_done) : records_(path) {
+    end_last_line(steps_done);
+    if (steps_done == 0 && holds_steps(records_.file(), scan_json_log, format)) set_aside(path);
+    drop_later_records(records_.file(), steps_done, scan_json_log, format);
   }
 
-  void write(const StepRecord& record) { file_.write_all(json_line(record)); }
-  void sync() { file_.sync(); }
+  void write(const StepRecord& record) { records_.append(json_line(record)); }
+  void sync() { records_.sync(); }
 
  private:
-  File file_;
+  static constexpr std::string_view format = "a log";
+
+  /// A step up to the checkpoint was written whole, so only an editor can have taken its line break.
+  void end_last_line(std::int64_t steps_done) {
+    auto& file = records_.file();
+    const auto size = file.size();
+    if (size == 0 || file.read_at(size - 1, 1) != "}") return;
+    const auto whole = bytes_of_steps(file, max_count, scan_json_log, format);
+    auto line = file.read_at(whole, static_cast<std::size_t>(size - whole));
+    line.erase(0, line.find('{'));
+    if (step_of_json_line(line).value_or(max_count) <= steps_done) file.write_all("\n");
+  }
+
+  void set_aside(const std::filesystem::path& path) {
+    std::error_code error;
+    const auto real = std::filesystem::canonical(path, error);
+    const auto aside = unused_name(real.string() + '.');
+    if (!error) std::filesystem::rename(real, aside, error);
+    if (error) fail_on_file("rename", path, error.value());
+    warn(
+        "Reporter: this run starts from step 0, so the earlier log is moved to {}; to go on with that run, "
+        "give its checkpoint directory",
+        aside.string());
+    records_ = RecordFile(path);
+  }
+
+  RecordFile records_;
 };
 
 }  // namespace lockstep::detail

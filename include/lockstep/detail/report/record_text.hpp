@@ -7,8 +7,10 @@
 
 #include <algorithm>
 #include <array>
+#include <cstddef>
 #include <string>
 #include <string_view>
+#include <unordered_map>
 #include <utility>
 
 namespace lockstep::detail {
@@ -39,14 +41,11 @@ inline std::string reported_name(const std::string& name) {
 inline StepRecord as_reported(const StepRecord& given) {
   auto record = given;
   record.metrics.clear();
-  for (const auto& [given_name, value] : given.metrics) {
-    auto name = reported_name(given_name);
-    const auto earlier = std::ranges::find(record.metrics, name, &std::pair<std::string, double>::first);
-    if (earlier != record.metrics.end()) {
-      earlier->second = value;
-    } else {
-      record.metrics.emplace_back(std::move(name), value);
-    }
+  std::unordered_map<std::string, std::size_t> places;
+  for (const auto& [name, value] : given.metrics) {
+    const auto [place, is_new] = places.try_emplace(reported_name(name), record.metrics.size());
+    if (is_new) record.metrics.emplace_back(place->first, value);
+    record.metrics[place->second].second = value;
   }
   return record;
 }

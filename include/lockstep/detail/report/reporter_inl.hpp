@@ -10,6 +10,7 @@
 #include <lockstep/report/record.hpp>
 #include <lockstep/report/reporter.hpp>
 
+#include <concepts>
 #include <cstdint>
 #include <cstdio>
 #include <memory>
@@ -18,6 +19,21 @@
 #include <utility>
 
 namespace lockstep {
+namespace detail {
+
+/// So that one output's failure does not cost the other its record.
+template <std::invocable First, std::invocable Second>
+void do_both(const First& first, const Second& second) {
+  try {
+    first();
+  } catch (const FileError&) {
+    second();
+    throw;
+  }
+  second();
+}
+
+}  // namespace detail
 
 LOCKSTEP_INLINE Reporter::Reporter(const ReportOptions& options, std::int64_t steps_done,
                                    std::optional<std::int64_t> total_steps)
@@ -37,14 +53,24 @@ LOCKSTEP_INLINE void Reporter::write(const StepRecord& record) {
   last_step_ = record.step;
   if (!log_ && !events_ && !display_) return;
   auto reported = detail::as_reported(record);
-  if (log_) log_->write(reported);
-  if (events_) events_->write(reported);
-  if (display_) display_->update(std::move(reported));
+  if (display_) display_->update(reported);
+  detail::do_both(
+      [&] {
+        if (log_) log_->write(reported);
+      },
+      [&] {
+        if (events_) events_->write(reported);
+      });
 }
 
 LOCKSTEP_INLINE void Reporter::flush() {
-  if (log_) log_->sync();
-  if (events_) events_->sync();
+  detail::do_both(
+      [&] {
+        if (log_) log_->sync();
+      },
+      [&] {
+        if (events_) events_->sync();
+      });
 }
 
 LOCKSTEP_INLINE void Reporter::print(std::string_view line) {
@@ -57,8 +83,8 @@ LOCKSTEP_INLINE void Reporter::print(std::string_view line) {
 }
 
 LOCKSTEP_INLINE void Reporter::finish(const TimeSpent& time) {
-  flush();
   if (display_) display_->finish(time);
+  flush();
 }
 
 LOCKSTEP_INLINE Reporter::Reporter(Reporter&&) noexcept = default;

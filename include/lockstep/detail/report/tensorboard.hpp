@@ -2,6 +2,7 @@
 
 #include <lockstep/detail/base/crc32c.hpp>
 #include <lockstep/detail/base/file.hpp>
+#include <lockstep/detail/base/require.hpp>
 #include <lockstep/detail/base/text.hpp>
 #include <lockstep/detail/report/record_file.hpp>
 #include <lockstep/report/record.hpp>
@@ -21,6 +22,8 @@
 #include <string>
 #include <string_view>
 #include <system_error>
+#include <utility>
+#include <vector>
 
 namespace lockstep::detail {
 
@@ -125,10 +128,10 @@ inline std::optional<std::int64_t> scan_events(std::istream& bytes, std::int64_t
 class EventLog {
  public:
   EventLog(const std::filesystem::path& folder, std::int64_t steps_done)
-      : file_(open_record_file(folder / fmt::format("{}{}{}", prefix, trim(folder, steps_done), suffix))) {
+      : records_(folder / fmt::format("{}{}{}", prefix, trim(folder, steps_done), suffix)) {
     // The start of a session makes a running TensorBoard forget what it has read from that step on.
     const auto start = ProtoMessage().integer(1, 1).bytes;
-    file_.write_all(event_record(now(), 0, EventField::file_version, "brain.Event:2") +
+    records_.append(event_record(now(), 0, EventField::file_version, "brain.Event:2") +
                     event_record(now(), steps_done + 1, EventField::session_log, start));
   }
 
@@ -144,10 +147,10 @@ class EventLog {
     add("epoch", record.epoch);
     if (record.tokens > 0) add("tokens", record.tokens);
     for (const auto& [name, value] : record.metrics) add(name, value);
-    file_.write_all(event_record(now(), record.step, EventField::summary, summary.bytes));
+    records_.append(event_record(now(), record.step, EventField::summary, summary.bytes));
   }
 
-  void sync() { file_.sync(); }
+  void sync() { records_.sync(); }
 
  private:
   static constexpr std::string_view prefix = "events.out.tfevents.";
@@ -170,19 +173,38 @@ class EventLog {
   /// that is after every earlier stamp.
   static std::int64_t trim(const std::filesystem::path& folder, std::int64_t steps_done) {
     auto next = static_cast<std::int64_t>(now());
+    std::vector<std::filesystem::path> ours;
     std::error_code error;
     for (const auto& entry : std::filesystem::directory_iterator(folder, error)) {
       const auto stamp = stamp_of(entry.path().filename().native());
       if (!stamp) continue;
-      File earlier(entry.path(), File::Mode::append);
-      drop_later_records(earlier, steps_done, scan_events, "events");
+      ours.push_back(entry.path());
       next = std::max(next, *stamp + 1);
     }
     if (error && error != std::errc::no_such_file_or_directory) fail_on_file("list", folder, error.value());
+
+    const auto has_steps = [](const auto& path) { return holds_steps(File(path), scan_events, "events"); };
+    if (steps_done == 0 && std::ranges::any_of(ours, has_steps))
+      set_aside(std::exchange(ours, {}), unused_name(folder / "earlier-"));
+    for (const auto& path : ours) {
+      File earlier(path, File::Mode::append);
+      drop_later_records(earlier, steps_done, scan_events, "events");
+    }
     return next;
   }
 
-  File file_;
+  /// TensorBoard shows a subfolder as a run of its own.
+  static void set_aside(const std::vector<std::filesystem::path>& files, const std::filesystem::path& aside) {
+    std::error_code error;
+    std::filesystem::create_directory(aside, error);
+    for (const auto& path : files) {
+      if (!error) std::filesystem::rename(path, aside / path.filename(), error);
+    }
+    if (error) fail_on_file("move the earlier events to", aside, error.value());
+    warn("Reporter: this run starts from step 0, so the earlier events are moved to {}", aside.string());
+  }
+
+  RecordFile records_;
 };
 
 }  // namespace lockstep::detail

@@ -19,7 +19,11 @@
 namespace lockstep::detail {
 
 LOCKSTEP_INLINE std::string LrCurve::resolve(const RunExtent& extent, double ticks_per_update) {
-  const MilestoneFinder finder{&extent, preferred_unit(extent.unit), ticks_per_update};
+  auto unit = preferred_unit(extent.unit);
+  // A decay of so many updates must be counted back from an end in updates.
+  const bool decay_has_unit = shape_.decay_length && clock_unit(shape_.decay_length->unit);
+  if (extent.by_samples && unit == Unit::updates && !decay_has_unit) unit = Unit::samples;
+  const MilestoneFinder finder{&extent, unit, ticks_per_update};
   const auto run_end = finder.run_end();
   const auto end = shape_.end ? finder.find(*shape_.end, run_end) : run_end;
   const auto whole = shape_.end && shape_.end->unit != Unit::fraction ? end : run_end;

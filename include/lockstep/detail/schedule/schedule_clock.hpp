@@ -39,6 +39,9 @@ class ScheduleClock {
  public:
   ScheduleClock(const LrSchedule& schedule, const SchedulerOptions& options);
   ScheduleClock(const PlateauSchedule& schedule, const SchedulerOptions& options);
+  /// Equal for schedules that give equal rates in equal runs. It is stored, and never changes.
+  std::string describe() const;
+
   void set_extent(const RunExtent& extent);
 
   /// Whether the schedule knows all that it needs about the run.

@@ -4,6 +4,7 @@
 #include <lockstep/core/units.hpp>
 #include <lockstep/detail/base/checks.hpp>
 #include <lockstep/detail/base/inline.hpp>
+#include <lockstep/detail/base/named_texts.hpp>
 #include <lockstep/detail/base/require.hpp>
 #include <lockstep/detail/schedule/milestone.hpp>
 #include <lockstep/detail/schedule/plateau_state.hpp>
@@ -14,7 +15,13 @@
 #include <lockstep/plan/scheduler_options.hpp>
 #include <lockstep/plan/step_plan.hpp>
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
 #include <cstdint>
+#include <string>
+#include <utility>
+#include <vector>
 
 namespace lockstep::detail {
 
@@ -36,6 +43,43 @@ LOCKSTEP_INLINE ScheduleClock::ScheduleClock(const PlateauSchedule& schedule, co
                     options) {
   validate_plateau(schedule.options);
   plateau_ = schedule.options;
+}
+
+LOCKSTEP_INLINE std::string ScheduleClock::describe() const {
+  constexpr const char* curves[] = {"linear", "cosine", "one_minus_sqrt", "exponential"};
+  const auto& shape = curve_.shape();
+  const LrShape usual;
+  std::vector<std::string> parts;
+  const auto add = [&](bool unusual, const char* name, const auto& value) {
+    if (unusual) parts.push_back(fmt::format("{} {}", name, value));
+  };
+  add(shape.warmup.count != 0 || shape.warmup.fraction != 0, "warmup", to_string(shape.warmup));
+  add(shape.end.has_value(), "end", text_of(shape.end));
+  add(shape.decay_length.has_value(), "decay", text_of(shape.decay_length));
+  for (const auto& [name, member] : {std::pair{"min_lr", &LrShape::min_lr},
+                                     {"min_factor", &LrShape::min_factor},
+                                     {"warmup_from", &LrShape::warmup_from},
+                                     {"cycles", &LrShape::cycles},
+                                     {"power", &LrShape::power}}) {
+    add(shape.*member != usual.*member, name, shape.*member);
+  }
+  add(shape.warmup_curve != usual.warmup_curve, "warmup_curve", curves[static_cast<int>(shape.warmup_curve)]);
+  add(shape.decay_curve != usual.decay_curve, "decay_curve", curves[static_cast<int>(shape.decay_curve)]);
+  add(shape.kind == LrKind::waves, "restart", "smooth");
+  add(shape.model_size != 0, "model_size", shape.model_size);
+  add(shape.three_phase, "three_phase", true);
+  if (shape.momentum)
+    add(true, "momentum", fmt::format("{} to {}", shape.momentum->low, shape.momentum->high));
+  if (plateau_) {
+    parts.push_back(fmt::format("{} is better, factor {}, patience {}, {} threshold {}, cooldown {}",
+                                plateau_->better == Better::lower ? "lower" : "higher", plateau_->factor,
+                                plateau_->patience,
+                                plateau_->threshold_kind == Threshold::relative ? "relative" : "absolute",
+                                plateau_->threshold, plateau_->cooldown));
+  }
+  add(unit_ != Unit::updates, "clock", unit_ == Unit::samples ? "samples" : "tokens");
+  add(ticks_per_update_ != 1, "ticks per update", ticks_per_update_);
+  return fmt::format("{}({})", shape.name, fmt::join(parts, ", "));
 }
 
 LOCKSTEP_INLINE void ScheduleClock::set_extent(const RunExtent& extent) {

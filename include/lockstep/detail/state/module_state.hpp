@@ -6,6 +6,9 @@
 
 namespace lockstep::detail {
 
+/// No weight's name starts with a dot.
+inline constexpr const char* module_state_field = ".state";
+
 void write_module(const StateWriter& writer, const torch::nn::Module& module);
 
 void read_module(const StateReader& reader, const torch::nn::Module& module);

@@ -79,8 +79,7 @@ void write_state(const StateWriter& writer, T& value) {
     if constexpr (SavedModule<T>) write_module(writer, value);
     if constexpr (Stateful<T>) {
       auto state = std::as_const(value).state();
-      // No weight's name starts with a dot.
-      write_state(SavedModule<T> ? writer.field(".state") : writer, state);
+      write_state(SavedModule<T> ? writer.field(module_state_field) : writer, state);
     }
   } else if constexpr (HasFields<T>) {
     writer.begin_fields();
@@ -161,6 +160,18 @@ void read_map(const StateReader& reader, T& value) {
   if (reader.applies()) std::erase_if(value, [&](const auto& entry) { return !reader.has(entry.first); });
 }
 
+template <Stateful T>
+void read_stateful(const StateReader& reader, T& value) {
+  auto state = std::as_const(value).state();
+  read_state(reader.replacing_tensors(), state);
+  if (!reader.applies()) return;
+  if constexpr (ComparesOnRestore<T>) {
+    restore_comparing(value, state, reader.changes());
+  } else {
+    value.restore(std::move(state));
+  }
+}
+
 /// Changes nothing unless the reader applies.
 template <class T>
 void read_state(const StateReader& reader, T& value) {
@@ -174,11 +185,8 @@ void read_state(const StateReader& reader, T& value) {
     read_state(reader, *value);
   } else if constexpr (SavedModule<T> || Stateful<T>) {
     if constexpr (SavedModule<T>) read_module(reader, value);
-    if constexpr (Stateful<T>) {
-      auto state = std::as_const(value).state();
-      read_state((SavedModule<T> ? reader.field(".state") : reader).replacing_tensors(), state);
-      if (reader.applies()) value.restore(std::move(state));
-    }
+    if constexpr (Stateful<T>)
+      read_stateful(SavedModule<T> ? reader.field(module_state_field) : reader, value);
   } else if constexpr (HasFields<T>) {
     read_fields(reader, value);
   } else if constexpr (instance_of<T, std::optional>) {

@@ -4,6 +4,7 @@
 #include <lockstep/detail/base/lists.hpp>
 #include <lockstep/detail/base/require.hpp>
 #include <lockstep/detail/formats/safetensors_io.hpp>
+#include <lockstep/detail/state/group_options.hpp>
 #include <lockstep/detail/state/optimizer_fields.hpp>
 #include <lockstep/detail/state/state_io.hpp>
 #include <lockstep/detail/state/weight_match.hpp>
@@ -11,7 +12,7 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
-#include <c10/util/Exception.h>
+#include <ATen/ops/zeros_like.h>
 #include <fmt/format.h>
 #include <torch/nn/module.h>
 #include <torch/optim/optimizer.h>
@@ -24,7 +25,6 @@
 #include <limits>
 #include <map>
 #include <memory>
-#include <optional>
 #include <sstream>
 #include <string>
 #include <string_view>
@@ -38,11 +38,14 @@ namespace lockstep::detail {
 /// LibTorch's own may keep anything, so it also goes through its save and load.
 class NamedOptimizer {
  public:
-  NamedOptimizer(const torch::nn::Module& module, torch::optim::Optimizer& optimizer, std::string_view name)
-      : optimizer_(optimizer), kind_(kind_of(optimizer)), stock_(is_stock(optimizer, kind_)) {
+  /// `asked` is what the program asked for at its start, by group. It is filled for groups that are new.
+  NamedOptimizer(const torch::nn::Module& module, torch::optim::Optimizer& optimizer, std::string_view name,
+                 std::vector<GroupOptions>& asked)
+      : optimizer_(optimizer), asked_(asked), kind_(kind_of(optimizer)), stock_(is_stock(optimizer, kind_)) {
     std::map<const void*, std::string> names;
     for (const auto& [key, tensor] : state_dict(module)) names.emplace(tensor.unsafeGetTensorImpl(), key);
-    for (const auto& group : optimizer.param_groups()) {
+    for (auto& group : optimizer.param_groups()) {
+      if (asked.size() == groups_.size()) asked.push_back(options_of(group.options(), kind_));
       auto& members = groups_.emplace_back();
       for (const auto& parameter : group.params()) {
         const auto found = names.find(parameter.unsafeGetTensorImpl());
@@ -84,11 +87,17 @@ class NamedOptimizer {
     groups.require_item_count(groups_.size());
     for (std::size_t i = 0; i < groups_.size(); ++i) require_members(groups.item(i).field("parameters"), i);
     if (!stock_) read_archive(reader.field("archive"));
-    for (std::size_t i = 0; i < groups_.size(); ++i) read_options(groups.item(i), i);
+    for (std::size_t i = 0; i < groups_.size(); ++i)
+      read_options(groups.item(i), options(i), kind_, asked_[i], &optimizer_);
     read_states(reader.field("state"));
+    if (reader.applies() && stock_) add_missing_moments();
   }
 
  private:
+  torch::optim::OptimizerOptions& options(std::size_t group) const {
+    return optimizer_.param_groups().at(group).options();
+  }
+
   std::string kind_name() const {
     if (kind_ == nullptr) return "custom";
     return std::string(stock_ ? "" : "custom ") + kind_->name;
@@ -106,31 +115,11 @@ class NamedOptimizer {
     return a.dtype() == b.dtype() && a.sizes() == b.sizes();
   }
 
-  static std::optional<double> rate_of(const torch::optim::OptimizerOptions& options) {
-    try {
-      return options.get_lr();
-    } catch (const c10::Error&) {
-      return std::nullopt;  // The options do not override get_lr.
-    }
-  }
-
-  static void write_fields(const StateWriter& writer, const OptimizerFields& fields) {
-    for (const auto& [name, number] : fields.numbers) writer.field(name).number(*number);
-    for (const auto& [name, flag] : fields.flags) writer.field(name).boolean(*flag);
-    for (const auto& [name, tensor] : fields.tensors) writer.field(name).tensor(*tensor);
-    if (fields.step != nullptr) writer.field("step").integer(*fields.step);
-  }
-
   void write_group(const StateWriter& writer, std::size_t index) const {
     const auto members = writer.field("parameters");
     members.begin_items();
     for (std::size_t i = 0; i < groups_[index].size(); ++i) members.item(i).text(groups_[index][i]);
-    auto& options = optimizer_.param_groups()[index].options();
-    if (kind_ != nullptr) {
-      write_fields(writer, kind_->option_fields(options));
-    } else if (const auto rate = rate_of(options)) {
-      writer.field("lr").number(*rate);
-    }
+    write_options(writer, options(index), kind_, asked_[index]);
   }
 
   void write_archive(const StateWriter& writer, bool may_be_empty) const {
@@ -178,20 +167,6 @@ class NamedOptimizer {
     optimizer_.load(archive);
   }
 
-  void read_options(const StateReader& reader, std::size_t index) const {
-    auto& group = optimizer_.param_groups().at(index);
-    const auto copy = kind_ != nullptr && !reader.applies() ? group.options().clone() : nullptr;
-    auto& options = copy ? *copy : group.options();
-    if (kind_ != nullptr) {
-      const auto fields = kind_->option_fields(options);
-      for (const auto& [name, number] : fields.numbers) *number = reader.field(name).number();
-      for (const auto& [name, flag] : fields.flags) *flag = reader.field(name).boolean();
-    } else if (reader.has("lr")) {
-      const auto rate = reader.field("lr").number();
-      if (reader.applies() && rate_of(options) != rate) options.set_lr(rate);
-    }
-  }
-
   void read_states(const StateReader& reader) const {
     for (const auto& name : reader.field_names()) {
       if (!parameters_.contains(name)) reader.field(name).mismatch("present", "absent");
@@ -224,7 +199,26 @@ class NamedOptimizer {
     return state;
   }
 
+  /// LibTorch makes these moments only at a parameter's first step, and their option may be new.
+  void add_missing_moments() const {
+    const std::map<std::string_view, std::string> option_of_moment{
+        {"max_exp_avg_sq", "amsgrad"}, {"grad_avg", "centered"}, {"momentum_buffer", "momentum"}};
+    for (auto& group : optimizer_.param_groups()) {
+      auto values = options_of(group.options(), kind_);
+      for (const auto& parameter : group.params()) {
+        const auto found = optimizer_.state().find(parameter.unsafeGetTensorImpl());
+        if (found == optimizer_.state().end()) continue;
+        for (const auto& [name, moment] : kind_->state_fields(*found->second).tensors) {
+          const auto option = option_of_moment.find(name);
+          if (!moment->defined() && option != option_of_moment.end() && values[option->second] != 0)
+            *moment = at::zeros_like(parameter.detach());
+        }
+      }
+    }
+  }
+
   torch::optim::Optimizer& optimizer_;
+  std::vector<GroupOptions>& asked_;
   const OptimizerKind* kind_;
   bool stock_;
   std::vector<std::vector<std::string>> groups_;

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <lockstep/detail/base/named_texts.hpp>
 #include <lockstep/detail/base/require.hpp>
 #include <lockstep/detail/state/objects.hpp>
 #include <lockstep/detail/state/saveable_traits.hpp>
 #include <lockstep/detail/state/state_io.hpp>
+#include <lockstep/train/model_ref.hpp>
 #include <lockstep/train/optimizers.hpp>
 
 #include <c10/core/Device.h>
@@ -17,6 +19,7 @@
 
 namespace lockstep::detail {
 
+class ResumeChanges;
 struct SavedState;
 
 /// The objects that a checkpoint holds, in the order in which they are restored.
@@ -26,32 +29,48 @@ class StateRegistry {
     std::string name;
     std::function<void(const StateWriter&)> write;
     std::function<void(const StateReader&)> read;
+    /// The part that is compared between ranks. Empty: none.
+    std::function<void(const StateWriter&)> write_compared{};
+    /// Notes what the program asks for, before any restore changes it.
+    std::function<void()> note_start{};
+    std::function<void()> note_modes{};
+    bool restored_last = false;
   };
 
   template <class T>
-  void add(std::string name, T& object) {
-    add({std::move(name), [&object](const StateWriter& writer) { write_state(writer, object); },
-         [&object](const StateReader& reader) { read_state(reader, object); }});
+  void add(const std::string& name, T& object) {
+    if constexpr (SavedModulePointer<T> && std::convertible_to<T&, ModelRef>) {
+      require(static_cast<bool>(object), "Checkpointer: the module '{}' is empty; construct it first", name);
+    }
+    if constexpr ((SavedModule<T> || SavedModulePointer<T>) && std::convertible_to<T&, ModelRef>) {
+      add_model(name, object, /*compare_weights=*/true);
+    } else {
+      const auto write = [&object](const StateWriter& writer) { write_state(writer, object); };
+      add({.name = name,
+           .write = write,
+           .read = [&object](const StateReader& reader) { read_state(reader, object); },
+           .write_compared = write,
+           .restored_last = ComparesOnRestore<T>});
+    }
   }
 
-  /// Shares the module, since handles to it are copied freely and may not last.
-  template <SavedModulePointer T>
-    requires std::copyable<T>
-  void add(std::string name, T& module) {
-    require(static_cast<bool>(module), "Checkpointer: the module '{}' is empty; construct it first", name);
-    add({std::move(name), [module](const StateWriter& writer) mutable { write_state(writer, module); },
-         [module](const StateReader& reader) mutable { read_state(reader, module); }});
-  }
+  void add_model(const std::string& name, const ModelRef& model, bool compare_weights);
+  void add(const std::string& name, const ModelRef& model, const Optimizers& optimizers);
 
-  void add(const std::string& name, const torch::nn::Module& module, const Optimizers& optimizers);
+  void require_new_name(const std::string& name) const;
+
+  void note_start() const;
+  void note_modes() const;
+
+  /// A checksum of each object, by name.
+  NamedTexts checksums() const;
   SavedState capture(bool copy_tensors) const;
 
-  /// The part of the registry that can be restored, which is all but some that `may_change`. Throws an
+  /// The part of the registry that can be restored, which is all but some that may change. Throws an
   /// OptionError if any other does not fit. Changes no object.
-  StateRegistry check(const SavedState& state, const std::vector<std::string>& may_change,
-                      std::vector<std::string>& warnings) const;
+  StateRegistry check(const SavedState& state, ResumeChanges& changes) const;
 
-  void restore(const SavedState& state, c10::Device device) const;
+  void restore(const SavedState& state, c10::Device device, ResumeChanges& changes) const;
 
   /// Goes on past an object that fails, so that as much as possible is put back.
   void roll_back(const SavedState& before, c10::Device device) const;

@@ -1,14 +1,22 @@
 #pragma once
 
 #include <lockstep/core/error.hpp>
+#include <lockstep/detail/base/crc32c.hpp>
 #include <lockstep/detail/base/inline.hpp>
 #include <lockstep/detail/base/lists.hpp>
+#include <lockstep/detail/base/named_texts.hpp>
 #include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/base/resume_changes.hpp>
 #include <lockstep/detail/formats/json.hpp>
+#include <lockstep/detail/formats/safetensors_io.hpp>
+#include <lockstep/detail/state/group_options.hpp>
+#include <lockstep/detail/state/module_state.hpp>
+#include <lockstep/detail/state/module_switches.hpp>
 #include <lockstep/detail/state/optimizer_state.hpp>
 #include <lockstep/detail/state/registry.hpp>
 #include <lockstep/detail/state/saved_state.hpp>
 #include <lockstep/detail/state/state_io.hpp>
+#include <lockstep/train/model_ref.hpp>
 #include <lockstep/train/optimizers.hpp>
 
 #include <c10/core/Device.h>
@@ -18,18 +26,53 @@
 #include <algorithm>
 #include <cstddef>
 #include <exception>
+#include <map>
+#include <memory>
 #include <string>
 #include <utility>
 #include <vector>
 
 namespace lockstep::detail {
 
-LOCKSTEP_INLINE void StateRegistry::add(const std::string& name, const torch::nn::Module& module,
+LOCKSTEP_INLINE void StateRegistry::add_model(const std::string& name, const ModelRef& model,
+                                              bool compare_weights) {
+  const auto switches = std::make_shared<ModuleSwitches>(*model);
+  const auto write_rest = [model, switches](const StateWriter& writer) {
+    switches->write(writer);
+    if (model.write_state_) model.write_state_(writer.field(module_state_field));
+  };
+  const auto write = [model, write_rest](const StateWriter& writer) {
+    write_module(writer, *model);
+    write_rest(writer);
+  };
+  const auto read = [model, switches](const StateReader& reader) {
+    read_module(reader, *model);
+    switches->read(reader);
+    const bool saved = reader.has(module_state_field);
+    if (model.read_state_ && saved) return model.read_state_(reader.field(module_state_field));
+    if (!reader.applies() || (!model.read_state_ && !saved)) return;
+    reader.changes().add_warning(fmt::format(
+        "the state() of {} is {}, so it is not restored; set it after the resume if it matters",
+        reader.path(),
+        saved ? "present in the checkpoint and absent here" : "absent in the checkpoint and present here"));
+  };
+  Entry entry{name,
+              write,
+              read,
+              write_rest,
+              [switches] { switches->note_start(); },
+              [switches] { switches->note_modes(); }};
+  if (compare_weights) entry.write_compared = write;
+  add(std::move(entry));
+}
+
+LOCKSTEP_INLINE void StateRegistry::add(const std::string& name, const ModelRef& model,
                                         const Optimizers& optimizers) {
+  const auto asked = std::make_shared<std::map<const void*, std::vector<GroupOptions>>>();
   // Made anew for each use, as an optimizer may gain groups.
-  const auto named = [name, &module, optimizers] {
+  const auto named = [name, model, optimizers, asked] {
     std::vector<NamedOptimizer> all;
-    for (auto* optimizer : optimizers) all.emplace_back(module, *optimizer, name);
+    for (auto* optimizer : optimizers) all.emplace_back(*model, *optimizer, name, (*asked)[optimizer]);
     return all;
   };
   const auto count = named().size();
@@ -42,7 +85,44 @@ LOCKSTEP_INLINE void StateRegistry::add(const std::string& name, const torch::nn
     std::size_t i = 0;
     for (const auto& optimizer : named()) optimizer.read(reader.item(i++));
   };
-  add({name, write, read});
+  const auto note_start = [named, asked] {
+    asked->clear();
+    named();
+  };
+  add({.name = name, .write = write, .read = read, .note_start = note_start});
+}
+
+LOCKSTEP_INLINE void StateRegistry::require_new_name(const std::string& name) const {
+  require(!name.empty(), "Checkpointer: an object's name is empty; give it one");
+  require_utf8_name(name, "Checkpointer");
+  require(!contains(name), "Checkpointer: two objects are named '{}'; rename one", name);
+}
+
+LOCKSTEP_INLINE void StateRegistry::note_start() const {
+  for (const auto& entry : entries_) {
+    if (entry.note_start) entry.note_start();
+  }
+}
+
+LOCKSTEP_INLINE void StateRegistry::note_modes() const {
+  for (const auto& entry : entries_) {
+    if (entry.note_modes) entry.note_modes();
+  }
+}
+
+LOCKSTEP_INLINE NamedTexts StateRegistry::checksums() const {
+  NamedTexts all;
+  for (const auto& entry : entries_) {
+    if (!entry.write_compared) continue;
+    SavedState state;
+    entry.write_compared(StateWriter(state, /*copy_tensors=*/false).field(entry.name));
+    const auto text = state.objects.dump();
+    auto crc = crc32c(text.data(), text.size());
+    stream_safetensors(state.file, "Checkpointer",
+                       [&](const void* data, std::size_t size) { crc = crc32c(data, size, crc); });
+    all.emplace_back(entry.name, std::to_string(crc));
+  }
+  return all;
 }
 
 LOCKSTEP_INLINE SavedState StateRegistry::capture(bool copy_tensors) const {
@@ -52,13 +132,9 @@ LOCKSTEP_INLINE SavedState StateRegistry::capture(bool copy_tensors) const {
   return state;
 }
 
-LOCKSTEP_INLINE StateRegistry StateRegistry::check(const SavedState& state,
-                                                   const std::vector<std::string>& may_change,
-                                                   std::vector<std::string>& warnings) const {
+LOCKSTEP_INLINE StateRegistry StateRegistry::check(const SavedState& state, ResumeChanges& changes) const {
   const StateReader reader(state, at::kCPU, /*apply=*/false);
-  const auto allowed = [&](const std::string& name) {
-    return std::find(may_change.begin(), may_change.end(), name) != may_change.end();
-  };
+
   StateRegistry fitting;
   std::vector<std::string> problems, names;
   for (const auto& entry : entries_) {
@@ -66,8 +142,8 @@ LOCKSTEP_INLINE StateRegistry StateRegistry::check(const SavedState& state,
       entry.read(reader.field(entry.name));
       fitting.entries_.push_back(entry);
     } catch (const OptionError& error) {
-      if (allowed(entry.name)) {
-        warnings.push_back(fmt::format("'{}' is not restored: {}", entry.name, error.what()));
+      if (changes.allows(entry.name)) {
+        changes.add_warning(fmt::format("'{}' is not restored: {}", entry.name, error.what()));
       } else {
         problems.emplace_back(error.what());
         names.push_back(entry.name);
@@ -75,17 +151,24 @@ LOCKSTEP_INLINE StateRegistry StateRegistry::check(const SavedState& state,
     }
   }
   for (const auto& name : reader.field_names()) {
-    if (contains(name) || allowed(name)) continue;
+    if (contains(name)) continue;
+    if (changes.allows(name)) {
+      changes.decide({name, name, "present", "absent"});
+      continue;
+    }
     problems.push_back(name + " is present in the checkpoint and absent here");
     names.push_back(name);
   }
+  std::stable_partition(fitting.entries_.begin(), fitting.entries_.end(),
+                        [](const Entry& entry) { return !entry.restored_last; });
   if (problems.empty()) return fitting;
   fail("{}; undo the change, or name '{}' in allow_changes to go on without the saved state",
        first_few(problems, "; "), first_few(names, "', '"));
 }
 
-LOCKSTEP_INLINE void StateRegistry::restore(const SavedState& state, c10::Device device) const {
-  const StateReader reader(state, device, /*apply=*/true);
+LOCKSTEP_INLINE void StateRegistry::restore(const SavedState& state, c10::Device device,
+                                            ResumeChanges& changes) const {
+  const StateReader reader(state, device, /*apply=*/true, &changes);
   for (const auto& entry : entries_) {
     try {
       entry.read(reader.field(entry.name));
@@ -96,7 +179,8 @@ LOCKSTEP_INLINE void StateRegistry::restore(const SavedState& state, c10::Device
 }
 
 LOCKSTEP_INLINE void StateRegistry::roll_back(const SavedState& before, c10::Device device) const {
-  const StateReader reader(before, device, /*apply=*/true);
+  ResumeChanges untold;
+  const StateReader reader(before, device, /*apply=*/true, &untold);
   for (const auto& entry : entries_) {
     try {
       entry.read(reader.field(entry.name));
@@ -112,9 +196,7 @@ LOCKSTEP_INLINE bool StateRegistry::contains(const std::string& name) const {
 }
 
 LOCKSTEP_INLINE void StateRegistry::add(Entry entry) {
-  require(!entry.name.empty(), "Checkpointer: an object's name is empty; give it one");
-  require_utf8_name(entry.name, "Checkpointer");
-  require(!contains(entry.name), "Checkpointer: two objects are named '{}'; rename one", entry.name);
+  require_new_name(entry.name);
   entries_.push_back(std::move(entry));
 }
 

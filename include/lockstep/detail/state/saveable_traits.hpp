@@ -52,4 +52,11 @@ consteval bool is_saveable() {
   }
 }
 
+class ResumeChanges;
+
+/// A scheduler. It has the last word on its optimizers' rates, so it is restored after them.
+template <class T>
+concept ComparesOnRestore =
+    requires(T& object, ResumeChanges& changes) { restore_comparing(object, object.state(), changes); };
+
 }  // namespace lockstep::detail

@@ -12,6 +12,7 @@
 
 namespace lockstep::detail {
 
+class ResumeChanges;
 struct SavedState;
 
 /// A node of a SavedState, to be filled.
@@ -50,10 +51,12 @@ class StateWriter {
 class StateReader {
  public:
   /// A restore walks the objects twice: first only to check, and then to `apply`.
-  StateReader(const SavedState& state, c10::Device device, bool apply);
+  StateReader(const SavedState& state, c10::Device device, bool apply, ResumeChanges* changes = nullptr);
 
   const std::string& path() const { return path_; }
   bool applies() const { return apply_; }
+  /// Only while it applies.
+  ResumeChanges& changes() const { return *changes_; }
   bool is_null() const;
   bool has(std::string_view name) const;
 
@@ -91,6 +94,7 @@ class StateReader {
   const nlohmann::json* node_;
   c10::Device device_;
   bool apply_;
+  ResumeChanges* changes_;
   bool in_place_ = true;
   std::string path_;
 };

@@ -68,8 +68,9 @@ LOCKSTEP_INLINE StateWriter StateWriter::at(nlohmann::json& node, std::string pa
   return child;
 }
 
-LOCKSTEP_INLINE StateReader::StateReader(const SavedState& state, c10::Device device, bool apply)
-    : state_(&state), node_(&state.objects), device_(device), apply_(apply) {}
+LOCKSTEP_INLINE StateReader::StateReader(const SavedState& state, c10::Device device, bool apply,
+                                         ResumeChanges* changes)
+    : state_(&state), node_(&state.objects), device_(device), apply_(apply), changes_(changes) {}
 
 LOCKSTEP_INLINE bool StateReader::is_null() const { return node_->is_null(); }
 

@@ -69,11 +69,11 @@ LOCKSTEP_INLINE void export_weights(const torch::nn::Module& module, const std::
   save_safetensors({.tensors = detail::state_dict(module), .metadata = {{"format", "pt"}}}, path);
 }
 
-LOCKSTEP_INLINE void export_weights(ModelRef model, const std::filesystem::path& path) {
+LOCKSTEP_INLINE void export_weights(const ModelRef& model, const std::filesystem::path& path) {
   export_weights(*model, path);
 }
 
-LOCKSTEP_INLINE LoadedWeights load_weights(ModelRef model, const std::filesystem::path& path,
+LOCKSTEP_INLINE LoadedWeights load_weights(const ModelRef& model, const std::filesystem::path& path,
                                            const LoadWeightsOptions& options) {
   std::error_code ignored;
   const auto all = std::filesystem::is_directory(path, ignored)

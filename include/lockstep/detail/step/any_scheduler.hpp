@@ -24,6 +24,12 @@ class AnyScheduler {
   virtual const AppliedWork& applied() const = 0;
   virtual SchedulerState state() const = 0;
   virtual void restore(const SchedulerState& state) = 0;
+  virtual void restore(const SchedulerState& state, ResumeChanges& changes) = 0;
+
+  friend void restore_comparing(AnyScheduler& scheduler, const SchedulerState& state,
+                                ResumeChanges& changes) {
+    scheduler.restore(state, changes);
+  }
 };
 
 template <Schedule S>
@@ -40,6 +46,9 @@ class SchedulerOf final : public AnyScheduler {
   const AppliedWork& applied() const override { return scheduler_.applied(); }
   SchedulerState state() const override { return scheduler_.state(); }
   void restore(const SchedulerState& state) override { scheduler_.restore(state); }
+  void restore(const SchedulerState& state, ResumeChanges& changes) override {
+    restore_comparing(scheduler_, state, changes);
+  }
 
  private:
   ProcessAwareScheduler<S> scheduler_;

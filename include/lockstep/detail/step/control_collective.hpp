@@ -64,6 +64,8 @@ class ControlCollective {
   enum Header {
     step_at,
     update_at,
+    pass_at,
+    trainable_at,
     terms_at,
     new_names_at,
     skip_at,
@@ -92,6 +94,8 @@ class ControlCollective {
     std::fill_n(row, row_size(), 0.0);
     row[step_at] = static_cast<double>(message_.step);
     row[update_at] = static_cast<double>(message_.update);
+    row[pass_at] = static_cast<double>(message_.pass);
+    row[trainable_at] = message_.trainable;
     row[terms_at] = static_cast<double>(message_.losses.size() + message_.metrics.size());
     row[skip_at] = message_.requests.skip;
     row[stop_at] = message_.requests.stop;
@@ -160,6 +164,11 @@ class ControlCollective {
                           "rank 0 and rank {} are not at the same update, but at update {} of step {} and "
                           "update {} of step {}; every rank must make the same calls in the same order",
                           rank, rows[0][update_at] + 1, rows[0][step_at], row[update_at] + 1, row[step_at]);
+      require<GroupError>(row[trainable_at] == rows[0][trainable_at],
+                          "rank 0 and rank {} have different parameters frozen in step {}; freeze and thaw "
+                          "on all ranks, outside the loop over the micro-batches",
+                          rank, row[step_at]);
+      totals.passes_differ |= row[pass_at] != rows[0][pass_at];
     }
     return rows;
   }

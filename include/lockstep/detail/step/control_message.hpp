@@ -43,6 +43,8 @@ struct Requests {
 struct ControlMessage {
   std::int64_t step = 0;    ///< Must be equal on all ranks,
   std::int64_t update = 0;  ///< as must this count of the step's earlier updates.
+  std::int64_t pass = 0;
+  std::uint32_t trainable = 0;  ///< A checksum of which parameters are not frozen. Must be equal too.
   Requests requests{};
   bool backward_failed = false;
   std::vector<bool> used_parameters{};
@@ -63,6 +65,7 @@ struct ControlTotals {
   Requests requests{};
   bool backward_failed = false;
   std::vector<bool> used_parameters{};
+  bool passes_differ = false;
   Total loss{.weighted = true};
   Metrics metrics{};
   double squared_grad_norm = 0;

@@ -18,6 +18,7 @@
 #include <lockstep/train/data_parallel.hpp>
 #include <lockstep/train/data_parallel_options.hpp>
 #include <lockstep/train/loss_scaler.hpp>
+#include <lockstep/train/model.hpp>
 #include <lockstep/train/model_ref.hpp>
 #include <lockstep/train/number.hpp>
 #include <lockstep/train/precision.hpp>
@@ -46,6 +47,9 @@ inline const DataParallelOptions& agreed_on(const Group& group, const DataParall
           options.reduction.bucket_bytes);
   require(options.expected_weight > 0 && std::isfinite(options.expected_weight),
           "DataParallel: expected_weight is {}; give a number above 0", options.expected_weight);
+  require(options.check_replicas_every >= 0,
+          "DataParallel: check_replicas_every is {}; give a number of steps, or 0 for never",
+          options.check_replicas_every);
   const auto& scaler = options.loss_scaler;
   require_agreement(group,
                     {{"full_determinism", fmt::to_string(options.full_determinism)},
@@ -56,6 +60,7 @@ inline const DataParallelOptions& agreed_on(const Group& group, const DataParall
                       scaler ? fmt::format("{} {} {} {} {}", scaler->initial_scale, scaler->growth_factor,
                                            scaler->backoff_factor, scaler->growth_interval, scaler->min_scale)
                              : "none"},
+                     {"check_replicas_every", fmt::to_string(options.check_replicas_every)},
                      {"expected_weight", fmt::to_string(options.expected_weight)},
                      {"reduction.bucket_bytes", fmt::to_string(options.reduction.bucket_bytes)}});
   return options;
@@ -73,10 +78,11 @@ inline TrainedModelOptions trained_model_options(const DataParallelOptions& opti
 
 }  // namespace detail
 
-LOCKSTEP_INLINE DataParallel::DataParallel(const Group& group, ModelRef model,
+LOCKSTEP_INLINE DataParallel::DataParallel(const Group& group, const ModelRef& model,
                                            const DataParallelOptions& options)
     : group_(group),
       options_(detail::agreed_on(group, options)),
+      module_(model),
       step_(std::make_unique<detail::StepState>(group, options.seed)),
       model_(std::make_unique<detail::TrainedModel>(group, "DataParallel", model,
                                                     detail::trained_model_options(options))) {
@@ -134,10 +140,15 @@ LOCKSTEP_INLINE UpdateResult DataParallel::reduce() {
   }
   model_->require_no_stray_gradient();
   step_->end_pass(true);
-  return model_->update(*step_);
+  auto result = model_->update(*step_);
+  if (detail::is_replica_check_due(options_.check_replicas_every, step_->info().number, ++steps_here_))
+    check_replicas(group_, module_);
+  return result;
 }
 
 LOCKSTEP_INLINE double DataParallel::loss_scale() const { return model_->loss_scale(); }
+
+LOCKSTEP_INLINE double DataParallel::gradient_scale() const { return model_->gradient_scale(); }
 
 LOCKSTEP_INLINE DataParallel::State DataParallel::state() const { return model_->state(); }
 
@@ -158,6 +169,7 @@ LOCKSTEP_INLINE void DataParallel::open_step(std::int64_t steps_done,
                                              std::optional<std::int64_t> micro_batches) {
   model_->isolate(detail::state_of(group_).data_parallels > 1);
   model_->begin_step();
+  model_->note_trainable();
   step_->begin_step({.number = steps_done + 1, .micro_batches = micro_batches});
   step_->begin_pass();
   step_->begin_micro_batch(own_.begin);
@@ -171,6 +183,9 @@ LOCKSTEP_INLINE void DataParallel::open_uncounted_step() {
       "DataParallel: seed is {}, but generators can be keyed only if the step is known before its first "
       "forward; call begin_step(steps_done, micro_batches), or leave seed out",
       options_.seed.value_or(0));
+  detail::require<UsageError>(!model_->buffers().has_sums(),
+                              "DataParallel: a buffer is summed, so the step must be known before its first "
+                              "forward; call begin_step(steps_done, micro_batches)");
   if (options_.full_determinism && group_.is_main() && !std::exchange(warned_of_layout_, true)) {
     detail::warn(
         "DataParallel: with no begin_step, full_determinism repeats its bits on this number of ranks only; "

@@ -58,9 +58,11 @@ class EvaluationPass {
   bool complete_ = false;
   std::optional<StepShare> round_;
   std::int64_t first_batch_ = 0;  ///< Of this round, counted over all ranks.
-  std::int64_t wanted_ = 0;       ///< How many of the round's batches are evaluated.
-  std::int64_t taken_ = 0;        ///< By this rank, in this round.
-  std::int64_t samples_ = 0;
+  std::int64_t evaluated_ =
+      0;                      ///< Batches of all ranks, up to the end of this round. Only for `max_batches`.
+  std::int64_t wanted_ = 0;   ///< How many of this rank's batches in the round are evaluated.
+  std::int64_t taken_ = 0;    ///< Of those.
+  std::int64_t samples_ = 0;  ///< That this rank evaluates.
   std::optional<std::int64_t> batch_;  ///< The one that the loop has, counted over all ranks.
 };
 

@@ -27,6 +27,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <memory>
+#include <numeric>
 #include <optional>
 #include <string_view>
 #include <utility>
@@ -64,7 +65,7 @@ LOCKSTEP_INLINE void EvaluationPass::begin() {
 LOCKSTEP_INLINE bool EvaluationPass::next_batch(c10::function_ref<std::optional<StepShare>()> read,
                                                 c10::function_ref<void(std::int64_t)> load) {
   if (std::exchange(batch_, std::nullopt)) scope_->end_batch();
-  while (!round_ || taken_ >= round_->local_micro_batches || round_->own.begin + taken_ >= wanted_) {
+  while (!round_ || taken_ >= wanted_) {
     if (!next_round(read)) return false;
   }
   load(taken_);
@@ -96,7 +97,9 @@ LOCKSTEP_INLINE EvaluationResult EvaluationPass::finish() {
   const ActivityScope activity(group_, "evaluation");
   ControlCollective control(group_, ControlCollective::Via::group);
   control.start({.metrics = std::move(metrics_)});
-  return {.samples = samples_, .metrics = control.finish().metrics, .rows = rows_->join(group_)};
+  return {.samples = group_.all_reduce(samples_),
+          .metrics = control.finish().metrics,
+          .rows = rows_->join(group_)};
 }
 
 LOCKSTEP_INLINE std::int64_t EvaluationPass::current_batch() const {
@@ -107,15 +110,22 @@ LOCKSTEP_INLINE std::int64_t EvaluationPass::current_batch() const {
 LOCKSTEP_INLINE bool EvaluationPass::next_round(c10::function_ref<std::optional<StepShare>()> read) {
   const auto limit = options_.max_batches.value_or(max_count);
   if (round_) first_batch_ += round_->micro_batches;
-  const bool ended = round_ && (round_->plan.after.epoch > 0 || first_batch_ >= limit);
+  const bool ended = round_ && (round_->plan.after.epoch > 0 || evaluated_ >= limit);
   round_ = ended ? std::nullopt : read();
   complete_ = !round_ || round_->plan.before.epoch > 0;
   if (complete_) return false;
 
-  const auto size = round_->plan.size;
   const auto micro_batch = *options_.micro_batch;
-  wanted_ = std::min(options_.drop_last ? size / micro_batch : round_->micro_batches, limit - first_batch_);
-  samples_ += std::min(size, wanted_ * micro_batch);
+  wanted_ = options_.drop_last ? round_->local_samples / micro_batch : round_->local_micro_batches;
+  if (options_.max_batches) {
+    // Ranks that read on their own may run out in any order.
+    const bool full = round_->plan.size == micro_batch * group_.size();
+    const auto by_rank = full ? std::vector<std::int64_t>(group_.size(), 1) : group_.all_gather(wanted_);
+    const auto before = std::accumulate(by_rank.begin(), by_rank.begin() + group_.rank(), evaluated_);
+    wanted_ = std::clamp<std::int64_t>(limit - before, 0, wanted_);
+    evaluated_ = std::accumulate(by_rank.begin(), by_rank.end(), evaluated_);
+  }
+  samples_ += std::min(round_->local_samples, wanted_ * micro_batch);
   taken_ = 0;
   return true;
 }

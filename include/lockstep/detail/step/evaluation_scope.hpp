@@ -24,7 +24,7 @@ class EvaluationScope {
     for (const auto& model : models) {
       modes_.emplace_back(&*model, model->is_training());
       for (const auto& part : model->modules(false)) modes_.emplace_back(part.get(), part->is_training());
-      buffers_.emplace_back(group, model).begin_pass();
+      buffers_.emplace_back(group, model, ModelBuffers::Use::evaluation).begin_pass();
     }
     for (const auto& model : models) model->eval();
   }

@@ -2,18 +2,22 @@
 
 #include <lockstep/comm/group.hpp>
 #include <lockstep/core/error.hpp>
+#include <lockstep/detail/base/lists.hpp>
 #include <lockstep/detail/base/range.hpp>
 #include <lockstep/detail/base/require.hpp>
-#include <lockstep/detail/step/model_tensors.hpp>
+#include <lockstep/detail/step/buffer_copy.hpp>
+#include <lockstep/detail/step/buffer_kinds.hpp>
+#include <lockstep/detail/step/constant_buffers.hpp>
 #include <lockstep/detail/transport/channel.hpp>
 #include <lockstep/detail/transport/group_access.hpp>
 #include <lockstep/train/model_ref.hpp>
 
 #include <ATen/core/Tensor.h>
-#include <ATen/ops/_foreach_copy.h>
-#include <ATen/ops/zeros.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/stack.h>
 #include <c10/core/GradMode.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <string>
@@ -24,58 +28,61 @@ namespace lockstep::detail {
 
 /// Makes buffers that change in forward (BatchNorm, spectral norm, fake quantisation) independent of the
 /// layout: every micro-batch starts from the step's buffers, and an update keeps what micro-batch 0 made of
-/// them. Averaging instead would corrupt buffers that are constant.
+/// them, or the additions of all. Averaging instead would corrupt buffers that are constant.
 class ModelBuffers {
  public:
-  ModelBuffers(Group group, ModelRef model) : group_(std::move(group)) {
-    for (auto& [name, buffer] : distinct(model->named_buffers())) {
-      names_.push_back(std::move(name));
-      live_.push_back(std::move(buffer));
-    }
+  enum class Use { training, evaluation };
+
+  ModelBuffers(Group group, const ModelRef& model, Use use = Use::training)
+      : group_(std::move(group)), use_(use), kinds_(model), constant_(kinds_.constant, use == Use::training) {
+    for (const auto& buffer : kinds_.changing) live_.push_back(buffer.tensor);
   }
 
+  bool has_sums() const { return !kinds_.summed.empty(); }
+
   void begin_pass() {
+    constant_.begin_pass();
     if (live_.empty()) return;
-    if (first_reshaped() < live_.size()) {
-      start_ = make_copy();
-      kept_ = make_copy();
+    if (start_.first_misfit(live_) < live_.size()) {
+      start_ = BufferCopy(live_, group_.device());
+      if (use_ == Use::training) kept_ = BufferCopy(live_, group_.device());
     }
-    copy(start_.views, live_);
-    kept_.bytes.copy_(start_.bytes);
+    copy_all(start_.views, live_);
+    if (use_ == Use::training) kept_.bytes.copy_(start_.bytes);
+    additions_.clear();
+    note_versions();
     kept_state_ = Kept::on_owner;
   }
 
   void end_micro_batch(bool keep) {
+    constant_.end_micro_batch();
     if (live_.empty()) return;
-    if (const auto index = first_reshaped(); index < live_.size()) {
-      fail<UsageError>(
-          "lockstep: forward changed the shape or type of the buffer {}; run one forward before "
-          "training, so that it has its final form",
-          names_[index]);
-    }
-    if (keep) copy(kept_.views, live_);
-    copy(live_, start_.views);
+    require_same_form("forward");
+    if (keep) copy_all(kept_.views, live_);
+    if (has_sums() && use_ == Use::training) additions_.push_back(sums_in(live_) - sums_in(start_.views));
+    put_back();
   }
 
   /// For a loop that was left in the middle of a micro-batch.
   void put_back() {
-    if (!live_.empty() && first_reshaped() == live_.size()) copy(live_, start_.views);
+    if (start_.first_misfit(live_) == live_.size()) copy_all(live_, start_.views);
+    note_versions();
   }
 
   /// Collective. Fetches the kept buffers from the rank that had micro-batch 0, once a pass.
   Pending start_broadcast(std::int64_t micro_batches) {
     if (kept_state_ != Kept::on_owner) return {};
     kept_state_ = Kept::on_all_ranks;
+    sums_due_ = has_sums();
     if (group_.size() == 1) return {};
     const auto owner = static_cast<int>(divide_up(group_.size(), micro_batches) - 1);
     return step_channel(group_).broadcast(kept_.bytes, owner);
   }
 
-  /// For the model's own update, which has the last word on the pass.
+  /// Collective. For the model's own update, which has the last word on the pass.
   void commit(bool applied) {
-    if (applied && (kept_state_ == Kept::on_all_ranks || kept_state_ == Kept::rejected))
-      copy(live_, kept_.views);
-    if (!applied && kept_state_ == Kept::accepted) copy(live_, start_.views);
+    if (applied && (kept_state_ == Kept::on_all_ranks || kept_state_ == Kept::rejected)) accept();
+    if (!applied && kept_state_ == Kept::accepted) replace(kept_, start_);
     kept_state_ = Kept::none;
   }
 
@@ -83,54 +90,111 @@ class ModelBuffers {
   void follow(std::int64_t micro_batches, bool applied) {
     start_broadcast(micro_batches).wait();
     if (kept_state_ != Kept::on_all_ranks) return;
-    if (applied) copy(live_, kept_.views);
+    if (applied) accept();
     kept_state_ = applied ? Kept::accepted : Kept::rejected;
   }
 
  private:
   enum class Kept { none, on_owner, on_all_ranks, accepted, rejected };
 
-  struct Copy {
-    at::Tensor bytes;
-    std::vector<at::Tensor> views;
-  };
+  void require_same_form(const char* culprit) const {
+    if (const auto index = start_.first_misfit(live_); index < live_.size()) {
+      fail<UsageError>(
+          "lockstep: {} changed the shape or type of the buffer {}; run one forward before training, so that "
+          "it has its final form",
+          culprit, kinds_.changing[index].name);
+    }
+  }
 
-  static void copy(const std::vector<at::Tensor>& to, const std::vector<at::Tensor>& from) {
+  void note_versions() {
+    versions_.resize(live_.size());
+    std::ranges::transform(live_, versions_.begin(), version_of);
+  }
+
+  /// The summed ones among `buffers`, as one row of doubles.
+  at::Tensor sums_in(const std::vector<at::Tensor>& buffers) const {
+    std::vector<at::Tensor> parts;
+    parts.reserve(kinds_.summed.size());
+    for (const auto index : kinds_.summed) parts.push_back(buffers[index].detach().flatten().to(at::kDouble));
+    return at::cat(parts);
+  }
+
+  /// Collective. Every rank adds the same rows, one for each micro-batch, in the same order.
+  void total_sums() {
+    const auto start = sums_in(start_.views);
+    const auto own = additions_.empty() ? start.new_empty({0, start.numel()}) : at::stack(additions_);
+    const auto total = start + group_.all_gather(own).sum(0);
+    std::int64_t offset = 0;
+    for (const auto index : kinds_.summed) {
+      const auto& kept = kept_.views[index];
+      kept.copy_(
+          total.narrow(0, std::exchange(offset, offset + kept.numel()), kept.numel()).view(kept.sizes()));
+    }
+  }
+
+  void accept() {
+    if (std::exchange(sums_due_, false)) total_sums();
+    if (group_.is_main() && !std::exchange(looked_for_constants_, true)) point_out_constants();
+    replace(start_, kept_);
+  }
+
+  /// Takes the buffers from what `from` holds to what `to` holds, and keeps what the program has done to them
+  /// since the pass. On a device, that is looked for only where a version has changed.
+  void replace(const BufferCopy& from, const BufferCopy& to) {
     const at::NoGradGuard no_grad;
-    at::_foreach_copy_(to, from);
-  }
-
-  std::size_t first_reshaped() const {
-    std::size_t index = 0;
-    while (index < start_.views.size() && start_.views[index].sizes() == live_[index].sizes() &&
-           start_.views[index].dtype() == live_[index].dtype()) {
-      ++index;
-    }
-    return index;
-  }
-
-  Copy make_copy() const {
-    constexpr std::int64_t alignment = 16;
-    const auto size_of = [](const at::Tensor& buffer) { return buffer.numel() * buffer.element_size(); };
-    std::vector<std::int64_t> offsets{0};
-    for (const auto& buffer : live_)
-      offsets.push_back(divide_up(offsets.back() + size_of(buffer), alignment) * alignment);
-
-    Copy copy{at::zeros(offsets.back(), at::TensorOptions(group_.device()).dtype(at::kByte)), {}};
+    require_same_form("the program");
     for (std::size_t index = 0; index < live_.size(); ++index) {
-      const auto& buffer = live_[index];
-      const auto bytes = copy.bytes.narrow(0, offsets[index], size_of(buffer));
-      copy.views.push_back(bytes.view(buffer.scalar_type()).view(buffer.sizes()));
+      const auto& live = live_[index];
+      const auto& old = from.views[index];
+      const auto& next = to.views[index];
+      if ((!live.is_cpu() && version_of(live) == versions_[index]) || have_same_bits(live, old)) continue;
+      if (have_same_bits(next, old)) {
+        next.copy_(live);
+      } else if (std::ranges::count(kinds_.summed, index) > 0) {
+        next.add_(live - old);
+      } else if (group_.is_main() && !std::exchange(warned_of_conflict_, true)) {
+        warn(
+            "forward changes the buffer {}, and so did the program before the update, which keeps only "
+            "forward's change; change it after the update, or declare it summed",
+            kinds_.changing[index].name);
+      }
+      old.copy_(live);
     }
-    return copy;
+    copy_all(live_, to.views);
+    note_versions();
+  }
+
+  void point_out_constants() const {
+    constexpr std::size_t large_buffer = 64 << 10;
+    constexpr std::size_t large_total = 4 << 20;
+    std::vector<std::string> names;
+    std::size_t bytes = 0;
+    for (std::size_t index = 0; index < live_.size(); ++index) {
+      if (live_[index].nbytes() < large_buffer || !have_same_bits(kept_.views[index], start_.views[index]))
+        continue;
+      names.push_back(kinds_.changing[index].name);
+      bytes += live_[index].nbytes();
+    }
+    if (bytes < large_total) return;
+    warn(
+        "forward did not change {} MiB of buffers ({}), which are copied for each micro-batch and sent in "
+        "each step; if it never does, give the model as ModelRef(model, {{.constant = {{...}}}})",
+        bytes >> 20, first_few(names));
   }
 
   Group group_;
-  std::vector<std::string> names_;
+  Use use_;
+  BufferKinds kinds_;
+  ConstantBuffers constant_;
   std::vector<at::Tensor> live_;
-  Copy start_;  ///< As the pass found them.
-  Copy kept_;   ///< As micro-batch 0 left them.
+  std::vector<std::int64_t> versions_;  ///< Of `live_`, when this object last wrote them.
+  BufferCopy start_;                    ///< As the pass found them.
+  BufferCopy kept_;                     ///< As an update will leave them.
+  std::vector<at::Tensor> additions_;   ///< To the summed ones, by each of this rank's micro-batches.
   Kept kept_state_ = Kept::none;
+  bool sums_due_ = false;
+  bool looked_for_constants_ = false;
+  bool warned_of_conflict_ = false;
 };
 
 }  // namespace lockstep::detail

@@ -25,9 +25,9 @@ LOCKSTEP_INLINE std::uint64_t weights_digest(const torch::nn::Module& model) {
   return digest;
 }
 
-LOCKSTEP_INLINE std::uint64_t weights_digest(ModelRef model) { return weights_digest(*model); }
+LOCKSTEP_INLINE std::uint64_t weights_digest(const ModelRef& model) { return weights_digest(*model); }
 
-LOCKSTEP_INLINE void check_replicas(const Group& group, ModelRef model) {
+LOCKSTEP_INLINE void check_replicas(const Group& group, const ModelRef& model) {
   if (group.size() == 1) return;
   const auto weights = detail::unique_weights(*model);
   std::vector<std::uint32_t> checksums;
@@ -40,7 +40,7 @@ LOCKSTEP_INLINE void check_replicas(const Group& group, ModelRef model) {
       detail::require<GroupError>(
           by_rank[rank].size() == by_rank[0].size() && by_rank[rank][index] == by_rank[0][index],
           "check_replicas: {} differs between rank 0 and rank {}; look for code that changes it on some "
-          "ranks only, or for ranks on unlike hardware",
+          "ranks only or in forward, as Embedding's max_norm does, or for ranks on unlike hardware",
           weights[index].name, rank);
     }
   }

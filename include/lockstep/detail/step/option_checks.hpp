@@ -33,6 +33,8 @@ inline const RunOptions& validated(const RunOptions& options) {
   require(options.check_replicas_every >= 0,
           "Run: check_replicas_every is {}; give a number of steps, or 0 for never",
           options.check_replicas_every);
+  require(options.max_idle_steps >= 0, "Run: max_idle_steps is {}; give a number of steps, or 0 for any",
+          options.max_idle_steps);
   if (const auto& limit = options.stop.time_limit) {
     require(limit->count() > 0, "Run: stop.time_limit is {} s; give a positive time", limit->count());
   }

@@ -7,11 +7,12 @@
 #include <lockstep/data/batch_options.hpp>
 #include <lockstep/detail/base/named_texts.hpp>
 #include <lockstep/detail/base/stopwatch.hpp>
+#include <lockstep/detail/order/step_order.hpp>
 #include <lockstep/detail/order/step_share.hpp>
+#include <lockstep/detail/step/data_summary.hpp>
 #include <lockstep/detail/step/run_state.hpp>
 #include <lockstep/detail/step/run_step.hpp>
 #include <lockstep/plan/step_plan.hpp>
-#include <lockstep/report/reporter.hpp>
 #include <lockstep/run/ending.hpp>
 #include <lockstep/run/options.hpp>
 #include <lockstep/train/model_ref.hpp>
@@ -30,6 +31,8 @@
 namespace lockstep::detail {
 
 class AnyScheduler;
+class RunReports;
+class RunSaves;
 class TrainedModel;
 
 /// What a Run does between steps: the resume, reports, checkpoints and the decision to end.
@@ -49,21 +52,21 @@ class RunLoop {
   BatchOptions batch_options() const;
 
   /// Collective.
-  std::shared_ptr<TrainedModel> attach(const std::string& name, ModelRef model, const Optimizers& optimizers,
-                                       const UpdateOptions& update,
+  std::shared_ptr<TrainedModel> attach(const std::string& name, const ModelRef& model,
+                                       const Optimizers& optimizers, const UpdateOptions& update,
                                        c10::function_ref<std::shared_ptr<AnyScheduler>()> make_scheduler);
 
   /// Collective.
-  void add_model(const std::string& name, ModelRef model);
+  void add_model(const std::string& name, const ModelRef& model);
 
   template <Saveable T>
   void add_object(const std::string& name, T& object) {
     require_not_started(name);
-    checkpointer_.add(name, object);
+    checkpointer().add(name, object);
   }
 
   /// Collective. The first call restores the newest checkpoint.
-  void start(const NamedTexts& data, const RunExtent& extent);
+  void start(const StepOrder& order, c10::function_ref<DataSummary()> summarise_data);
 
   void enter_loop();
 
@@ -71,7 +74,8 @@ class RunLoop {
   /// end.
   bool next_step(c10::function_ref<std::optional<StepShare>()> read);
 
-  /// After `break`, a step that has had an update counts, so that a later loop does not repeat it.
+  /// After `break`, a step that has had an update counts, so that a later loop does not repeat it. Collective
+  /// if a checkpoint was requested.
   void leave_loop() noexcept;
 
   void request_checkpoint(std::optional<double> score);
@@ -80,8 +84,17 @@ class RunLoop {
 
  private:
   void require_not_started(std::string_view name) const;
-  void replicate_and_save(const std::string& name, ModelRef model);
-  void restore(const NamedTexts& data);
+  Checkpointer& checkpointer();
+  void restore(const StepOrder& order, const DataSummary& data);
+
+  /// Collective. Makes the run usable after a loop that was left within a step, or refuses on all ranks.
+  void recover();
+
+  /// Collective.
+  void check_models();
+
+  /// Collective. Saves, and then throws.
+  [[noreturn]] void give_up();
   std::int64_t measure(Unit unit) const;
   void count_step();
   Ending reason_to_end() const;
@@ -92,21 +105,25 @@ class RunLoop {
   /// The log goes to disk first, so that it holds every step that a resume will not repeat.
   void save();
 
+  /// Collective, outside the loop.
+  void save_now();
+
   const Group group_;
   const RunOptions options_;
   RunStep step_;
-  Checkpointer checkpointer_;
   RunState state_;
+  std::unique_ptr<RunSaves> saves_;
+  std::unique_ptr<RunReports> reports_;
   std::vector<ModelRef> models_;
   std::optional<NamedTexts> data_;  ///< Set once the run has started.
-  std::optional<Reporter> reporter_;
+
   Ending ending_ = Ending::none;
   int exceptions_at_entry_ = 0;
 
-  std::optional<std::int64_t> saved_step_;
+  std::int64_t steps_here_ = 0;      ///< Those that this process has taken.
+  std::int64_t length_before_ = 0;   ///< How much of its length the run had before this step.
   std::int64_t periods_before_ = 0;  ///< Whole periods of `checkpoints.every` before this step.
-  bool checkpoint_due_ = false;
-  std::optional<double> score_;
+  bool warned_of_no_directory_ = false;
 
   double seconds_in_loops_ = 0;
   double seconds_saving_ = 0;

@@ -1,28 +1,34 @@
 #pragma once
 
-#include <lockstep/checkpoint/options.hpp>
+#include <lockstep/checkpoint/checkpointer.hpp>
 #include <lockstep/comm/group.hpp>
+#include <lockstep/comm/reduce.hpp>
 #include <lockstep/core/error.hpp>
 #include <lockstep/core/seed.hpp>
 #include <lockstep/core/units.hpp>
 #include <lockstep/data/batch_options.hpp>
-#include <lockstep/detail/base/checks.hpp>
 #include <lockstep/detail/base/inline.hpp>
 #include <lockstep/detail/base/named_texts.hpp>
 #include <lockstep/detail/base/require.hpp>
 #include <lockstep/detail/base/stopwatch.hpp>
+#include <lockstep/detail/order/step_order.hpp>
 #include <lockstep/detail/order/step_share.hpp>
 #include <lockstep/detail/random/generators.hpp>
 #include <lockstep/detail/random/unseeded.hpp>
 #include <lockstep/detail/step/any_scheduler.hpp>
+#include <lockstep/detail/step/data_summary.hpp>
 #include <lockstep/detail/step/option_checks.hpp>
+#include <lockstep/detail/step/replanning.hpp>
 #include <lockstep/detail/step/replicas.hpp>
 #include <lockstep/detail/step/run_loop.hpp>
+#include <lockstep/detail/step/run_reports.hpp>
+#include <lockstep/detail/step/run_saves.hpp>
 #include <lockstep/detail/step/settings.hpp>
 #include <lockstep/detail/step/step_state.hpp>
 #include <lockstep/detail/step/trained_model.hpp>
 #include <lockstep/detail/transport/agreement.hpp>
 #include <lockstep/detail/transport/group_access.hpp>
+#include <lockstep/detail/transport/together.hpp>
 #include <lockstep/plan/step_plan.hpp>
 #include <lockstep/random/determinism.hpp>
 #include <lockstep/random/seed.hpp>
@@ -40,6 +46,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <exception>
 #include <memory>
@@ -54,7 +61,8 @@ LOCKSTEP_INLINE RunLoop::RunLoop(const Group& group, const RunOptions& options)
     : group_(group),
       options_(agreed_options(group, validated(options))),
       step_(group, options_),
-      checkpointer_(group, options.checkpoints) {
+      saves_(std::make_unique<RunSaves>(group, options_)),
+      reports_(std::make_unique<RunReports>(group)) {
   if (options.full_determinism) {
     enable_full_determinism({.threads = options.threads.value_or(1), .fill_uninitialized_memory = false});
   } else if (options.threads) {
@@ -66,7 +74,7 @@ LOCKSTEP_INLINE RunLoop::RunLoop(const Group& group, const RunOptions& options)
         "at every start; make them after the Run, or call set_seed first");
   }
   set_seed(options.seed);
-  checkpointer_.add("run", state_);
+  checkpointer().add("run", state_);
 }
 
 LOCKSTEP_INLINE RunLoop::~RunLoop() = default;
@@ -81,7 +89,7 @@ LOCKSTEP_INLINE BatchOptions RunLoop::batch_options() const {
 }
 
 LOCKSTEP_INLINE std::shared_ptr<TrainedModel> RunLoop::attach(
-    const std::string& name, ModelRef model, const Optimizers& optimizers, const UpdateOptions& update,
+    const std::string& name, const ModelRef& model, const Optimizers& optimizers, const UpdateOptions& update,
     c10::function_ref<std::shared_ptr<AnyScheduler>()> make_scheduler) {
   require_not_started(name);
   const TrainedModelOptions options{
@@ -90,39 +98,51 @@ LOCKSTEP_INLINE std::shared_ptr<TrainedModel> RunLoop::attach(
       .full_determinism = options_.full_determinism,
       .loss_scaling = options_.precision == Precision::fp16,
       .expected_weight = static_cast<double>(options_.micro_batch * options_.tokens_per_sample.value_or(1))};
+  for (const auto* part : {"", "/optimizer", "/update", "/scheduler"}) saves_->require_new_name(name + part);
+  const auto settings = update_settings(name, update, options_);
+  require_agreement(group_, settings);
+  make_replicas_equal(group_, name, model);
   auto trained = std::make_shared<TrainedModel>(group_, name, model, options, optimizers, make_scheduler);
-  require_agreement(group_, {{name + " max_grad_norm", text_of(update.max_grad_norm)}});
-  replicate_and_save(name, model);
-  checkpointer_.add(name + "/optimizer", model, optimizers);
-  checkpointer_.add(name + "/update", *trained);
-  checkpointer_.add(name + "/scheduler", trained->scheduler());
+
+  saves_->add_model(name, model, settings);
+  checkpointer().add(name + "/optimizer", model, optimizers);
+  checkpointer().add(name + "/update", *trained);
+  checkpointer().add(name + "/scheduler", trained->scheduler());
+  models_.push_back(model);
   step_.add_trained(trained);
   return trained;
 }
 
-LOCKSTEP_INLINE void RunLoop::add_model(const std::string& name, ModelRef model) {
+LOCKSTEP_INLINE void RunLoop::add_model(const std::string& name, const ModelRef& model) {
   require_not_started(name);
-  replicate_and_save(name, model);
+  saves_->require_new_name(name);
+  make_replicas_equal(group_, name, model);
   step_.add_untrained(model);
+  saves_->add_model(name, model, {});
+  models_.push_back(model);
 }
 
-LOCKSTEP_INLINE void RunLoop::start(const NamedTexts& data, const RunExtent& extent) {
-  step_.state().require_can_enter_loop();
+LOCKSTEP_INLINE void RunLoop::start(const StepOrder& order, c10::function_ref<DataSummary()> summarise_data) {
+  step_.state().require_outside_loop();
+  const auto identity = order.identity();
   if (data_) {
-    require<UsageError>(data == *data_,
+    recover();
+    require<UsageError>(identity == *data_,
                         "Run: steps() was given other data than before, {} after {}; use a "
                         "second Run for a second dataset",
-                        data, *data_);
+                        identity, *data_);
     return;
   }
   require<UsageError>(!step_.trained_models().empty(),
                       "Run: there is nothing to train; call attach before steps()");
-  require_agreement(group_, data);
-  for (const auto& model : step_.trained_models()) model->scheduler().set_extent(extent);
-  restore(data);
-  data_ = data;
-  if (group_.is_main()) reporter_.emplace(options_.report, state_.progress.steps, extent.updates);
-  if (saved_step_) print(fmt::format("resumed after step {}", *saved_step_));
+  const auto data = summarise_data();
+  auto agreed = identity;
+  if (data.from_files) agreed.emplace_back("data", data.fingerprint);
+  require_agreement(group_, agreed);
+  if (group_.is_main() && !data.files.empty()) note("{}", data.files);
+  restore(order, data);
+  data_ = identity;
+  if (saves_->saved_step()) print(fmt::format("resumed after step {}", *saves_->saved_step()));
 }
 
 LOCKSTEP_INLINE void RunLoop::enter_loop() {
@@ -136,16 +156,17 @@ LOCKSTEP_INLINE bool RunLoop::next_step(c10::function_ref<std::optional<StepShar
   if (step_.state().in_step()) {
     step_.require_complete();
     count_step();
-    const auto period = options_.check_replicas_every;
-    if (period > 0 && state_.progress.steps % period == 0) {
-      for (const auto& model : models_) check_replicas(group_, model);
-    }
+    if (is_replica_check_due(options_.check_replicas_every, state_.progress.steps, steps_here_))
+      check_models();
+    if (options_.max_idle_steps > 0 && state_.idle_steps >= options_.max_idle_steps &&
+        reason_to_end() == Ending::none)
+      give_up();
   }
   if (const auto reason = reason_to_end(); reason != Ending::none) {
     end(reason);
     return false;
   }
-  if (checkpoint_due_) save();
+  if (saves_->is_due()) save();
 
   std::optional<StepShare> share;
   step_.wait_for_data([&] { share = read(); });
@@ -154,6 +175,7 @@ LOCKSTEP_INLINE bool RunLoop::next_step(c10::function_ref<std::optional<StepShar
     return false;
   }
   if (const auto& every = options_.checkpoints.every) periods_before_ = measure(every->unit) / every->count;
+  if (options_.length) length_before_ = measure(options_.length->unit);
   step_.begin(*share);
   return true;
 }
@@ -161,31 +183,42 @@ LOCKSTEP_INLINE bool RunLoop::next_step(c10::function_ref<std::optional<StepShar
 LOCKSTEP_INLINE void RunLoop::leave_loop() noexcept {
   const auto& step = step_.state();
   const bool by_exception = std::uncaught_exceptions() > exceptions_at_entry_;
-  try {
-    if (step.in_step() && step.updates() > 0 && step.phase() != Phase::in_optimizer && !by_exception)
-      count_step();
-  } catch (const std::exception& error) {
-    warn("Run: the last step could not be reported: {}", error.what());
-  }
+  if (step.in_step() && step.updates() > 0 && step.phase() != Phase::in_optimizer && !by_exception)
+    count_step();
   step_.leave_loop();
   loop_time_.reset();
+  try {
+    saves_->note_modes();
+    if (!saves_->is_requested()) return;
+    require(!by_exception, "an exception left the loop");
+    save_now();
+  } catch (const std::exception& error) {
+    if (group_.is_main())
+      warn("Run: the checkpoint that was requested in step {} is not saved: {}", step.info().number,
+           error.what());
+  }
 }
 
 LOCKSTEP_INLINE void RunLoop::request_checkpoint(std::optional<double> score) {
   require<UsageError>(has_started(), "Run: checkpoint() comes after steps(), which restores the run");
+  if (saves_->enabled()) {
+    saves_->request(score);
+    if (!step_.state().in_loop()) save_now();
+    return;
+  }
   step_.state().require_not_broken();
-  checkpoint_due_ = true;
-  score_ = score;
-  if (step_.state().in_loop()) return;
-  save();
-  checkpointer_.wait();
+  if (group_.is_main() && !std::exchange(warned_of_no_directory_, true))
+    warn("Run: checkpoint() saves nothing, as there is nowhere to save; set checkpoints.directory");
 }
 
-LOCKSTEP_INLINE void RunLoop::finish() { state_.finished_at_length = text_of(options_.length); }
-
-LOCKSTEP_INLINE void RunLoop::print(std::string_view line) {
-  reporter_ ? reporter_->print(line) : group_.print(line);
+LOCKSTEP_INLINE void RunLoop::finish() {
+  state_.finished_at_length = text_of(options_.length);
+  if (has_started() && saves_->enabled()) request_checkpoint(std::nullopt);
 }
+
+LOCKSTEP_INLINE void RunLoop::print(std::string_view line) { reports_->print(line); }
+
+LOCKSTEP_INLINE Checkpointer& RunLoop::checkpointer() { return saves_->checkpointer(); }
 
 LOCKSTEP_INLINE void RunLoop::require_not_started(std::string_view name) const {
   require<UsageError>(!has_started(),
@@ -194,19 +227,46 @@ LOCKSTEP_INLINE void RunLoop::require_not_started(std::string_view name) const {
                       name);
 }
 
-LOCKSTEP_INLINE void RunLoop::replicate_and_save(const std::string& name, ModelRef model) {
-  make_replicas_equal(group_, name, model);
-  checkpointer_.add(name, *model);
-  models_.push_back(model);
+LOCKSTEP_INLINE void RunLoop::restore(const StepOrder& order, const DataSummary& data) {
+  const auto set_extent = [&] {
+    auto extent = extent_of(options_, state_, order);
+    for (const auto& model : step_.trained_models()) model->scheduler().set_extent(extent);
+    return extent;
+  };
+  set_extent();
+  const auto length = text_of(options_.length);
+  const bool finished = !state_.finished_at_length.empty();
+  const auto [saved, current] = saves_->resume(order.identity(), data);
+  state_.version = RunState().version;
+  if (state_.finished_at_length != length) state_.finished_at_length = finished ? length : "";
+  if (state_.skip_requested) step_.request_skip();
+  replan(state_, saved, current, order);
+  reports_->open(options_.report, state_.progress.steps, set_extent().updates);
 }
 
-LOCKSTEP_INLINE void RunLoop::restore(const NamedTexts& data) {
-  RunSettings settings{.must_match = deciding_settings(options_),
-                       .affect_bits = rounding_settings(options_, group_.device())};
-  settings.must_match.insert(settings.must_match.end(), data.begin(), data.end());
-  saved_step_ = checkpointer_.resume(settings);
-  require_state_version("Run", state_.version, 1);
-  if (state_.finished_at_length != text_of(options_.length)) state_.finished_at_length.clear();
+LOCKSTEP_INLINE void RunLoop::recover() {
+  const ActivityScope activity(group_, "checkpoint");
+  succeed_together(group_, [&] { step_.state().require_not_broken(); });
+  const auto steps = group_.all_gather(state_.progress.steps);
+  require<GroupError>(std::ranges::count(steps, steps[0]) == group_.size(),
+                      "Run: the ranks left the loop after different steps, {}; make a new Run, which resumes "
+                      "from the last checkpoint",
+                      steps);
+  for (const auto& model : step_.trained_models()) model->finish_dropped_exchange(step_.state());
+}
+
+LOCKSTEP_INLINE void RunLoop::check_models() {
+  saves_->warn_of_changes();
+  if (options_.check_replicas_every == 0) return;
+  for (const auto& model : models_) check_replicas(group_, model);
+}
+
+LOCKSTEP_INLINE void RunLoop::give_up() {
+  end(Ending::none);
+  fail<UsageError>(
+      "Run: the length is {}, but {} steps in a row have added nothing to it, so the run would never end; "
+      "{}. Mend that, give the length in steps, or raise max_idle_steps",
+      text_of(options_.length), state_.idle_steps, step_.cause_of_last_skip());
 }
 
 LOCKSTEP_INLINE std::int64_t RunLoop::measure(Unit unit) const {
@@ -228,14 +288,18 @@ LOCKSTEP_INLINE void RunLoop::count_step() {
   auto record = step_.end();
   state_.progress = step_.share().plan.after;
   state_.tokens += record.tokens;
-  if (const auto& every = options_.checkpoints.every) {
-    checkpoint_due_ |= measure(every->unit) / every->count > periods_before_;
-  }
-  if (!reporter_) return;
+  ++steps_here_;
+  const auto& length = options_.length;
+  const bool may_stall = length && (length->unit == Unit::updates || length->unit == Unit::tokens);
+  state_.idle_steps = may_stall && measure(length->unit) == length_before_ ? state_.idle_steps + 1 : 0;
+  if (const auto& every = options_.checkpoints.every;
+      every && measure(every->unit) / every->count > periods_before_)
+    saves_->set_due();
+
   record.step = state_.progress.steps;
   record.samples = state_.progress.samples;
   record.tokens = state_.tokens == state_.progress.samples ? 0 : state_.tokens;
-  reporter_->write(record);
+  reports_->write(record);
 }
 
 LOCKSTEP_INLINE Ending RunLoop::reason_to_end() const {
@@ -249,33 +313,51 @@ LOCKSTEP_INLINE Ending RunLoop::reason_to_end() const {
 }
 
 LOCKSTEP_INLINE void RunLoop::end(Ending reason) {
+  if (saves_->enabled() && (saves_->is_due() || state_.progress.steps > saves_->saved_step().value_or(0))) {
+    save();
+  } else {
+    check_models();
+  }
+  saves_->wait();
   ending_ = reason;
-  if (checkpoint_due_ || state_.progress.steps > saved_step_.value_or(0)) save();
-  checkpointer_.wait();
   if (reason == Ending::interrupted) mark_interrupted(group_);
   // Code after the loop draws the same numbers whether or not this process ran any step.
   rekey_default_generators(derive_seed(options_.seed, Purpose::step, state_.progress.steps, 0),
                            group_.device());
   loop_time_.reset();
-  if (!reporter_) return;
+  if (!group_.is_main()) return;
   TimeSpent time{.data = step_.seconds_waiting_for_data(),
                  .communication = group_.size() > 1 ? step_.state().seconds_in_reductions() : 0,
                  .checkpoint = seconds_saving_};
   time.compute = seconds_in_loops_ - time.data - time.communication - time.checkpoint;
-  reporter_->finish(time);
-  if (reason != Ending::finished) {
-    print(fmt::format("{} after step {}", reason == Ending::stopped ? "stopped" : "interrupted",
-                      state_.progress.steps));
+  reports_->finish(time);
+  if (reason == Ending::stopped || reason == Ending::interrupted) {
+    print(fmt::format("{} after step {}{}", reason == Ending::stopped ? "stopped" : "interrupted",
+                      state_.progress.steps, saves_->enabled() ? "" : ", with no directory to save to"));
+  }
+  for (const auto& model : step_.trained_models()) {
+    if (reason != Ending::finished || steps_here_ == 0 || model->scheduler().applied().updates > 0) continue;
+    warn(
+        "Run: it has finished, but no update of {} was ever applied, so that has learned nothing; see what "
+        "its update returns",
+        model->name());
   }
 }
 
 LOCKSTEP_INLINE void RunLoop::save() {
-  checkpoint_due_ = false;
-  if (options_.checkpoints.directory.empty()) return;
   const Stopwatch stopwatch(seconds_saving_);
-  if (reporter_) reporter_->flush();
-  checkpointer_.save(state_.progress.steps, std::exchange(score_, std::nullopt));
-  saved_step_ = state_.progress.steps;
+  const ActivityScope activity(group_, "checkpoint");
+  check_models();
+  if (step_.state().in_loop()) saves_->note_modes();
+  state_.skip_requested = group_.all_reduce(step_.state().skip_requested(), Reduce::max);
+  reports_->flush();
+  saves_->save(state_.progress.steps);
+}
+
+LOCKSTEP_INLINE void RunLoop::save_now() {
+  recover();
+  save();
+  saves_->wait();
 }
 
 }  // namespace lockstep::detail

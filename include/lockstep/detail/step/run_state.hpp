@@ -9,17 +9,26 @@ namespace lockstep::detail {
 
 /// How far a run has come: a few numbers, and nothing per rank.
 struct RunState {
-  int version = 1;
+  int version = 2;
   Progress progress{};
   std::int64_t tokens = 0;
   /// The length in force when the user finished the run early, else empty. Another length reopens it.
   std::string finished_at_length{};
+  /// Where the batch or the data last changed. What is left of the run is planned from there.
+  Progress replanned_at{};
+  std::int64_t tokens_at_replanning = 0;
+  std::int64_t idle_steps = 0;  ///< In a row that added nothing to the run's length.
+  bool skip_requested = false;  ///< After the last update, and so for the next.
 
   void fields(auto&& field) {
     field("version", version);
     field("progress", progress);
     field("tokens", tokens);
     field("finished_at_length", finished_at_length);
+    field("replanned_at", replanned_at);
+    field("tokens_at_replanning", tokens_at_replanning);
+    field("idle_steps", idle_steps);
+    field("skip_requested", skip_requested);
   }
 };
 

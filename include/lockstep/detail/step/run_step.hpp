@@ -16,6 +16,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -39,7 +40,7 @@ class RunStep {
   double seconds_waiting_for_data() const { return seconds_waiting_for_data_; }
 
   void add_trained(std::shared_ptr<TrainedModel> model);
-  void add_untrained(ModelRef model);
+  void add_untrained(const ModelRef& model);
   void enter_loop();
   void leave_loop() noexcept;
 
@@ -69,6 +70,9 @@ class RunStep {
   UpdateResult reduce(TrainedModel* model);
   UpdateResult update(TrainedModel* model);
 
+  /// Why the first model did not get on in the last step.
+  std::string cause_of_last_skip() const;
+
  private:
   TrainedModel& find(TrainedModel* model) const;
   void record_update(const TrainedModel& model, const UpdateResult& result);
@@ -84,6 +88,7 @@ class RunStep {
 
   StepShare share_;
   StepRecord record_;
+  Skip last_skip_ = Skip::none;           ///< Of the first model, in this step.
   std::int64_t begun_micro_batches_ = 0;  ///< On this rank, in this pass.
   std::optional<Autocast> autocast_;
 };

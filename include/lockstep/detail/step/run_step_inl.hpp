@@ -24,11 +24,13 @@
 
 #include <ATen/core/Tensor.h>
 #include <c10/util/FunctionRef.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <utility>
 
@@ -48,12 +50,13 @@ LOCKSTEP_INLINE void RunStep::add_trained(std::shared_ptr<TrainedModel> model) {
   buffers_.push_back(&trained_.back()->buffers());
 }
 
-LOCKSTEP_INLINE void RunStep::add_untrained(ModelRef model) {
+LOCKSTEP_INLINE void RunStep::add_untrained(const ModelRef& model) {
   buffers_.push_back(untrained_.emplace_back(std::make_unique<ModelBuffers>(group_, model)).get());
 }
 
 LOCKSTEP_INLINE void RunStep::enter_loop() {
-  state_->require_can_enter_loop();
+  state_->require_outside_loop();
+  state_->require_not_broken();
   interrupts_->catch_signals();
   state_->enter_loop();
 }
@@ -75,6 +78,7 @@ LOCKSTEP_INLINE void RunStep::begin(const StepShare& share) {
   StepInfo info{
       .number = share.plan.after.steps, .micro_batches = share.micro_batches, .samples = share.plan.size};
   if (options_.tokens_per_sample) info.tokens = info.samples * *options_.tokens_per_sample;
+  last_skip_ = Skip::none;
   for (const auto& model : trained_) model->begin_step();
   state_->begin_step(info);
 }
@@ -114,6 +118,7 @@ LOCKSTEP_INLINE bool RunStep::next_micro_batch(c10::function_ref<void(std::int64
     for (auto* buffers : buffers_) buffers->end_micro_batch(share_.own.begin + local == 1);
   }
   if (local == share_.local_micro_batches) {
+    for (const auto& model : trained_) model->note_trainable();
     state_->end_pass(true);
     return false;
   }
@@ -166,6 +171,13 @@ LOCKSTEP_INLINE UpdateResult RunStep::update(TrainedModel* model) {
   return result;
 }
 
+LOCKSTEP_INLINE std::string RunStep::cause_of_last_skip() const {
+  constexpr const char* causes[] = {"was not updated, or not first", "had no backward with any weight",
+                                    "had a loss or gradient that was not finite",
+                                    "was skipped by skip_update()", "had a backward that threw"};
+  return fmt::format("in the last, {} {}", trained_.front()->name(), causes[static_cast<int>(last_skip_)]);
+}
+
 LOCKSTEP_INLINE TrainedModel& RunStep::find(TrainedModel* model) const {
   if (model == nullptr) {
     require<UsageError>(
@@ -185,6 +197,7 @@ LOCKSTEP_INLINE void RunStep::record_update(const TrainedModel& model, const Upd
     record_.lr = result.lr;
     record_.tokens = TrainedModel::tokens_of(state_->info(), result);
   }
+  if (&model == trained_.front().get()) last_skip_ = result.skip;
   const bool several = trained_.size() > 1;
   if (several) {
     log(model.name() + "/loss", result.loss);

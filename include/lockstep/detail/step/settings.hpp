@@ -7,12 +7,15 @@
 #include <lockstep/detail/base/require.hpp>
 #include <lockstep/detail/transport/agreement.hpp>
 #include <lockstep/run/options.hpp>
+#include <lockstep/train/precision.hpp>
+#include <lockstep/train/update.hpp>
 
 #include <ATen/Parallel.h>
 #include <ATen/Version.h>
 #include <c10/core/Device.h>
 #include <fmt/format.h>
 #include <torch/version.h>
+
 #ifdef USE_C10D_NCCL
 #include <ATen/cuda/CUDAContextLight.h>
 #endif
@@ -48,6 +51,20 @@ inline NamedTexts rounding_settings(const RunOptions& options, c10::Device devic
           {"LibTorch", TORCH_VERSION}};
 }
 
+/// What a model is trained with, besides its optimizers and schedule.
+inline NamedTexts update_settings(const std::string& name, const UpdateOptions& update,
+                                  const RunOptions& options) {
+  NamedTexts settings{{name + "/max_grad_norm", text_of(update.max_grad_norm)},
+                      {name + "/max_non_finite", fmt::to_string(update.max_non_finite)}};
+  if (options.precision != Precision::fp16) return settings;
+  const auto& scaler = update.loss_scaler;
+  settings.emplace_back(
+      name + "/loss_scaler",
+      fmt::format("growing by {} every {} steps, and backing off by {} down to {}", scaler.growth_factor,
+                  scaler.growth_interval, scaler.backoff_factor, scaler.min_scale));
+  return settings;
+}
+
 /// Everything that must be equal for the ranks to issue the same collectives.
 inline NamedTexts shared_settings(const RunOptions& options) {
   auto settings = deciding_settings(options);
@@ -60,6 +77,7 @@ inline NamedTexts shared_settings(const RunOptions& options) {
        {"checkpoints.every", text_of(options.checkpoints.every)},
        {"stop.after_steps", text_of(options.stop.after_steps)},
        {"reduction.bucket_bytes", fmt::to_string(options.reduction.bucket_bytes)},
+       {"max_idle_steps", fmt::to_string(options.max_idle_steps)},
        {"check_replicas_every", fmt::to_string(options.check_replicas_every)}});
   return settings;
 }

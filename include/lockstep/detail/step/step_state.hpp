@@ -15,9 +15,11 @@
 #include <ATen/core/Tensor.h>
 #include <c10/util/FunctionRef.h>
 
+#include <algorithm>
 #include <concepts>
 #include <cstdint>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -62,10 +64,9 @@ class StepState {
   /// Those completed in this step, applied or not.
   std::int64_t updates() const { return updates_; }
 
-  void require_can_enter_loop() const {
+  void require_outside_loop() const {
     require<UsageError>(!in_loop(),
                         "Run: steps() was called inside the loop over its steps; one loop runs at a time");
-    require_not_broken();
   }
 
   void enter_loop() {
@@ -76,6 +77,7 @@ class StepState {
   /// A step that is still open is dropped, which is sound only if it has changed nothing.
   void leave_loop() noexcept {
     const bool changed = in_step() && (updates_ > 0 || phase_ == Phase::in_optimizer);
+    if (in_step()) requested_.skip = skip_before_step_;
     phase_ = changed ? Phase::broken : Phase::outside_loop;
   }
 
@@ -91,6 +93,7 @@ class StepState {
     info_ = info;
     phase_ = Phase::between_passes;
     passes_ = updates_ = 0;
+    skip_before_step_ = requested_.skip;
     metrics_.clear();
     logged_.clear();
     note_step(group_, info.number);
@@ -144,11 +147,17 @@ class StepState {
   }
 
   /// Values for the step's record, in the order in which they came. Of two with one name, the later counts.
-  const std::vector<std::pair<std::string, double>>& logged() const { return logged_; }
-  void log(std::string_view name, double value) {
-    std::erase_if(logged_, [&](const auto& metric) { return metric.first == name; });
-    logged_.emplace_back(metric_name(name), value);
+  std::vector<std::pair<std::string, double>> logged() const {
+    std::vector<std::pair<std::string, double>> latest;
+    std::set<std::string_view> seen;
+    for (auto it = logged_.rbegin(); it != logged_.rend(); ++it) {
+      if (seen.insert(it->first).second) latest.push_back(*it);
+    }
+    std::reverse(latest.begin(), latest.end());
+    return latest;
   }
+
+  void log(std::string_view name, double value) { logged_.emplace_back(metric_name(name), value); }
 
   void request_skip() { requested_.skip = true; }
   void request_stop() { requested_.stop = true; }
@@ -186,11 +195,18 @@ class StepState {
     phase_ = Phase::in_reduction;
     message.step = info_.number;
     message.update = updates_;
+    message.pass = passes_;
     message.requests = std::exchange(requested_, {});
     message.metrics = std::exchange(metrics_, {});
     start_gradients();
     control_.start(std::move(message));
     auto totals = control_.finish(finish_gradients());
+    if (totals.passes_differ && seed_ && group_.is_main() && !std::exchange(warned_of_passes_, true)) {
+      warn(
+          "in step {} some ranks went over their micro-batches more often than others, so random numbers "
+          "depend on the layout; make every pass on all ranks",
+          info_.number);
+    }
     agreed_.stop |= totals.requests.stop;
     agreed_.interrupt |= totals.requests.interrupt;
     for (const auto& [name, value] : totals.metrics) log(name, value);
@@ -220,6 +236,8 @@ class StepState {
   Phase phase_ = Phase::outside_loop;
   Requests requested_;
   Requests agreed_;
+  bool skip_before_step_ = false;
+  bool warned_of_passes_ = false;
   double seconds_in_reductions_ = 0;
 
   StepInfo info_;

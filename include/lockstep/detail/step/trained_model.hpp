@@ -1,7 +1,9 @@
 #pragma once
 
 #include <lockstep/comm/group.hpp>
+#include <lockstep/comm/reduce.hpp>
 #include <lockstep/core/error.hpp>
+#include <lockstep/detail/base/crc32c.hpp>
 #include <lockstep/detail/base/require.hpp>
 #include <lockstep/detail/gradients/reducer.hpp>
 #include <lockstep/detail/step/any_scheduler.hpp>
@@ -10,6 +12,9 @@
 #include <lockstep/detail/step/model_buffers.hpp>
 #include <lockstep/detail/step/model_tensors.hpp>
 #include <lockstep/detail/step/step_state.hpp>
+#include <lockstep/detail/step/update_warnings.hpp>
+#include <lockstep/detail/transport/group_access.hpp>
+#include <lockstep/detail/watchdog/activity.hpp>
 #include <lockstep/train/model_ref.hpp>
 #include <lockstep/train/number.hpp>
 #include <lockstep/train/optimizers.hpp>
@@ -23,6 +28,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -47,8 +53,8 @@ class TrainedModel {
   /// Makes the scheduler. It sets the optimizers' rates, so it is called only once all checks have passed.
   using MakeScheduler = c10::function_ref<std::shared_ptr<AnyScheduler>()>;
 
-  /// With no optimizers: an applied update leaves the gradients on the parameters.
-  TrainedModel(Group group, std::string name, ModelRef model, const TrainedModelOptions& options)
+  /// Collective. With no optimizers: an applied update leaves the gradients on the parameters.
+  TrainedModel(Group group, std::string name, const ModelRef& model, const TrainedModelOptions& options)
       : group_(std::move(group)),
         name_(std::move(name)),
         parameters_(distinct(model->named_parameters())),
@@ -58,21 +64,25 @@ class TrainedModel {
     require(options.update.max_grad_norm.value_or(1) > 0,
             "{}: max_grad_norm is {}; give a positive number, or leave it out for no clipping", name_,
             options.update.max_grad_norm.value_or(1));
+    require_clear_step_channel(group_);
+    if (group_.is_main()) warnings_.emplace(name_, options.loss_scaling, false);
     discard_gradients();
   }
 
-  TrainedModel(Group group, std::string name, ModelRef model, const TrainedModelOptions& options,
+  TrainedModel(Group group, std::string name, const ModelRef& model, const TrainedModelOptions& options,
                const Optimizers& optimizers, MakeScheduler make_scheduler)
       : TrainedModel(std::move(group), std::move(name), model, options) {
     require_usable_optimizers(name_, parameters_, optimizers);
     optimizers_.assign(optimizers.begin(), optimizers.end());
     scheduler_ = make_scheduler();
+    if (warnings_) warnings_.emplace(name_, options.loss_scaling, true);
   }
 
   const std::string& name() const { return name_; }
   AnyScheduler& scheduler() const { return *scheduler_; }
   ModelBuffers& buffers() { return buffers_; }
   double loss_scale() const { return scale_.loss_scale(); }
+  double gradient_scale() const { return scale_.before_backward(); }
   UpdateState state() const { return scale_.state(); }
   void restore(const UpdateState& state) { scale_.restore(state); }
 
@@ -95,6 +105,26 @@ class TrainedModel {
     last_updated_pass_ = 0;
   }
 
+  /// For a rank with no backward in a pass: fixes the parameters of its update, as a backward does.
+  void note_trainable() {
+    if (!gradients_) trainable_ = trainable_now();
+  }
+
+  /// Collective. Completes the exchange that some ranks began in a step that was then dropped.
+  void finish_dropped_exchange(const StepState& step) {
+    const bool began = reducer_ && reducer_->is_exchanging();
+    const auto micro_batches = group_.all_reduce(began ? *step.info().micro_batches : 0, Reduce::max);
+    if (micro_batches == 0) return;
+    if (!began) {
+      discard_gradients();
+      if (trainable_.empty()) note_trainable();
+      open(0, micro_batches);
+    }
+    reducer_->start_exchange();
+    reducer_->finish_exchange();
+    discard_gradients();
+  }
+
   /// If autograd throws, the step's update is skipped on all ranks. Any earlier error changes nothing.
   void backward(const StepState& step, Aggregation aggregation, const at::Tensor& loss,
                 const Number& weight) {
@@ -107,7 +137,8 @@ class TrainedModel {
                         "detach() or a NoGradGuard",
                         name_);
     require_no_stray_gradient();
-    auto& gradients = open(step);
+    note_trainable();
+    auto& gradients = open(step.passes(), step.info().micro_batches);
     gradients.losses.push_back(std::move(term));
     if (!weight.on_device().defined() && weight.value() == 0) return;
     try {
@@ -135,14 +166,17 @@ class TrainedModel {
     const double factor = gradients_->factor;
     gradients_.reset();
     last_updated_pass_ = step.passes();
-    if (result.applied()) step.change_weights([&] { apply(step.info(), result, factor); });
-    if (!result.applied() || !optimizers_.empty()) discard_gradients();
-    // A step that was not announced has no earlier buffers to go back to, and the ranks must still end up
-    // equal.
-    buffers_.commit(result.applied() || !step.info().micro_batches);
+    step.change_weights([&] {
+      if (result.applied()) apply(step.info(), result, factor);
+      if (!result.applied() || !optimizers_.empty()) discard_gradients();
+      // A step that was not announced has no earlier buffers to go back to, and the ranks must still end up
+      // equal.
+      const ActivityScope activity(group_, update_activity);
+      buffers_.commit(result.applied() || !step.info().micro_batches);
+    });
     scale_.count(result);
     step.count_update();
-    if (group_.is_main()) warn_of_skip(step.info().number, result);
+    if (warnings_) warnings_->check_skip(step.info().number, result);
     return result;
   }
 
@@ -191,24 +225,31 @@ class TrainedModel {
                         name_);
   }
 
-  /// Parameters may be frozen or thawed between updates, so the reducer is checked against them each time.
-  Gradients& open(const StepState& step) {
-    if (gradients_) return *gradients_;
-    std::vector<at::Tensor> trainable;
-    for (auto it = parameters_.rbegin(); it != parameters_.rend(); ++it) {
-      if (it->tensor.requires_grad()) trainable.push_back(it->tensor);
+  /// Indices into `parameters_`, last first, as backward should reach them.
+  std::vector<std::size_t> trainable_now() const {
+    std::vector<std::size_t> indices;
+    for (auto index = parameters_.size(); index-- > 0;) {
+      if (parameters_[index].tensor.requires_grad()) indices.push_back(index);
     }
-    require<UsageError>(!trainable.empty(), "{}: every parameter is frozen; thaw some before backward",
+    return indices;
+  }
+
+  /// Parameters may be frozen or thawed between updates, so the reducer is checked against them each time.
+  Gradients& open(std::int64_t pass, std::optional<std::int64_t> micro_batches) {
+    if (gradients_) return *gradients_;
+    require<UsageError>(!trainable_.empty(), "{}: every parameter is frozen; thaw some before backward",
                         name_);
-    if (!reducer_ || !reducer_->fits(trainable)) {
+    std::vector<at::Tensor> tensors;
+    tensors.reserve(trainable_.size());
+    for (const auto index : trainable_) tensors.push_back(parameters_[index].tensor);
+    if (!reducer_ || !reducer_->fits(tensors)) {
       auto reduction = options_.reduction;
       reduction.overlap = reduction.overlap && !isolated_;
       reducer_.reset();
-      reducer_ =
-          std::make_unique<Reducer>(group_, std::move(trainable), reduction, options_.full_determinism);
+      reducer_ = std::make_unique<Reducer>(group_, std::move(tensors), reduction, options_.full_determinism);
     }
-    reducer_->begin(step.info().micro_batches);
-    return gradients_.emplace(Gradients{.pass = step.passes()});
+    reducer_->begin(micro_batches);
+    return gradients_.emplace(Gradients{.pass = pass});
   }
 
   void differentiate(std::int64_t micro_batch, Aggregation aggregation, const at::Tensor& loss,
@@ -233,10 +274,11 @@ class TrainedModel {
     require<UsageError>(step.passes() > last_updated_pass_,
                         "{}: an update needs a loop over the step's micro-batches before it", name_);
     require_no_stray_gradient();
-    auto& gradients = open(step);
+    auto& gradients = open(step.passes(), step.info().micro_batches);
     const auto micro_batches = step.info().micro_batches.value_or(group_.size());
     auto totals = step.reduce(
-        {.backward_failed = gradients.backward_failed,
+        {.trainable = crc32c(trainable_.data(), trainable_.size() * sizeof(std::size_t)),
+         .backward_failed = gradients.backward_failed,
          .used_parameters = reducer_->used(),
          .losses = std::move(gradients.losses)},
         [&] { reducer_->start_exchange(); },
@@ -281,26 +323,12 @@ class TrainedModel {
     const double clip =
         std::min(1.0, options_.update.max_grad_norm.value_or(INFINITY) / (result.grad_norm + 1e-6));
     reducer_->scale(factor * clip);
+    if (warnings_) warnings_->check_gradients(step.number, parameters_, optimizers_);
     for (auto* optimizer : optimizers_) optimizer->step();
-    if (scheduler_)
-      scheduler_->step({.updates = 1, .samples = step.samples, .tokens = tokens_of(step, result)});
-  }
-
-  void warn_of_skip(std::int64_t step, const UpdateResult& result) {
-    if (result.skip == Skip::no_weight && !std::exchange(warned_of_no_weight_, true)) {
-      warn(
-          "{}: step {} is skipped, as any like it will be, since no backward had any weight; if that is a "
-          "mistake, call {}backward_mean or backward_sum with the count of samples or tokens",
-          name_, step, optimizers_.empty() ? "" : "step.");
-    } else if (result.skip == Skip::non_finite && !options_.loss_scaling) {
-      warn("{}: step {} is skipped, since its loss is {} and its gradient norm {}", name_, step, result.loss,
-           result.grad_norm);
-    } else if (result.skip == Skip::backward_failed) {
-      warn(
-          "{}: step {} is skipped, since a backward threw and left partial gradients; if memory ran out, use "
-          "smaller micro-batches",
-          name_, step);
-    }
+    if (!scheduler_) return;
+    const auto before = scheduler_->applied().updates;
+    scheduler_->step({.updates = 1, .samples = step.samples, .tokens = tokens_of(step, result)});
+    if (warnings_) warnings_->check_scheduler(before, scheduler_->applied().updates);
   }
 
   Group group_;
@@ -312,7 +340,8 @@ class TrainedModel {
   std::vector<torch::optim::Optimizer*> optimizers_;
   std::shared_ptr<AnyScheduler> scheduler_;
   bool isolated_ = false;
-  bool warned_of_no_weight_ = false;
+  std::optional<UpdateWarnings> warnings_;
+  std::vector<std::size_t> trainable_;  ///< Those of the update under way.
 
   std::unique_ptr<Reducer> reducer_;
   std::optional<Gradients> gradients_;

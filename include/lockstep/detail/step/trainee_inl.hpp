@@ -14,4 +14,6 @@ LOCKSTEP_INLINE const AppliedWork& Trainee::applied() const { return model_->sch
 
 LOCKSTEP_INLINE double Trainee::loss_scale() const { return model_->loss_scale(); }
 
+LOCKSTEP_INLINE double Trainee::gradient_scale() const { return model_->gradient_scale(); }
+
 }  // namespace lockstep

@@ -10,6 +10,7 @@
 #include <lockstep/detail/base/lists.hpp>
 #include <lockstep/detail/base/named_texts.hpp>
 #include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/base/resume_changes.hpp>
 #include <lockstep/detail/formats/json.hpp>
 #include <lockstep/detail/formats/safetensors_io.hpp>
 #include <lockstep/detail/state/broadcast_tensors.hpp>
@@ -25,6 +26,9 @@
 #include <lockstep/train/model_ref.hpp>
 #include <lockstep/train/optimizers.hpp>
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
@@ -36,6 +40,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <system_error>
 #include <utility>
 #include <vector>
 
@@ -60,30 +65,14 @@ inline Safetensors read_checked(const File& file, const FileChecksum& expected) 
   return contents;
 }
 
-/// Throws for a setting that must match, and warns of one that affects the bits.
-inline void compare_settings(const RunSettings& saved, const RunSettings& current,
-                             const std::vector<std::string>& allowed, std::vector<std::string>& warnings) {
-  const auto is_allowed = [&](const SettingChange& change) {
-    return std::find(allowed.begin(), allowed.end(), change.name) != allowed.end();
-  };
-  std::vector<std::string> problems;
-  for (const auto& change : changed_settings(saved.must_match, current.must_match)) {
-    if (!is_allowed(change)) problems.push_back(change.describe());
-  }
-  require(problems.empty(), "{}; undo the change, name it in allow_changes, or use another directory",
-          first_few(problems, "; "));
-  for (const auto& change : changed_settings(saved.affect_bits, current.affect_bits)) {
-    if (is_allowed(change) || !change.saved || !change.current) continue;
-    warnings.push_back(change.describe() + ", so the bits may differ from an unbroken run's");
-  }
-}
-
 }  // namespace detail
 
 LOCKSTEP_INLINE Checkpointer::Checkpointer(Group group, CheckpointOptions options)
     : group_(std::move(group)), options_(std::move(options)) {
   detail::require(options_.keep >= 1, "Checkpointer: keep is {}; give 1 or more", options_.keep);
-  detail::require_agreement(group_, {{"checkpoints", enabled() ? "on" : "off"}});
+  detail::require_agreement(group_,
+                            {{"checkpoints", enabled() ? "on" : "off"},
+                             {"allow_changes", fmt::format("{}", fmt::join(options_.allow_changes, ", "))}});
   if (!enabled()) return;
   const detail::ActivityScope activity(group_, "checkpoint");
   on_main([&] { store_ = std::make_shared<detail::CheckpointStore>(options_); });
@@ -97,15 +86,15 @@ LOCKSTEP_INLINE Checkpointer::~Checkpointer() {
   }
 }
 
-LOCKSTEP_INLINE void Checkpointer::add(const std::string& name, ModelRef model,
+LOCKSTEP_INLINE void Checkpointer::add(const std::string& name, const ModelRef& model,
                                        const Optimizers& optimizers) {
   require_not_resumed(name);
-  registry_.add(name, *model, optimizers);
+  registry_.add(name, model, optimizers);
 }
 
 LOCKSTEP_INLINE std::optional<std::int64_t> Checkpointer::resume(const RunSettings& settings) {
-  for (const auto* list : {&settings.must_match, &settings.affect_bits})
-    detail::require_distinct_names(*list);
+  for (const auto& list : detail::setting_lists) detail::require_distinct_names(settings.*list.member);
+  if (!resumed_) registry_.note_start();
   const auto step = enabled() ? restore_newest(settings) : std::nullopt;
   settings_ = settings;
   resumed_ = true;
@@ -116,6 +105,7 @@ LOCKSTEP_INLINE void Checkpointer::save(std::int64_t step, std::optional<double>
   detail::require(step >= 0, "Checkpointer: the step to save is {}; give 0 or more", step);
   if (!enabled()) return;
   const detail::ActivityScope activity(group_, "checkpoint");
+  warn_of_unequal_ranks();
   on_main([&] {
     finish_writing();
     auto write = [store = store_, state = registry_.capture(/*copy_tensors=*/options_.background),
@@ -170,6 +160,7 @@ LOCKSTEP_INLINE std::optional<std::int64_t> Checkpointer::restore_newest(const R
       manifest = found;
     });
     if (newest) path = newest->path.string();
+    if (!newest) require_room();
   });
   path = group_.broadcast(path);
   if (path.empty()) return std::nullopt;
@@ -183,27 +174,66 @@ LOCKSTEP_INLINE std::optional<std::int64_t> Checkpointer::restore_newest(const R
   } catch (const OptionError& error) {
     detail::fail("Checkpointer: cannot resume from {}: {}", path, error.what());
   }
+  saved_settings_ = manifest.settings;
   return manifest.step;
 }
 
 LOCKSTEP_INLINE void Checkpointer::restore(const detail::SavedState& state, const RunSettings& saved,
                                            const RunSettings& current) const {
-  std::vector<std::string> warnings;
+  detail::ResumeChanges changes(options_.allow_changes);
   detail::StateRegistry fitting;
   detail::SavedState before;
   detail::succeed_together(group_, [&] {
-    detail::compare_settings(saved, current, options_.allow_changes, warnings);
-    fitting = registry_.check(state, options_.allow_changes, warnings);
+    detail::compare_settings(saved, current, changes);
+    changes.throw_if_refused();
+    fitting = registry_.check(state, changes);
     before = fitting.capture(/*copy_tensors=*/true);
   });
   try {
-    detail::succeed_together(group_, [&] { fitting.restore(state, group_.device()); });
+    detail::succeed_together(group_, [&] { fitting.restore(state, group_.device(), changes); });
   } catch (...) {
     fitting.roll_back(before, group_.device());
     throw;
   }
+  if (group_.is_main()) changes.tell();
+}
+
+LOCKSTEP_INLINE void Checkpointer::require_room() const {
+  const auto needed =
+      detail::safetensors_header_of(registry_.capture(/*copy_tensors=*/false).file, "Checkpointer")
+          .data_bytes();
+  std::error_code error;
+  const auto space = std::filesystem::space(options_.directory, error);
+  // Some mounts give no sizes at all.
+  detail::require<FileError>(error || space.capacity == 0 || std::cmp_greater_equal(space.available, needed),
+                             "Checkpointer: {} has {} bytes free, and a checkpoint needs {} or more; make "
+                             "room, or use another directory",
+                             options_.directory.string(), space.available, needed);
+}
+
+LOCKSTEP_INLINE void Checkpointer::warn_of_unequal_ranks() {
+  if (group_.size() == 1) return;
+  detail::NamedTexts checksums;
+  detail::succeed_together(group_, [&] { checksums = registry_.checksums(); });
+  // A line for each object, which its name opens.
+  const auto line_of = [](const auto& object) {
+    return fmt::format("\n{:?}{}\n", object.first, object.second);
+  };
+  std::string lines;
+  for (const auto& object : checksums) lines += line_of(object);
+  const auto by_rank = group_.all_gather(lines);
   if (!group_.is_main()) return;
-  for (const auto& warning : warnings) detail::warn("{}", warning);
+  for (const auto& object : checksums) {
+    std::vector<int> others;
+    for (int rank = 1; rank < group_.size(); ++rank) {
+      if (by_rank[rank].find(line_of(object)) == std::string::npos) others.push_back(rank);
+    }
+    if (others.empty() || !unequal_.insert(object.first).second) continue;
+    detail::warn(
+        "Checkpointer: '{}' differs between rank 0 and {}, and all will resume with rank 0's; gather or "
+        "reduce it, so that it is equal on all ranks",
+        object.first, detail::describe_ranks(others));
+  }
 }
 
 }  // namespace lockstep

@@ -28,12 +28,12 @@ class DirectoryLock {
     const auto start = std::chrono::steady_clock::now();
     bool announced = false;
     while (::flock(file_.descriptor(), LOCK_EX | LOCK_NB) != 0) {
-      if (errno == ENOSYS || errno == ENOLCK || errno == EOPNOTSUPP) {
-        warn("the file system of {} has no locks, so a second job on it would go unnoticed",
-             directory.string());
+      // File systems with no locks answer with many codes, some of their own: Cray's with 524.
+      if (errno != EWOULDBLOCK && errno != EINTR) {
+        warn("the file system of {} has no locks (error {}), so a second job on it would go unnoticed",
+             directory.string(), int{errno});
         return;
       }
-      if (errno != EWOULDBLOCK && errno != EINTR) fail_on_file("lock", file_.path(), errno);
       const auto waited =
           std::chrono::duration_cast<std::chrono::milliseconds>(std::chrono::steady_clock::now() - start);
       if (waited >= timeout) {
@@ -49,6 +49,8 @@ class DirectoryLock {
     }
     sign();
   }
+
+  bool is_deleted() const { return file_.is_deleted(); }
 
  private:
   void sign() {

@@ -12,6 +12,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
@@ -88,11 +89,18 @@ inline Manifest read_manifest(const CheckpointFolder& folder) {
   return manifest;
 }
 
-/// Nothing if the manifest is damaged, or not one that this release wrote.
+/// Only wrong contents or a missing file are damage. After any other failure the checkpoint may be whole.
+inline bool is_damage(const FileError& error) {
+  const auto* system = dynamic_cast<const SystemError*>(&error);
+  return system == nullptr || system->code() == ENOENT || system->code() == ENOTDIR;
+}
+
+/// Nothing if the manifest is damaged, or not one that this release reads.
 inline std::optional<CheckpointInfo> describe_checkpoint(const CheckpointFolder& folder) {
   try {
     return CheckpointInfo{folder.path, folder.step, read_manifest(folder).score};
-  } catch (const FileError&) {
+  } catch (const FileError& error) {
+    if (!is_damage(error)) throw;
     return std::nullopt;
   }
 }
@@ -134,6 +142,10 @@ inline std::optional<CheckpointInfo> first_whole_checkpoint(const std::vector<Ch
     } catch (const NewerFormatError&) {
       throw;
     } catch (const FileError& error) {
+      require<FileError>(is_damage(error),
+                         "{}; the checkpoint may be whole, so it is not passed over. Mend the cause and "
+                         "start again, or move it away",
+                         error.what());
       damage.emplace_back(error.what());
     }
   }

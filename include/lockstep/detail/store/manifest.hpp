@@ -7,6 +7,7 @@
 #include <lockstep/detail/base/require.hpp>
 #include <lockstep/detail/base/text.hpp>
 #include <lockstep/detail/formats/json.hpp>
+#include <lockstep/detail/store/setting_changes.hpp>
 
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
@@ -47,6 +48,10 @@ struct Manifest {
   Json objects = Json::object();
 };
 
+inline bool is_required(const SettingList& list) {
+  return list.member == &RunSettings::must_match || list.member == &RunSettings::affect_bits;
+}
+
 inline Json settings_to_json(const NamedTexts& settings) {
   auto json = Json::object();
   for (const auto& [name, value] : settings) json[name] = text_to_json(value);
@@ -74,8 +79,10 @@ inline std::string encode_manifest(const Manifest& manifest, std::string_view wh
   json["format"] = checkpoint_format;
   json["step"] = manifest.step;
   json["score"] = manifest.score ? number_to_json(*manifest.score) : Json();
-  json["must_match"] = settings_to_json(manifest.settings.must_match);
-  json["affect_bits"] = settings_to_json(manifest.settings.affect_bits);
+  for (const auto& list : setting_lists) {
+    const auto& settings = manifest.settings.*list.member;
+    if (is_required(list) || !settings.empty()) json[list.name] = settings_to_json(settings);
+  }
   json["tensors"]["bytes"] = manifest.tensors.bytes;
   json["tensors"]["crc32c"] = fmt::format("{:08x}", manifest.tensors.crc);
   json["objects"] = manifest.objects;
@@ -98,7 +105,10 @@ inline Manifest parse_manifest(std::string_view text, std::string_view who) {
 
   Manifest manifest{.step = json_count(json["step"], who, "the step"), .score = json_number(json["score"])};
   require<FileError>(manifest.score || json["score"].is_null(), "{}: the score is not a number", who);
-  manifest.settings = {parse_settings(json["must_match"], who), parse_settings(json["affect_bits"], who)};
+  for (const auto& list : setting_lists) {
+    if (is_required(list) || json.contains(list.name))
+      manifest.settings.*list.member = parse_settings(json[list.name], who);
+  }
   manifest.tensors.bytes = json_count(json_member(json["tensors"], "bytes"), who, "the size of the tensors");
   const auto crc = json_text(json_member(json["tensors"], "crc32c")).value_or("");
   const auto checksum = parse_integer<std::uint32_t>(crc, 16);

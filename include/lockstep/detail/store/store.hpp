@@ -15,6 +15,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <cstdio>
@@ -45,9 +46,12 @@ class CheckpointStore {
   explicit CheckpointStore(const CheckpointOptions& options, Observer observer = {})
       : observer_(std::move(observer)),
         directory_(make_directories(options.directory)),
-        lock_(directory_, options.lock_timeout),
+        lock_timeout_(options.lock_timeout),
+        lock_(directory_, lock_timeout_),
         keep_(options.keep),
-        keep_best_(options.keep_best) {}
+        keep_best_(options.keep_best) {
+    rehearse_save();
+  }
 
   std::optional<CheckpointInfo> open_newest(const CheckpointOpener& open) {
     const auto folders = checkpoint_folders(directory_);
@@ -62,6 +66,7 @@ class CheckpointStore {
 
   /// Returns once the checkpoint is durable. Whenever it fails, the newest checkpoint is a whole one.
   void save(Manifest manifest, const ByteSource& tensors) {
+    recreate_if_deleted();
     const auto revision = take_over_step(manifest);
     const auto folder = directory_ / checkpoint_name(manifest.step, revision);
     remove_leftovers();
@@ -73,10 +78,15 @@ class CheckpointStore {
       write_durably(partial / manifest_file_name,
                     [&](const ByteSink& sink) { sink(text.data(), text.size()); });
       sync_directory(partial);
-      rename(partial, folder);
     } catch (const std::exception&) {
       remove_leftovers();
       throw;
+    }
+    try {
+      rename(partial, folder);
+    } catch (const FileError& error) {
+      fail<FileError>("{}; that folder holds the whole checkpoint, so move it to {} before the next start",
+                      error.what(), folder.string());
     }
     sync_directory(directory_);
     tidy([&] { apply_retention(manifest.step, /*replaced=*/revision > 0); });
@@ -90,6 +100,12 @@ class CheckpointStore {
   static std::filesystem::path make_directories(const std::filesystem::path& given) {
     std::error_code error;
     auto directory = std::filesystem::absolute(given, error);
+    std::error_code ignored;
+    require(!std::filesystem::exists(directory / manifest_file_name, ignored) ||
+                !std::filesystem::exists(directory / tensors_file_name, ignored),
+            "Checkpointer: the directory {} is itself a checkpoint; give the one that holds it, or use "
+            "load_weights to start a new run from it",
+            given.string());
     std::vector<std::filesystem::path> parents_of_new;
     for (auto path = directory; !error && !std::filesystem::exists(path, error); path = path.parent_path()) {
       parents_of_new.push_back(path.parent_path());
@@ -98,6 +114,36 @@ class CheckpointStore {
     if (error) fail_on_file("create the directory", given, error.value());
     for (const auto& parent : parents_of_new) File(parent, File::Mode::directory).sync();
     return directory;
+  }
+
+  /// Makes and renames a folder as a save does, which mounted object stores cannot. A full disk does not
+  /// prevent a resume.
+  void rehearse_save() {
+    const auto first = hidden(directory_ / "trial");
+    const auto second = hidden(directory_ / "trial-renamed");
+    remove_leftovers();
+    try {
+      perform("create", first, [&] { return ::mkdir(first.c_str(), 0777); });
+      write_durably(first / manifest_file_name, [](const ByteSink&) {});
+      rename(first, second);
+    } catch (const SystemError& error) {
+      remove_leftovers();
+      const bool full = error.code() == ENOSPC || error.code() == EDQUOT;
+      require<FileError>(full && !checkpoint_folders(directory_).empty(),
+                         "Checkpointer: {} cannot hold checkpoints: {}; use a file system with free space "
+                         "that can rename folders",
+                         directory_.string(), error.what());
+      warn("Checkpointer: {}; make room before the next save", error.what());
+    }
+    remove_leftovers();
+  }
+
+  void recreate_if_deleted() {
+    std::error_code error;
+    if (std::filesystem::exists(directory_, error) && !lock_.is_deleted()) return;
+    warn("Checkpointer: {} was deleted or emptied during the run, and is made again", directory_.string());
+    lock_ = DirectoryLock(make_directories(directory_), lock_timeout_);
+    damaged_.clear();
   }
 
   /// The revision that outranks the step's earlier saves. The manifest keeps their score if it has none.
@@ -124,7 +170,8 @@ class CheckpointStore {
     std::vector<CheckpointInfo> sound;
     std::vector<std::filesystem::path> unwanted;
     for (const auto& folder : folders) {
-      auto checkpoint = folder.step <= step ? describe_checkpoint(folder) : std::nullopt;
+      std::optional<CheckpointInfo> checkpoint;
+      if (folder.step <= step) tidy([&] { checkpoint = describe_checkpoint(folder); });
       if (!checkpoint) continue;
       if (damaged_.contains(folder.path) || (!sound.empty() && sound.back().step == folder.step)) {
         unwanted.push_back(folder.path);
@@ -225,6 +272,7 @@ class CheckpointStore {
 
   Observer observer_;
   std::filesystem::path directory_;
+  std::chrono::milliseconds lock_timeout_;
   DirectoryLock lock_;
   int keep_;
   std::optional<Better> keep_best_;

@@ -6,6 +6,7 @@
 #include <lockstep/detail/transport/channel.hpp>
 #include <lockstep/detail/watchdog/activity.hpp>
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 
@@ -36,5 +37,13 @@ class ActivityScope {
   std::shared_ptr<Activity> activity_;
   const char* outer_;
 };
+
+/// Collective.
+inline void require_clear_step_channel(const Group& group) {
+  const auto counts = group.all_gather(state_of(group).abandoned_collectives.load());
+  require<GroupError>(std::ranges::count(counts, counts[0]) == group.size(),
+                      "Group: an earlier loop was left before its update, with gradients sent by only some "
+                      "ranks; start the job again, or call steps() on that Run before it is destroyed");
+}
 
 }  // namespace lockstep::detail

@@ -1,11 +1,14 @@
 #pragma once
 
+#include <lockstep/detail/loading/used_stream.hpp>
 #include <lockstep/detail/watchdog/activity.hpp>
 
 #include <c10/core/Device.h>
 
 #include <atomic>
+#include <cstdint>
 #include <memory>
+#include <vector>
 
 namespace lockstep::detail {
 
@@ -21,6 +24,11 @@ struct GroupState {
   std::shared_ptr<Activity> activity = std::make_shared<Activity>();
   std::atomic<bool> interrupted = false;
   std::atomic<int> data_parallels = 0;  ///< Those that are alive, and so share the step channel.
+  /// Of the step channel, by steps that were dropped. If ranks differ in this, later ones would pair wrongly.
+  std::atomic<std::int64_t> abandoned_collectives = 0;
+  std::vector<UsedStream> used_streams{};
+  bool warned_of_stream = false;
+
   // A group of one has no channels.
   std::shared_ptr<Channel> host_channel{};
   std::shared_ptr<Channel> device_channel{};

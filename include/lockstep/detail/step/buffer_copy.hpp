@@ -1,0 +1,70 @@
+#pragma once
+
+#include <lockstep/detail/base/range.hpp>
+
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/_foreach_copy.h>
+#include <ATen/ops/zeros.h>
+#include <c10/core/GradMode.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <vector>
+
+namespace lockstep::detail {
+
+inline void copy_all(const std::vector<at::Tensor>& to, const std::vector<at::Tensor>& from) {
+  const at::NoGradGuard no_grad;
+  if (!to.empty()) at::_foreach_copy_(to, from);
+}
+
+/// Of two tensors of one type and shape. Waits for their device.
+inline bool have_same_bits(const at::Tensor& a, const at::Tensor& b) {
+  if (a.numel() == 0) return true;
+  if (a.is_cpu() && a.is_contiguous() && b.is_contiguous())
+    return std::memcmp(a.const_data_ptr(), b.const_data_ptr(), a.nbytes()) == 0;
+  const auto bytes = [](const at::Tensor& tensor) {
+    return tensor.detach().contiguous().view(-1).view(at::kByte);
+  };
+  return bytes(a).equal(bytes(b));
+}
+
+/// Room for some buffers in one tensor, so that one collective carries them all.
+struct BufferCopy {
+  at::Tensor bytes;
+  std::vector<at::Tensor> views;
+
+  BufferCopy() = default;
+
+  BufferCopy(const std::vector<at::Tensor>& buffers, c10::Device device) {
+    constexpr std::int64_t alignment = 16;
+    const auto size_of = [](const at::Tensor& buffer) { return buffer.numel() * buffer.element_size(); };
+    std::vector<std::int64_t> offsets{0};
+    for (const auto& buffer : buffers)
+      offsets.push_back(divide_up(offsets.back() + size_of(buffer), alignment) * alignment);
+    bytes = at::zeros(offsets.back(), at::TensorOptions(device).dtype(at::kByte));
+    for (std::size_t index = 0; index < buffers.size(); ++index) {
+      const auto& buffer = buffers[index];
+      views.push_back(
+          bytes.narrow(0, offsets[index], size_of(buffer)).view(buffer.scalar_type()).view(buffer.sizes()));
+    }
+  }
+
+  /// The first buffer that it has no room for, or their number.
+  std::size_t first_misfit(const std::vector<at::Tensor>& buffers) const {
+    std::size_t index = 0;
+    while (index < views.size() && views[index].sizes() == buffers[index].sizes() &&
+           views[index].dtype() == buffers[index].dtype()) {
+      ++index;
+    }
+    return index;
+  }
+};
+
+/// Rises with most changes in place, though not with those through `data()` or by BatchNorm's kernel.
+inline std::int64_t version_of(const at::Tensor& tensor) {
+  return tensor.is_inference() ? 0 : tensor._version();
+}
+
+}  // namespace lockstep::detail

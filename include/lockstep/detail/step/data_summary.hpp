@@ -1,0 +1,27 @@
+#pragma once
+
+#include <lockstep/detail/loading/dataset_traits.hpp>
+#include <lockstep/detail/order/shard_ranges.hpp>
+
+#include <string>
+
+namespace lockstep::detail {
+
+/// What a run says and compares of its data, besides their order. Each may be empty.
+struct DataSummary {
+  std::string files{};
+  std::string fingerprint{};
+  bool from_files = false;  ///< Another fingerprint is then an error, and else a warning.
+};
+
+template <class Source>
+DataSummary summarise(const Source& source) {
+  if constexpr (HasShards<Source>) {
+    const auto& origin = source.shards().origin();
+    if (!origin.fingerprint.empty()) return {origin.files, origin.fingerprint, true};
+  }
+  if constexpr (HasFingerprint<Source>) return {.fingerprint = source.fingerprint()};
+  return {};
+}
+
+}  // namespace lockstep::detail

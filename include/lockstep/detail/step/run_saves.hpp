@@ -1,0 +1,121 @@
+#pragma once
+
+#include <lockstep/checkpoint/checkpointer.hpp>
+#include <lockstep/checkpoint/options.hpp>
+#include <lockstep/comm/group.hpp>
+#include <lockstep/detail/base/named_texts.hpp>
+#include <lockstep/detail/step/data_summary.hpp>
+#include <lockstep/detail/step/model_watch.hpp>
+#include <lockstep/detail/step/settings.hpp>
+#include <lockstep/run/options.hpp>
+#include <lockstep/train/model_ref.hpp>
+
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace lockstep::detail {
+
+/// A run's checkpoints: what they hold and compare, and whether one is due.
+class RunSaves {
+ public:
+  /// Collective.
+  RunSaves(const Group& group, const RunOptions& options)
+      : group_(group), options_(options), checkpointer_(group, with_implied_changes(options.checkpoints)) {}
+
+  bool enabled() const { return checkpointer_.enabled(); }
+  Checkpointer& checkpointer() { return checkpointer_; }
+  const std::optional<std::int64_t>& saved_step() const { return saved_step_; }
+
+  void require_new_name(const std::string& name) const { checkpointer_.registry_.require_new_name(name); }
+
+  void add_model(const std::string& name, const ModelRef& model, const NamedTexts& settings) {
+    checkpointer_.registry_.add_model(name, model, /*compare_weights=*/false);
+    watches_.emplace_back(name, model);
+    append(model_settings_, settings);
+  }
+
+  /// Collective. Returns the settings that had to match, as the checkpoint has them and as they are here.
+  std::pair<NamedTexts, NamedTexts> resume(const NamedTexts& order, const DataSummary& data) {
+    auto settings = options_.settings;
+    const bool own_data =
+        find_text(settings.match_if_saved, "data") || find_text(settings.may_change, "data");
+    if (!data.fingerprint.empty() && !own_data)
+      (data.from_files ? settings.match_if_saved : settings.may_change)
+          .emplace_back("data", data.fingerprint);
+    append(settings.must_match, deciding_settings(options_));
+    append(settings.must_match, order);
+    append(settings.affect_bits, rounding_settings(options_, group_.device()));
+    append(settings.may_change, {{"length", text_of(options_.length)}});
+    append(settings.may_change, model_settings_);
+    for (auto& watch : watches_) append(settings.may_change, watch.settings());
+    saved_step_ = checkpointer_.resume(settings);
+    return {saved_step_ ? checkpointer_.saved_settings_.must_match : settings.must_match,
+            settings.must_match};
+  }
+
+  /// Where the models are in the modes that the next step will find.
+  void note_modes() const { checkpointer_.registry_.note_modes(); }
+
+  void warn_of_changes() {
+    for (auto& watch : watches_) {
+      if (group_.is_main()) watch.warn_of_changes();
+    }
+  }
+
+  /// By the program, and not by `checkpoints.every`. A score stays until another replaces it.
+  void request(std::optional<double> score) {
+    due_ = requested_ = true;
+    if (score) score_ = score;
+  }
+
+  void set_due() { due_ = true; }
+  bool is_due() const { return due_; }
+  bool is_requested() const { return requested_; }
+
+  /// Collective.
+  void save(std::int64_t step) {
+    saved_step_.reset();
+    checkpointer_.save(step, score_);
+    saved_step_ = step;
+    due_ = requested_ = false;
+    score_.reset();
+  }
+
+  /// Collective.
+  void wait() {
+    const auto step = std::exchange(saved_step_, std::nullopt);
+    checkpointer_.wait();
+    saved_step_ = step;
+  }
+
+ private:
+  static void append(NamedTexts& to, const NamedTexts& more) {
+    to.insert(to.end(), more.begin(), more.end());
+  }
+
+  /// The length may always change. Other data have another size and fingerprint, so one name allows them.
+  static CheckpointOptions with_implied_changes(CheckpointOptions options) {
+    auto& names = options.allow_changes;
+    const auto has = [&](const char* name) { return std::ranges::count(names, name) > 0; };
+    if (has("data")) names.insert(names.end(), {"dataset size", "shards"});
+    if (has("dataset size") || has("shards")) names.emplace_back("data");
+    names.emplace_back("length");
+    return options;
+  }
+
+  Group group_;
+  const RunOptions& options_;
+  Checkpointer checkpointer_;
+  std::vector<ModelWatch> watches_;
+  NamedTexts model_settings_;
+  std::optional<std::int64_t> saved_step_;  ///< Empty after a failure too.
+  bool due_ = false;
+  bool requested_ = false;
+  std::optional<double> score_;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,67 @@
+// Opt-in: needs CLI11, but no LibTorch.
+#pragma once
+
+#include <lockstep/core/error.hpp>
+#include <lockstep/detail/base/counts.hpp>
+#include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/base/text.hpp>
+
+#include <CLI/CLI.hpp>
+
+#include <charconv>
+#include <cmath>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <system_error>
+
+namespace lockstep {
+namespace detail {
+
+/// Replaces an option's text with what `rewrite` makes of it, or refuses it with the OptionError's words.
+inline CLI::Validator rewriting(std::string (*rewrite)(const std::string&)) {
+  const auto attempt = [rewrite](std::string& text) -> std::string {
+    try {
+      text = rewrite(text);
+      return {};
+    } catch (const OptionError& error) {
+      return error.what();
+    }
+  };
+  return {attempt, ""};
+}
+
+}  // namespace detail
+
+/// Reads a count as every flag does, in decimal: "064", "1K", "1.5M" or "2e9".
+inline std::int64_t count_from(std::string_view text) {
+  const auto count = detail::parse_count(text);
+  detail::require(count && count->whole, "\"{}\" is not a count; give a whole number, such as 64, 1K or 2e9",
+                  text);
+  return count->value;
+}
+
+/// Has the numeric options that `app` has so far read whole numbers as `count_from` does, and others in
+/// decimal. By itself, CLI11 reads "064" as octal and "1,5" as 15.
+inline void read_numbers_in_decimal(CLI::App& app) {
+  const auto whole = [](const std::string& text) {
+    if (const auto exact = detail::parse_integer<std::uint64_t>(text)) return std::to_string(*exact);
+    const bool has_sign = text.starts_with('-') || text.starts_with('+');
+    return text.substr(0, has_sign ? 1 : 0) + std::to_string(count_from(text.substr(has_sign ? 1 : 0)));
+  };
+  const auto real = [](const std::string& text) {
+    double value = 0;
+    const auto* last = text.data() + text.size();
+    const auto [end, error] = std::from_chars(text.data() + (text.starts_with('+') ? 1 : 0), last, value);
+    detail::require(error == std::errc() && end == last && !std::isnan(value),
+                    "\"{}\" is not a number; write one as 1.5 or 3e-4", text);
+    return text;
+  };
+  for (auto* option : app.get_options()) {
+    const auto type = option->get_type_name();
+    if (type.starts_with("INT") || type.starts_with("UINT")) option->transform(detail::rewriting(whole));
+    if (type.starts_with("FLOAT")) option->transform(detail::rewriting(real));
+  }
+}
+
+}  // namespace lockstep
