@@ -1,5 +1,7 @@
 #include <lockstep/train/fused_adamw.hpp>
 
+#include <nlohmann/json.hpp>
+
 #include "checkpoint/models.hpp"
 
 namespace checkpoint_state_test {
@@ -326,7 +328,7 @@ struct Committed {
   }
 };
 
-TEST_CASE("a checkpoint of format 1 still opens, and is still what a save writes", "[checkpoint]") {
+TEST_CASE("a checkpoint of format 1 still opens, and a save only adds to it", "[checkpoint]") {
   const support::TempDir directory;
   const auto committed = support::source_path("tests/checkpoint/format1");
   fs::copy(committed, directory.path(), fs::copy_options::recursive);
@@ -352,9 +354,16 @@ TEST_CASE("a checkpoint of format 1 still opens, and is still what a save writes
   CHECK(newest_checkpoint(directory.path())->score == 0.5);
 
   run.checkpoints.save(7);
-  for (const auto* file : {"step-0000000007/manifest.json", "step-0000000007/tensors.safetensors"}) {
-    CHECK(support::read_file(directory / file) == support::read_file(committed / file));
-  }
+  const auto* tensors = "step-0000000007/tensors.safetensors";
+  CHECK(support::read_file(directory / tensors) == support::read_file(committed / tensors));
+  const auto manifest_in = [](const fs::path& folder) {
+    auto manifest = nlohmann::json::parse(support::read_file(folder / "step-0000000007/manifest.json"));
+    manifest.erase("crc32c");
+    return manifest;
+  };
+  auto written = manifest_in(directory.path());
+  CHECK(written["objects"]["optimizer"][0]["groups"][0].erase("asked") == 1);
+  CHECK(written == manifest_in(committed));
 }
 
 }  // namespace checkpoint_state_test

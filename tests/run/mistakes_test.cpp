@@ -92,8 +92,8 @@ TEST_CASE("a run warns of draws that no seed decides, and once of steps with no 
              Says({"before any seed", "after the Run"}));
   CHECK(run(careless.command({{"seed_first", true}, {"draw_first", true}})).output.empty());
   const auto output = run(careless.command({{"no_backward", true}})).output;
-  CHECK_THAT(output, Says({"toy: step 1 is skipped", "step.backward_mean"}));
-  CHECK(std::ranges::count(output, '\n') == 1);
+  CHECK_THAT(output, Says({"toy: step 1 is skipped", "step.backward_mean", "ever applied"}));
+  CHECK(std::ranges::count(output, '\n') == 2);
 }
 
 struct Numbers {

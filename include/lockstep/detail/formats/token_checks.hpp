@@ -68,6 +68,7 @@ struct Halves {
   std::size_t nonzero_high = 0;
   std::int64_t highest_low = 0;
   std::int64_t highest_high = 0;
+  bool varied = false;
 
   Halves(std::string_view head, std::int64_t width) : values(head.size() / static_cast<std::size_t>(width)) {
     std::vector<std::int64_t> halves(2 * values);
@@ -77,6 +78,7 @@ struct Halves {
       nonzero_high += halves[i + 1] != 0 ? 1 : 0;
       highest_low = std::max(highest_low, halves[i]);
       highest_high = std::max(highest_high, halves[i + 1]);
+      varied = varied || halves[i] != halves[0] || halves[i + 1] != halves[0];
     }
   }
 
@@ -88,9 +90,9 @@ struct Halves {
     return highest_high == 0 && highest_low >= 2 && 2 * nonzero_low >= values;
   }
 
-  /// Whether each value looks like two.
+  /// Whether each value looks like two. One half repeated throughout says nothing about the width.
   bool are_pairs() const {
-    return values >= fewest_to_judge && 2 * nonzero_high >= values &&
+    return varied && values >= fewest_to_judge && 2 * nonzero_high >= values &&
            highest_high >= std::max<std::int64_t>(highest_low / 4, 4);
   }
 };
