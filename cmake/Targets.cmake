@@ -33,7 +33,7 @@ set(lockstep_components plan)
 
 if(LOCKSTEP_WITH_TORCH AND TARGET torch)
   find_package(Threads REQUIRED GLOBAL)
-  lockstep_add_library(torch random comm data train detail/random detail/transport detail/launch detail/watchdog
+  lockstep_add_library(torch random comm data train detail/device detail/random detail/transport detail/launch detail/watchdog
                        detail/loading detail/formats detail/gradients detail/step)
   target_link_libraries(lockstep_torch INTERFACE lockstep::plan torch Threads::Threads)
   lockstep_fit_to_torch(lockstep_torch)

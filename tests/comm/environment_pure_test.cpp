@@ -117,10 +117,22 @@ TEST_CASE("a rank takes the GPU of its local rank, and a missing one is an error
   CHECK_FALSE(choose_gpu({}, member, 0));
   CHECK_FALSE(choose_gpu({.device = DeviceChoice::cpu}, member, 4));
   CHECK(choose_gpu({.backend = Backend::gloo}, member, 2) == 1);
-  CHECK_THROWS_MATCHES(choose_gpu({}, member, 1), OptionError, Says({"4 ranks", "there are 1", "gloo"}));
+
   CHECK_THROWS_MATCHES(choose_gpu({.device = DeviceChoice::cuda}, member, 0), OptionError, Says({"no GPU"}));
-  member.launcher = Launcher::slurm;
   CHECK(choose_gpu({}, member, 1) == 0);
+}
+
+TEST_CASE("NCCL needs a GPU for each rank, unless a scheduler or NCCL_HOSTID may have seen to that",
+          "[comm]") {
+  Membership member{.rank = 7, .size = 8, .local_rank = 3, .local_size = 4};
+  const Environment unset = [](const std::string&) { return std::optional<std::string>(); };
+  const Environment set = [](const std::string&) { return std::optional<std::string>("host"); };
+  CHECK_FALSE(obstacle_to_nccl(unset, member, 4, true));
+  CHECK_THAT(*obstacle_to_nccl(unset, member, 4, false), Says({"no NCCL"}));
+  CHECK_THAT(*obstacle_to_nccl(unset, member, 1, true), Says({"4 ranks", "there are 1"}));
+  CHECK_FALSE(obstacle_to_nccl(set, member, 1, true));
+  member.launcher = Launcher::slurm;
+  CHECK_FALSE(obstacle_to_nccl(unset, member, 1, true));
 }
 
 TEST_CASE("a bad launch option is named with its value", "[comm]") {

@@ -41,7 +41,7 @@ int misbehave(const Group& group, const std::string& trouble) {
 /// One rank misbehaves. Of the others, rank 2 is busy outside any collective and the rest wait in one.
 const support::MainProgram troubled("troubled job", [](int argc, char** argv, const Json& job) {
   const LaunchOptions options{.nproc = job.value("ranks", 2),
-                              .device = DeviceChoice::cpu,
+                              .device = support::device_choice(),
                               .timeout = std::chrono::seconds(job.value("timeout", 100)),
                               .start_timeout = std::chrono::seconds(job.value("start_timeout", 100))};
   return launch(argc, argv, options, [&](Group& group) {
@@ -51,7 +51,10 @@ const support::MainProgram troubled("troubled job", [](int argc, char** argv, co
     if (group.rank() == 2) sleep_for_good();
     const ActivityScope place(group, "update");
     if (job.at("trouble") == "leave") group.barrier();
-    lockstep::detail::step_channel(group).all_reduce(at::ones({4})).wait();
+    const auto values = at::ones({4}, group.device());
+    lockstep::detail::step_channel(group).all_reduce(values).wait();
+    values.cpu();
+    group.barrier();
     return 0;
   });
 });
@@ -60,19 +63,19 @@ bool says(Process& process, const std::string& text) {
   return process.wait_until([&] { return process.output().find(text) != std::string::npos; });
 }
 
-/// What a process printed apart from the notes of the test and of Gloo's start.
+/// What a process printed apart from the notes of the test, and those on starting Gloo.
 std::string complaint(const std::string& output) {
   std::istringstream lines(output);
   std::string rest;
   for (std::string line; std::getline(lines, line);) {
-    if (line != "trouble begins" && line.find("[Gloo]") == std::string::npos && !line.empty())
+    if (line != "trouble begins" && line.find("Gloo") == std::string::npos && !line.empty())
       rest += line + '\n';
   }
   return rest;
 }
 
 TEST_CASE("a failing rank ends a local job within 10 seconds, and the cause is all that is printed",
-          "[comm]") {
+          "[comm][device]") {
   const auto [trouble, ranks, status, cause] = GENERATE(table<std::string, int, int, std::string>(
       {{"throw", 3, 1, "rank 1 failed: the disk is on fire"},
        {"crash", 3, 128 + SIGSEGV, "rank 1 was killed by SIGSEGV; it was last seen in checkpoint at step 7"},
@@ -85,7 +88,8 @@ TEST_CASE("a failing rank ends a local job within 10 seconds, and the cause is a
   CHECK(complaint(outcome.output) == "lockstep: " + cause + "\n");
 }
 
-TEST_CASE("with no launcher to help, every rank ends within 10 seconds and leads with the cause", "[comm]") {
+TEST_CASE("with no launcher to help, every rank ends within 10 seconds and leads with the cause",
+          "[comm][device]") {
   const auto [trouble, culprit, cause] = GENERATE(table<std::string, int, std::string>(
       {{"throw", 0, "rank 0 failed: the disk is on fire"},
        {"kill", 0, "rank 0 has died; it was last seen in checkpoint at step 7"},
@@ -107,7 +111,7 @@ TEST_CASE("with no launcher to help, every rank ends within 10 seconds and leads
   }
 }
 
-TEST_CASE("a stall names the missing ranks, and where each was last seen", "[comm]") {
+TEST_CASE("a stall names the missing ranks, and where each was last seen", "[comm][device]") {
   const auto outcome = support::run(troubled.command({{"trouble", "freeze"}, {"ranks", 3}, {"timeout", 3}}));
   CHECK(outcome.status == 1);
   CHECK_THAT(outcome.output,
@@ -116,7 +120,7 @@ TEST_CASE("a stall names the missing ranks, and where each was last seen", "[com
                    "rank 2: last seen in the program's own code at step 7\n"}));
 }
 
-TEST_CASE("a frozen rank 0 is named although it serves the store", "[comm]") {
+TEST_CASE("a frozen rank 0 is named although it serves the store", "[comm][device]") {
   const auto port = support::free_port();
   const auto command = troubled.command({{"trouble", "freeze"}, {"culprit", 0}, {"timeout", 3}});
   const Process frozen(command, support::slurm_task(0, 2, port));
@@ -126,7 +130,7 @@ TEST_CASE("a frozen rank 0 is named although it serves the store", "[comm]") {
              Says({"rank 1 timed out", "rank 0 has died, is frozen", "in checkpoint at step 7"}));
 }
 
-TEST_CASE("a rank that leaves while the others wait for it fails the job at once", "[comm]") {
+TEST_CASE("a rank that leaves while the others wait for it fails the job at once", "[comm][device]") {
   const auto outcome = support::run(troubled.command({{"trouble", "leave"}}));
   CHECK(outcome.status == 1);
   CHECK_THAT(outcome.output, Says({"rank 0: barrier, in update", "rank 1: the end of the job"}));
@@ -143,6 +147,20 @@ TEST_CASE("a start that fails is an error, never a run on fewer ranks", "[comm]"
   ::close(taken.descriptor);
   CHECK(refused.status == 1);
   CHECK_THAT(refused.output, Says({"already in use", "MASTER_PORT"}));
+}
+
+const support::RankProgram file_limit("limit on open files", [](Group&, const Json&) {
+  rlimit limit{};
+  ::getrlimit(RLIMIT_NOFILE, &limit);
+  return Json(limit.rlim_cur);
+});
+
+TEST_CASE("a rank raises its limit on open files to what its connections need", "[comm]") {
+  using support::operator+;
+  const support::TempDir results;
+  support::run_ok(support::Arguments{"sh", "-c", R"(ulimit -S -n 100 && exec "$@")", "sh"} +
+                  file_limit.command(2, Json::object(), results.path()));
+  CHECK(support::RankProgram::read_results(2, results.path())[1] > 500);
 }
 
 /// Waits for a signal as a training loop would, unless it is deaf.

@@ -1,7 +1,6 @@
-// What has no meaning without a GPU. Tests that also run on a CPU are tagged [device] instead.
+// What needs a real GPU.
 #include <c10/cuda/CUDAFunctions.h>
 
-#include "support/precompiled.hpp"
 #include "support/training.hpp"
 
 namespace gpu_only {
@@ -49,30 +48,6 @@ TEST_CASE("a step on a GPU makes the host wait once", "[gpu]") {
     step.update();
     if (step.number() > 1) CHECK(counter.waits == 1);
   }
-}
-
-double train_on(c10::Device device, const std::filesystem::path& directory, std::int64_t last_step) {
-  Run run(Group::single(device), quiet({.batch = 8,
-                                        .micro_batch = 4,
-                                        .length = steps(10),
-                                        .checkpoints = {.directory = directory},
-                                        .stop = {.after_steps = last_step}}));
-  OneWeight model(device);
-  FusedAdamW optimizer(model.parameters(), 0.05);
-  run.attach("model", model, optimizer, cosine());
-  for (auto& step : run.steps(numbers(40))) {
-    for (auto& ids : step) step.backward_mean((model.weight * ids).square().mean(), ids.size(0));
-    step.update();
-  }
-  return model.weight.item<double>();
-}
-
-TEST_CASE("a run moves from a CPU to a GPU and back", "[gpu]") {
-  const TempDir folder;
-  train_on(torch::kCPU, folder.path(), 3);
-  train_on(torch::kCUDA, folder.path(), 7);
-  CHECK(train_on(torch::kCPU, folder.path(), 10) ==
-        Catch::Approx(train_on(torch::kCPU, {}, 10)).epsilon(1e-4));
 }
 
 }  // namespace gpu_only

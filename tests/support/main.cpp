@@ -27,19 +27,21 @@ std::filesystem::path result_file(const std::filesystem::path& results, int rank
   return results / fmt::format("{}.json", rank);
 }
 
+/// NCCL takes several ranks on one GPU only if it believes that they are on different hosts.
+void pass_for_own_host() {
+  if (std::getenv("LOCKSTEP_TEST_NCCL_ON_SHARED_GPU") != nullptr)
+    ::setenv("NCCL_HOSTID", fmt::format("host-{}", ::getpid()).c_str(), 1);
+}
+
 }  // namespace
 
 RankProgram::RankProgram(std::string name, Body body) : name_(std::move(name)) {
   add_program(name_, [body](int argc, char** argv, const Json& job) {
     const auto& arguments = job.at("arguments");
-    lockstep::LaunchOptions options{.nproc = job.at("ranks").get<int>(),
-                                    .device = lockstep::DeviceChoice::cpu};
-    if (device().is_cuda()) {
-      options.device = lockstep::DeviceChoice::cuda;
-      // NCCL takes one rank for each GPU; more ranks than that share the GPUs over Gloo.
-      if (options.nproc > static_cast<int>(torch::cuda::device_count()))
-        options.backend = lockstep::Backend::gloo;
-    }
+    lockstep::LaunchOptions options{.nproc = job.at("ranks").get<int>(), .device = device_choice()};
+    if (std::getenv("NCCL_HOSTID") == nullptr && device().is_cuda() &&
+        options.nproc > static_cast<int>(torch::cuda::device_count()))
+      options.backend = lockstep::Backend::gloo;
     options.timeout = std::chrono::milliseconds(arguments.value("timeout_ms", 120'000));
     return lockstep::launch(argc, argv, options, [&](lockstep::Group& group) {
       const auto result = body(group, arguments).dump();
@@ -72,14 +74,20 @@ Arguments MainProgram::command(const Json& arguments) const { return command_for
 
 c10::Device device() {
   const char* name = std::getenv("LOCKSTEP_TEST_DEVICE");
-  return name != nullptr && std::string_view(name) == "cuda" ? c10::Device(c10::kCUDA, 0)
-                                                             : c10::Device(c10::kCPU);
+  const bool gpu = (name != nullptr && std::string_view(name) == "cuda") ||
+                   std::getenv("LOCKSTEP_SIMULATED_GPUS") != nullptr;
+  return gpu ? c10::Device(c10::kCUDA, 0) : c10::Device(c10::kCPU);
+}
+
+lockstep::DeviceChoice device_choice() {
+  return device().is_cpu() ? lockstep::DeviceChoice::cpu : lockstep::DeviceChoice::cuda;
 }
 
 }  // namespace support
 
 int main(int argc, char** argv) {
   if (argc == 4 && argv[1] == support::program_flag) {
+    support::pass_for_own_host();
     return support::programs().at(argv[2])(argc, argv, support::Json::parse(argv[3]));
   }
   return Catch::Session().run(argc, argv);

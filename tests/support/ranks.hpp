@@ -1,5 +1,7 @@
 #pragma once
 
+#include <lockstep/comm/launch_options.hpp>
+
 #include <c10/core/Device.h>
 #include <nlohmann/json.hpp>
 
@@ -50,7 +52,9 @@ class MainProgram {
   std::string name_;
 };
 
-/// Where tests tagged [device] compute: the CPU, or CUDA when LOCKSTEP_TEST_DEVICE is "cuda".
+/// Where tests tagged [device] compute: the CPU, or CUDA when LOCKSTEP_TEST_DEVICE is "cuda" or
+/// LOCKSTEP_SIMULATED_GPUS is set.
 c10::Device device();
+lockstep::DeviceChoice device_choice();
 
 }  // namespace support

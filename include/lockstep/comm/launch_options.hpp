@@ -15,7 +15,8 @@ inline constexpr int interrupted_status = 75;
 /// `automatic` is CUDA where LibTorch sees a GPU.
 enum class DeviceChoice { automatic, cpu, cuda };
 
-/// `automatic` is NCCL for CUDA and Gloo for the CPU. With Gloo, several ranks can share a GPU.
+/// `automatic` is NCCL where each rank has a GPU of its own, and otherwise Gloo, with which ranks can share
+/// one.
 enum class Backend { automatic, gloo, nccl };
 
 struct LaunchOptions {
@@ -25,9 +26,10 @@ struct LaunchOptions {
   Backend backend = Backend::automatic;
   /// How long a rank waits for the others in a collective, and at the end of the job.
   std::chrono::milliseconds timeout = std::chrono::minutes(10);
-  /// How long a rank waits for the others to start.
+  /// How long a rank waits for the others to start, and for NCCL to connect.
   std::chrono::milliseconds start_timeout = std::chrono::minutes(5);
-  /// Gloo's interface between hosts. Empty: GLOO_SOCKET_IFNAME, or else the one that leads to MASTER_ADDR.
+  /// The interface between hosts, also NCCL's unless NCCL_SOCKET_IFNAME is set. Empty: for Gloo,
+  /// GLOO_SOCKET_IFNAME, or else the one that leads to MASTER_ADDR.
   std::string network_interface{};
   /// What the process that started local ranks passes on to them.
   std::vector<int> forwarded_signals{SIGTERM, SIGINT, SIGUSR1, SIGHUP};

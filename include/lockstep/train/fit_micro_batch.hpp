@@ -39,7 +39,7 @@ template <std::invocable<std::int64_t> Trial>
     detail::require<GroupError>(
         worst != failed, "fit_micro_batch: the trial of size {} failed on another rank; see its error", size);
     restore_generator_state(generators);
-    if (group.device().is_cuda()) at::accelerator::emptyCache();
+    if (!group.device().is_cpu()) at::accelerator::emptyCache();
     if (worst == fits) return size;
   }
   detail::fail(

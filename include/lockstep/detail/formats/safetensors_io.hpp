@@ -37,11 +37,11 @@ inline std::string dtype_and_shape(const at::Tensor& tensor) {
   return fmt::format("{} {}", safetensors_dtype(tensor), tensor.sizes().vec());
 }
 
-/// Dense, contiguous, on the CPU, and shared with nothing.
-inline at::Tensor host_copy(const at::Tensor& tensor) {
+/// Dense, contiguous, on the CPU, and shared with nothing. With `pinned`, a GPU's copy is only queued.
+inline at::Tensor host_copy(const at::Tensor& tensor, bool pinned = false) {
   const auto values = tensor.detach();
-  return at::empty(values.sizes(), values.scalar_type())
-      .copy_(values.layout() == at::kStrided ? values : values.to_dense());
+  return at::empty(values.sizes(), at::TensorOptions(values.scalar_type()).pinned_memory(pinned))
+      .copy_(values.layout() == at::kStrided ? values : values.to_dense(), /*non_blocking=*/pinned);
 }
 
 inline at::Tensor host_view_or_copy(const at::Tensor& tensor) {

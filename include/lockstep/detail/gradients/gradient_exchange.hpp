@@ -4,6 +4,7 @@
 #include <lockstep/detail/base/range.hpp>
 #include <lockstep/detail/gradients/gradient_stack.hpp>
 #include <lockstep/detail/gradients/sum_tree.hpp>
+#include <lockstep/detail/gradients/tree_adder.hpp>
 #include <lockstep/detail/transport/channel.hpp>
 #include <lockstep/detail/transport/group_access.hpp>
 
@@ -41,22 +42,30 @@ class GradientExchange {
   }
 
   void begin(std::int64_t micro_batches) {
+    // NCCL connects within a first call, which would make a backward wait for the other ranks. And a kernel
+    // that an idle rank answers only in its update can block whatever this rank does until then.
+    starts_early_ = !is_nccl() || (has_finished_once_ && micro_batches >= group_.size());
     if (algorithm_ != Algorithm::slices || micro_batches == micro_batches_) return;
     micro_batches_ = micro_batches;
     const SumTree tree(micro_batches);
     node_counts_.clear();
-    merges_.clear();
+    std::vector<int> merges;
     for (int rank = 0; rank < group_.size(); ++rank) {
       const auto nodes = tree.nodes_in(share_of(micro_batches, rank, group_.size()));
       node_counts_.push_back(std::ssize(nodes));
-      for (const auto& node : nodes) merges_.push_back(tree.merges_after(node));
+      for (const auto& node : nodes) merges.push_back(tree.merges_after(node));
     }
+    for (auto& scratch : scratch_) scratch.adder = TreeAdder(merges);
   }
 
   /// During backward: goes on with the buckets that hold nothing but the first `ready` parameters, as far
   /// as it can without waiting. Another rank may send nothing until its update, and the user may put a
   /// collective of their own before that.
-  void start_ready_buckets(std::size_t ready) { advance(ready, false); }
+  void start_ready_buckets(std::size_t ready) {
+    if (starts_early_) advance(ready, false);
+  }
+
+  bool is_nccl() const { return group_.size() > 1 && step_channel(group_).is_nccl(); }
 
   void start_all_buckets() { advance(stack_.parameters().size(), true); }
 
@@ -65,6 +74,7 @@ class GradientExchange {
     if (algorithm_ != Algorithm::all_reduce && !buckets_.empty()) add_received(buckets_.size() - 1);
     for (auto& bucket : buckets_) bucket.pending.wait();
     started_ = added_ = 0;
+    has_finished_once_ = true;
   }
 
   bool is_under_way() const { return started_ > 0; }
@@ -88,6 +98,7 @@ class GradientExchange {
   struct Scratch {
     at::Tensor sent;
     at::Tensor received;
+    TreeAdder adder;
   };
 
   static Algorithm choose_algorithm(const Group& group, bool full_determinism) {
@@ -143,7 +154,7 @@ class GradientExchange {
   }
 
   const at::Tensor& receive_buffer(std::size_t index, std::int64_t size) {
-    auto& [sent, received] = scratch_[index % 2];
+    auto& [sent, received, adder] = scratch_[index % 2];
     if (!received.defined() || received.dtype() != sent.dtype()) received = sent.new_empty({0});
     return received.resize_({size});
   }
@@ -172,7 +183,7 @@ class GradientExchange {
         nodes.push_back(values(bucket, level).view({-1, slice}));
       sent = at::stack(nodes, 1).view(-1);
     }
-    const auto& received = receive_buffer(index, std::ssize(merges_) * slice);
+    const auto& received = receive_buffer(index, scratch_[index % 2].adder.nodes() * slice);
 
     auto from_each = node_counts_;
     for (auto& count : from_each) count *= slice;
@@ -183,21 +194,12 @@ class GradientExchange {
   void add_received(std::size_t index) {
     auto& bucket = buckets_[index];
     bucket.pending.wait();
-    const auto& [sent, received] = scratch_[index % 2];
+    auto& [sent, received, adder] = scratch_[index % 2];
     if (algorithm_ == Algorithm::swap) {
       sent.add_(received);
       return;
     }
-    const auto nodes = received.view({std::ssize(merges_), -1});
-    std::vector<at::Tensor> sums;
-    for (std::int64_t node = 0; node < std::ssize(merges_); ++node) {
-      sums.push_back(nodes[node]);
-      for (int merge = 0; merge < merges_[node]; ++merge) {
-        sums[sums.size() - 2].add_(sums.back());
-        sums.pop_back();
-      }
-    }
-    bucket.pending = step_channel(group_).all_gather(values(bucket), sums.front());
+    bucket.pending = step_channel(group_).all_gather(values(bucket), adder.add(received));
   }
 
   Group group_;
@@ -206,9 +208,11 @@ class GradientExchange {
   std::vector<Bucket> buckets_;
   std::size_t started_ = 0;
   std::size_t added_ = 0;
+  bool starts_early_ = false;
+  bool has_finished_once_ = false;
   std::int64_t micro_batches_ = 0;
   std::vector<std::int64_t> node_counts_;  ///< By rank.
-  std::vector<int> merges_;                ///< After each node of each rank.
+
   std::array<Scratch, 2> scratch_;
 };
 

@@ -48,7 +48,24 @@ class GradientStack {
   /// Their lengths divide among the ranks.
   const std::vector<at::Tensor>& arenas(int level = 0) const { return levels_[level].arenas; }
   /// With the parameter's own strides, which fused optimizers assume.
-  const at::Tensor& sum(std::size_t parameter) const { return levels_[0].views[parameter]; }
+  const at::Tensor& sum(std::size_t parameter, int level = 0) const {
+    return levels_[level].views[parameter];
+  }
+
+  /// The same view in `flat`, which stands for the parameter's arena from `offset` on.
+  at::Tensor view_in(const at::Tensor& flat, std::int64_t offset, std::size_t index) const {
+    const auto& parameter = parameters_[index];
+    const auto range = slots_[index].range;
+    auto own = flat.slice(0, range.begin - offset, range.end - offset);
+    if (parameter.is_complex()) own = at::view_as_complex(own.view({parameter.numel(), 2}));
+    return parameter.is_non_overlapping_and_dense() ? own.as_strided(parameter.sizes(), parameter.strides())
+                                                    : own.view(parameter.sizes());
+  }
+
+  /// Whether nothing but a gap of zeros lies between them.
+  static bool are_neighbours(const Slot& first, const Slot& second) {
+    return first.arena == second.arena && round_up(first.range.end, alignment) == second.range.begin;
+  }
 
   void reserve(int levels) {
     while (std::ssize(levels_) < levels) levels_.push_back(make_level());
@@ -111,15 +128,8 @@ class GradientStack {
     for (const auto& [options, size] : arenas_)
       level.arenas.push_back(at::zeros(round_up(size, ranks_), options));
     for (std::size_t index = 0; index < parameters_.size(); ++index) {
-      const auto& parameter = parameters_[index];
-      const auto& [arena, range] = slots_[index];
-      auto flat = level.arenas[arena].slice(0, range.begin, range.end);
-      if (parameter.is_complex()) flat = at::view_as_complex(flat.view({parameter.numel(), 2}));
-      const auto view = parameter.is_non_overlapping_and_dense()
-                            ? flat.as_strided(parameter.sizes(), parameter.strides())
-                            : flat.view(parameter.sizes());
       // Not a view in autograd's eyes, since `zero_grad` cannot detach those.
-      level.views.push_back(view.variable_data());
+      level.views.push_back(view_in(level.arenas[slots_[index].arena], 0, index).variable_data());
     }
     return level;
   }

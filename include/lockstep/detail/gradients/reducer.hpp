@@ -5,15 +5,19 @@
 #include <lockstep/detail/base/counts.hpp>
 #include <lockstep/detail/base/range.hpp>
 #include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/device/streams.hpp>
+#include <lockstep/detail/gradients/gradient_batch.hpp>
 #include <lockstep/detail/gradients/gradient_exchange.hpp>
 #include <lockstep/detail/gradients/gradient_hook.hpp>
 #include <lockstep/detail/gradients/gradient_stack.hpp>
 #include <lockstep/detail/gradients/sum_tree.hpp>
+#include <lockstep/detail/step/buffer_copy.hpp>
 #include <lockstep/train/reduction_options.hpp>
 
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty_like.h>
 #include <c10/core/GradMode.h>
+#include <c10/core/StreamGuard.h>
 #include <c10/util/FunctionRef.h>
 
 #include <cstddef>
@@ -33,6 +37,8 @@ class Reducer {
           bool full_determinism)
       : group_(group),
         full_determinism_(full_determinism),
+        overlap_(options.overlap),
+        batch_bytes_(options.bucket_bytes),
         stack_(std::move(parameters), group.size()),
         exchange_(group, stack_, options.bucket_bytes, full_determinism) {
     for (std::size_t index = 0; index < size(); ++index) {
@@ -47,8 +53,6 @@ class Reducer {
   Reducer& operator=(const Reducer&) = delete;
 
   const std::vector<at::Tensor>& parameters() const { return stack_.parameters(); }
-  /// Which parameters this rank has had a gradient for since `begin`.
-  const std::vector<bool>& used() const { return used_; }
 
   /// Whether it was made for these parameters, with their present types and shapes.
   bool fits(const std::vector<at::Tensor>& tensors) const {
@@ -72,14 +76,15 @@ class Reducer {
     share_ = micro_batches ? share_of(*micro_batches, group_.rank(), group_.size()) : Range{0, max_count};
     next_ = share_.begin;
     depth_ = 0;
-    used_.assign(size(), false);
+
     exchange_.begin(micro_batches.value_or(group_.size()));
   }
 
   /// Adds the gradients that `backward` leaves on the parameters, also if it throws. Micro-batches come in
   /// rising order, and those left out count as having none. So does this one if `zero_weight`, a boolean on
-  /// the device, holds.
-  void add(std::int64_t micro_batch, c10::function_ref<void()> backward, const at::Tensor& zero_weight = {}) {
+  /// the device, holds. Returns which parameters had a gradient.
+  std::vector<bool> add(std::int64_t micro_batch, c10::function_ref<void()> backward,
+                        const at::Tensor& zero_weight = {}) {
     skip_to(micro_batch);
     open_leaf(zero_weight);
     try {
@@ -88,7 +93,17 @@ class Reducer {
       close_leaf();
       throw;
     }
-    close_leaf();
+    auto used = close_leaf();
+    if (next_ == share_.end) end_pass();
+    return used;
+  }
+
+  /// After this rank's last micro-batch. On NCCL, all ranks that had a backward have then launched the same
+  /// collectives, so that none is left waiting on the device.
+  void end_pass() {
+    if (!overlap_ || !exchange_.is_nccl() || share_.end == max_count) return;
+    skip_to(share_.end);
+    exchange_.start_ready_buckets(size());
   }
 
   /// Collective. Starts whatever has not been sent yet.
@@ -128,18 +143,23 @@ class Reducer {
     for (std::size_t index = 0; index < size(); ++index) {
       auto& gradient = parameter(index).mutable_grad();
       if (gradient.is_same(stack_.sum(index))) continue;
-      stack_.push(index, gradient, 0, 0);
+      put(index, gradient, 0, 0);
       if (gradient.defined()) gradient = gradients_[index];
     }
+    batch_.push(stack_, 0, 0, {});
     return stack_.squared_norm();
   }
 
   /// A 16-bit gradient is rounded only here, after the scaling.
   void scale(double factor) {
     stack_.scale(factor);
+    std::vector<at::Tensor> rounded, sums;
     for (std::size_t index = 0; index < size(); ++index) {
-      if (!gradients_[index].is_same(stack_.sum(index))) gradients_[index].copy_(stack_.sum(index));
+      if (gradients_[index].is_same(stack_.sum(index))) continue;
+      rounded.push_back(gradients_[index]);
+      sums.push_back(stack_.sum(index));
     }
+    copy_all(rounded, sums);
   }
 
   /// Whether it has sent buckets that the other ranks have yet to answer.
@@ -150,7 +170,9 @@ class Reducer {
   struct Leaf {
     int merges = 0;
     at::Tensor zero_weight{};
+    std::optional<c10::Stream> stream{};  ///< On a GPU, the one that backward was called on.
     std::vector<bool> taken{};
+    std::vector<bool> used{};
     std::size_t taken_in_order = 0;  ///< How many of the first parameters are all taken.
   };
 
@@ -167,26 +189,47 @@ class Reducer {
   void open_leaf(const at::Tensor& zero_weight) {
     const int merges = tree_ ? tree_->merges_after({next_, next_ + 1}, share_.begin) : depth_;
     if (merges == 0) stack_.reserve(depth_ + 1);
-    leaf_ = Leaf{.merges = merges, .zero_weight = zero_weight, .taken = std::vector<bool>(size())};
+    leaf_ = Leaf{.merges = merges,
+                 .zero_weight = zero_weight,
+                 .taken = std::vector<bool>(size()),
+                 .used = std::vector<bool>(size())};
+    if (!group_.device().is_cpu()) leaf_->stream = current_stream(group_.device());
   }
 
-  void close_leaf() {
+  std::vector<bool> close_leaf() {
     for (std::size_t index = 0; index < size(); ++index) {
       if (!leaf_->taken[index]) take(index);
     }
+    push_batch();
     depth_ += 1 - leaf_->merges;
     ++next_;
-    leaf_.reset();
+    return std::exchange(leaf_, std::nullopt)->used;
   }
 
   void take(std::size_t index) {
-    auto gradient = std::exchange(parameter(index).mutable_grad(), at::Tensor());
-    if (gradient.defined()) {
-      used_[index] = true;
-      if (leaf_->zero_weight.defined()) gradient = gradient.to_dense().masked_fill(leaf_->zero_weight, -0.0);
-    }
-    stack_.push(index, gradient, depth_, leaf_->merges);
+    const auto gradient = std::exchange(parameter(index).mutable_grad(), at::Tensor());
+    leaf_->used[index] = gradient.defined();
+    put(index, gradient, depth_, leaf_->merges);
     leaf_->taken[index] = true;
+    if (batch_.bytes() >= batch_bytes_) push_batch();
+  }
+
+  /// On a GPU, it waits in the batch.
+  void put(std::size_t index, const at::Tensor& gradient, int depth, int merges) {
+    if (group_.device().is_cpu()) return stack_.push(index, gradient, depth, merges);
+    const auto dense =
+        gradient.defined() && gradient.layout() != at::kStrided ? gradient.to_dense() : gradient;
+    // A hook runs on the stream on which forward used its parameter.
+    if (leaf_ && dense.defined() && current_stream(group_.device()) != leaf_->stream) {
+      order_streams(current_stream(group_.device()), *leaf_->stream);
+      dense.record_stream(*leaf_->stream);
+    }
+    batch_.add(index, dense);
+  }
+
+  void push_batch() {
+    const c10::OptionalStreamGuard on_stream(leaf_->stream);
+    batch_.push(stack_, depth_, leaf_->merges, leaf_->zero_weight);
   }
 
   void on_gradient(std::size_t index) {
@@ -195,14 +238,17 @@ class Reducer {
                         "backward: one parameter got two gradients, as happens when a backward starts "
                         "another; set reduction.overlap to false");
     take(index);
-    if (next_ + 1 < share_.end) return;
+    if (next_ + 1 < share_.end || !batch_.empty()) return;
     auto& ready = leaf_->taken_in_order;
     while (ready < size() && leaf_->taken[ready]) ++ready;
+    const c10::OptionalStreamGuard on_stream(leaf_->stream);
     exchange_.start_ready_buckets(ready);
   }
 
   Group group_;
   bool full_determinism_;
+  bool overlap_;
+  std::int64_t batch_bytes_;
   GradientStack stack_;
   GradientExchange exchange_;
   std::vector<at::Tensor> gradients_;  ///< The sums, in their parameters' types.
@@ -212,7 +258,7 @@ class Reducer {
   Range share_;
   std::int64_t next_ = 0;  ///< The micro-batch to add next.
   int depth_ = 0;          ///< Levels of the stack that are in use.
-  std::vector<bool> used_;
+  GradientBatch batch_;
   std::optional<Leaf> leaf_;
 };
 

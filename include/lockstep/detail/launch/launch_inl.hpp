@@ -4,6 +4,7 @@
 #include <lockstep/comm/launch_options.hpp>
 #include <lockstep/detail/base/inline.hpp>
 #include <lockstep/detail/launch/environment.hpp>
+#include <lockstep/detail/launch/gpu_exits.hpp>
 #include <lockstep/detail/launch/launch_body.hpp>
 #include <lockstep/detail/launch/launch_checks.hpp>
 #include <lockstep/detail/launch/local_launcher.hpp>
@@ -18,19 +19,11 @@
 #include <cstdio>
 #include <cstdlib>
 #include <exception>
+#include <functional>
+#include <optional>
 #include <string>
 
 namespace lockstep::detail {
-
-inline std::string current_exception_message() {
-  try {
-    throw;
-  } catch (const std::exception& error) {
-    return message_of(error);
-  } catch (...) {
-    return "an exception that is no std::exception";
-  }
-}
 
 /// Every backward frees its activations. By default glibc hands them back to the system, and the next
 /// forward takes a page fault for every 4 KiB of them.
@@ -41,18 +34,26 @@ inline void keep_freed_memory() {
 #endif
 }
 
-inline int run_on_device(Group group, const LaunchOptions& options, const RankBody& body) {
+inline int run_on_device(Group group, const LaunchOptions& options, const RankBody& body,
+                         const std::function<void(const std::string&)>& report) {
   if (options.keep_freed_memory && group.device().is_cpu()) keep_freed_memory();
   c10::OptionalDeviceGuard on_device;
-  if (group.device().is_cuda()) on_device.reset_device(group.device());
+  std::optional<TerminateReport> on_terminate;
+  if (!group.device().is_cpu()) {
+    on_device.reset_device(group.device());
+    on_terminate.emplace(report);
+  }
   const int status = body(group);
   return status == 0 && state_of(group).interrupted ? interrupted_status : status;
 }
 
 inline int run_as_rank(const LaunchOptions& options, const Membership& member, const RankBody& body) {
   Session session(options, member);
+  const auto report = [&](const std::string& error) {
+    session.abandon(fmt::format("rank {} failed: {}", member.rank, error));
+  };
   try {
-    const int status = run_on_device(session.open_group(), options, body);
+    const int status = run_on_device(session.open_group(), options, body, report);
     // A rank can be ended while it waits for the others, and what it has printed should not be lost.
     std::fflush(stdout);
     if (status == 0 || status == interrupted_status) {
@@ -61,7 +62,7 @@ inline int run_as_rank(const LaunchOptions& options, const Membership& member, c
     session.abandon(fmt::format("rank {} returned status {}", member.rank, status));
     return status;
   } catch (...) {
-    session.abandon(fmt::format("rank {} failed: {}", member.rank, current_exception_message()));
+    report(current_exception_message());
     return EXIT_FAILURE;
   }
 }
@@ -72,7 +73,7 @@ LOCKSTEP_INLINE int launch_body(int argc, char** argv, const LaunchOptions& opti
     const auto member = find_membership(process_environment);
     if (member && member->size > 1) return run_as_rank(options, *member, body);
     if (!member && options.nproc > 1) return LocalLauncher(argc, argv, options).wait();
-    return run_on_device(Group::single(choose_device(options, {})), options, body);
+    return run_on_device(Group::single(choose_device(options, {})), options, body, print_failure);
   } catch (...) {
     print_failure(current_exception_message());
     return EXIT_FAILURE;

@@ -9,9 +9,12 @@
 #include <sched.h>
 #include <unistd.h>
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <array>
 #include <optional>
+#include <string>
 #include <vector>
 
 namespace lockstep::detail {
@@ -70,16 +73,21 @@ inline std::optional<int> choose_gpu(const LaunchOptions& options, const Members
         options.device == DeviceChoice::cuda ? "device is cuda" : "backend is nccl");
     return std::nullopt;
   }
+  return member.local_rank.value_or(0) % visible;
+}
+
+/// Why this rank cannot use NCCL, if it cannot. `built` says whether LibTorch has it.
+inline std::optional<std::string> obstacle_to_nccl(const Environment& environment, const Membership& member,
+                                                   int visible, bool built) {
+  if (!built) return "this LibTorch has no NCCL";
   // A scheduler can show each rank its own GPU alone.
   const bool may_be_bound =
       visible == 1 && member.launcher != Launcher::local && member.launcher != Launcher::torchrun;
   const int neighbours = member.local_size.value_or(1);
-  require(
-      neighbours <= visible || may_be_bound || options.backend == Backend::gloo,
-      "launch: {} ranks run on this host, but NCCL needs a GPU for each and there are {}; start fewer, use "
-      "the CPU, or share GPUs with Backend::gloo",
-      neighbours, visible);
-  return member.local_rank.value_or(0) % visible;
+  // With that variable, the user tells NCCL which ranks share a host.
+  if (neighbours <= visible || may_be_bound || environment("NCCL_HOSTID")) return std::nullopt;
+  return fmt::format("{} ranks run on one host, but NCCL needs a GPU for each and there are {}", neighbours,
+                     visible);
 }
 
 }  // namespace lockstep::detail

@@ -4,7 +4,10 @@
 #include <lockstep/comm/launch_options.hpp>
 #include <lockstep/core/error.hpp>
 #include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/device/accelerator.hpp>
+#include <lockstep/detail/device/streams.hpp>
 #include <lockstep/detail/launch/environment.hpp>
+#include <lockstep/detail/launch/gpu_exits.hpp>
 #include <lockstep/detail/launch/placement.hpp>
 #include <lockstep/detail/launch/signals.hpp>
 #include <lockstep/detail/transport/agreement.hpp>
@@ -21,7 +24,7 @@
 #include <ATen/ops/zeros.h>
 #include <c10/core/Device.h>
 #include <c10/core/DeviceGuard.h>
-#include <torch/cuda.h>
+#include <sys/resource.h>
 
 #include <algorithm>
 #include <chrono>
@@ -36,11 +39,17 @@
 namespace lockstep::detail {
 
 inline c10::Device choose_device(const LaunchOptions& options, const Membership& member) {
-  const int visible = options.device == DeviceChoice::cpu ? 0 : static_cast<int>(torch::cuda::device_count());
-  const auto gpu = choose_gpu(options, member, visible);
-  // Full determinism needs this set before CUDA starts, which is before any Run. It costs 32 MiB a workspace.
-  if (gpu) ::setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", 0);
-  return gpu ? c10::Device(c10::kCUDA, static_cast<c10::DeviceIndex>(*gpu)) : c10::Device(c10::kCPU);
+  const auto gpu = choose_gpu(options, member, options.device == DeviceChoice::cpu ? 0 : gpu_count());
+  return gpu ? gpu_at(*gpu) : c10::Device(c10::kCPU);
+}
+
+/// Gloo connects every pair of ranks on each channel, and the usual soft limit is 1024 files.
+inline void make_room_for_sockets(int ranks) {
+  const auto wanted = 4 * static_cast<rlim_t>(ranks) + 512;
+  rlimit limit{};
+  if (::getrlimit(RLIMIT_NOFILE, &limit) != 0 || limit.rlim_cur >= wanted) return;
+  limit.rlim_cur = std::min(wanted, limit.rlim_max);
+  ::setrlimit(RLIMIT_NOFILE, &limit);
 }
 
 /// One rank's connections to a job of several, from the rendezvous to the end.
@@ -49,8 +58,11 @@ class Session {
   /// Collective. Connects the host channel and starts the watchdog, so any later failure reaches all ranks.
   Session(const LaunchOptions& options, const Membership& member) : options_(options), member_(member) {
     auto endpoint = find_rendezvous_endpoint(process_environment, member);
-    // NCCL would listen on another interface. Set before there are threads to read the environment.
-    if (endpoint.one_host && options.device != DeviceChoice::cpu) ::setenv("NCCL_SOCKET_IFNAME", "lo", 0);
+    // Set before there are threads to read the environment.
+    const std::string interface = endpoint.one_host ? "lo" : options.network_interface;
+    if (!interface.empty() && options.device != DeviceChoice::cpu)
+      ::setenv("NCCL_SOCKET_IFNAME", ("=" + interface).c_str(), 0);
+    make_room_for_sockets(member.size);
     state_->rank = member.rank;
     state_->size = member.size;
     const SigpipeBlock no_sigpipe;
@@ -59,11 +71,13 @@ class Session {
       const auto connection =
           open_store(endpoint, endpoint.served_by_rank_0 && member.rank == 0, options.start_timeout);
       advice = {};
+      if (member.rank == 0) forget_earlier_nccl_error(*connection);
       store_ = JobStore::rendezvous(connection, member, options.start_timeout);
       advice = "name an interface that reaches the other hosts in GLOO_SOCKET_IFNAME";
       gloo_device_ = open_gloo_device(endpoint, network_interface());
       const auto host = connect_gloo(store_->section("host"), member, gloo_device_, backend_timeout());
-      watchdog_ = std::make_shared<Watchdog>(*store_, member, endpoint, state_->activity, options.timeout);
+      watchdog_ = std::make_shared<Watchdog>(*store_, member, endpoint, state_->activity, options.timeout,
+                                             options.start_timeout);
       state_->host_channel = add_channel(host, ChannelId::host);
       watchdog_->start(host);
     } catch (const std::exception& error) {
@@ -75,6 +89,7 @@ class Session {
   Session& operator=(const Session&) = delete;
 
   ~Session() {
+    if (!nccl_backends_.empty() && !closed_nccl_) skip_static_destructors();
     watchdog_->release(!finished_);
     for (const auto& channel : channels_) channel->close();
   }
@@ -92,9 +107,8 @@ class Session {
     }
 
     state_->device = choose_device(options_, member_);
-    const bool nccl = state_->device.is_cuda() && options_.backend != Backend::gloo;
-    require_agreement(
-        group, {{"device", state_->device.is_cuda() ? "cuda" : "cpu"}, {"backend", nccl ? "nccl" : "gloo"}});
+    require_agreement(group, {{"device", device_kind(state_->device)}});
+    const bool nccl = agree_on_nccl(group);
     const SigpipeBlock no_sigpipe;
     if (nccl) {
       connect_gpus();
@@ -111,12 +125,20 @@ class Session {
     const ActivityScope scope(make_group(state_), "launch (its body has returned)");
     const auto interruptions =
         all_gather_checked(*state_, "the end of the job", interrupted ? "interrupted" : "");
-    for (const auto& backend : nccl_backends_) backend->shutdown();
+    // A shutdown would wait for good for buckets that some ranks never sent.
+    const bool must_abort = state_->step_channel_is_uneven && !nccl_backends_.empty();
+    if (!must_abort) {
+      for (const auto& backend : nccl_backends_) backend->shutdown();
+      closed_nccl_ = true;
+    }
     watchdog_->stop_watching();
     // Nobody closes a connection until all watchdogs have stopped.
     try {
       host_backend_->barrier()->wait(std::chrono::seconds(5));
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the first rank to finish disconnects.
+    }
+    if (must_abort) {
+      for (const auto& abort : start_aborts(nccl_backends_)) abort.wait_for(std::chrono::seconds(5));
     }
     finished_ = true;
     return std::any_of(interruptions.begin(), interruptions.end(),
@@ -128,7 +150,9 @@ class Session {
 
  private:
   /// Longer than the watchdog's, which can say who is missing.
-  std::chrono::milliseconds backend_timeout() const { return options_.timeout + std::chrono::minutes(1); }
+  std::chrono::milliseconds backend_timeout() const {
+    return std::max(options_.timeout, options_.start_timeout) + std::chrono::minutes(1);
+  }
 
   std::string network_interface() const {
     if (!options_.network_interface.empty()) return options_.network_interface;
@@ -141,15 +165,38 @@ class Session {
     return channels_.emplace_back(std::make_shared<BackendChannel>(backend, id, watchdog_));
   }
 
+  /// Collective. An automatic choice falls to Gloo if any rank cannot use NCCL.
+  bool agree_on_nccl(const Group& group) const {
+    const bool wanted = !state_->device.is_cpu() && options_.backend != Backend::gloo;
+    require_agreement(group, {{"backend", wanted ? "nccl" : "gloo"}});
+    if (!wanted) return false;
+    const auto own = obstacle_to_nccl(process_environment, member_, gpu_count(), nccl_connector != nullptr);
+    require(!own || options_.backend == Backend::automatic,
+            "launch: backend is nccl, but {}; mend that, or use Backend::gloo", own.value_or(""));
+    for (const auto& obstacle : group.all_gather(own.value_or(""))) {
+      if (obstacle.empty()) continue;
+      if (group.is_main()) {
+        warn(
+            "launch: {}, so the ranks share GPUs over Gloo, which is slower; to choose that, use "
+            "Backend::gloo",
+            obstacle);
+      }
+      return false;
+    }
+    return true;
+  }
+
   void connect_gpus() {
     const c10::DeviceGuard on_device(state_->device);
+    const ActivityScope scope(make_group(state_), nccl_start_activity);
     const auto connect = [&](const std::string& name, ChannelId id) {
-      nccl_backends_.push_back(connect_nccl(store_->section(name), member_, backend_timeout()));
+      nccl_backends_.push_back(nccl_connector(store_->section(name), member_, backend_timeout()));
       auto channel = add_channel(nccl_backends_.back(), id);
       // NCCL connects on first use. If it cannot, that should be an error of the start.
       const auto probe = at::zeros({1}, state_->device);
       channel->all_reduce(probe).wait();
-      probe.cpu();
+      wait_for_device(state_->device);
+      channel->require_sound();
       return channel;
     };
     state_->device_channel = connect("device", ChannelId::device);
@@ -166,6 +213,7 @@ class Session {
   std::shared_ptr<Watchdog> watchdog_;
   std::vector<std::shared_ptr<BackendChannel>> channels_;
   bool finished_ = false;
+  bool closed_nccl_ = false;
 };
 
 }  // namespace lockstep::detail

@@ -53,10 +53,14 @@ class Feed {
       : source_(source),
         loader_(options.loader),
         micro_batch_(micro_batch_of(options, group.layout())),
-        transfer_(group.device()) {
+        transfer_(group.device(), options.loader.workers > 0) {
     validate_batch_options(options);
     reader_ = SourceKind<Source>::make_reader(source, group, options);
   }
+
+  Feed(const Feed&) = delete;
+  Feed& operator=(const Feed&) = delete;
+  ~Feed() { stop_queue(); }
 
   const StepOrder& order() const { return *reader_; }
 
@@ -124,19 +128,24 @@ class Feed {
     auto next_job = [this, job = Job()]() mutable -> std::optional<Job> {
       if (job.read && ++job.k < job_count(*job.read)) return job;
       const LoadScope scope;
+      const auto stream_guard = transfer_.on_source_stream();
       auto read = reader_->read();
       if (!read) return std::nullopt;
       return job = {std::make_shared<const ReadStep<SampleRef>>(std::move(*read))};
     };
     transfer_.follow_current_stream();
-    queue_.emplace(loader_.workers,
-                   static_cast<std::size_t>(loader_.workers) * static_cast<std::size_t>(loader_.prefetch),
-                   std::move(next_job), [this](const Job& job) { return load(job); });
+    queue_.emplace(
+        loader_.workers,
+        static_cast<std::size_t>(loader_.workers) * static_cast<std::size_t>(loader_.prefetch),
+        std::move(next_job), [this](const Job& job) { return load(job); },
+        [this] { transfer_.bind_worker(); });
   }
 
   void stop_queue() {
+    if (!queue_) return;
     queue_.reset();
     jobs_left_ = 0;
+    transfer_.lead_current_stream();
   }
 
   Loaded load(const Job& job) const {
@@ -155,8 +164,8 @@ class Feed {
   Transfer transfer_;
   std::unique_ptr<StepReader<SampleRef>> reader_;
   std::shared_ptr<const ReadStep<SampleRef>> current_;
-  std::int64_t jobs_left_ = 0;                    ///< Of the current step, still to come from the queue.
-  std::optional<Prefetcher<Job, Loaded>> queue_;  ///< Last, so that its workers stop before all else goes.
+  std::int64_t jobs_left_ = 0;  ///< Of the current step, still to come from the queue.
+  std::optional<Prefetcher<Job, Loaded>> queue_;
 };
 
 }  // namespace lockstep::detail

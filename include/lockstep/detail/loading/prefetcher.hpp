@@ -28,10 +28,18 @@ class Prefetcher {
   using RunJob = std::function<Result(const Job&)>;
 
   /// At most `capacity` jobs wait for the consumer, finished or not. With no workers nothing runs ahead.
-  Prefetcher(int workers, std::size_t capacity, NextJob next_job, RunJob run_job)
+  /// Each worker calls `on_start` first.
+  Prefetcher(
+      int workers, std::size_t capacity, NextJob next_job, RunJob run_job,
+      const std::function<void()>& on_start = [] {})
       : capacity_(capacity), next_job_(std::move(next_job)), run_job_(std::move(run_job)) {
     try {
-      for (int i = 0; i < workers; ++i) threads_.emplace_back([this] { work(); });
+      for (int i = 0; i < workers; ++i) {
+        threads_.emplace_back([this, on_start] {
+          on_start();
+          work();
+        });
+      }
     } catch (...) {
       stop();
       throw;

@@ -7,6 +7,7 @@
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
 
+#include <concepts>
 #include <optional>
 #include <utility>
 
@@ -22,13 +23,21 @@ struct InTransit {
 /// the loop's kernels and the host never waits for it.
 class Transfer {
  public:
-  explicit Transfer(c10::Device device);
+  /// With `workers`, whatever the source does on the device goes on the copy stream too. Without, it stays on
+  /// the loop's stream, and so sees what the loop has written.
+  Transfer(c10::Device device, bool workers);
 
-  /// On any thread. `load` runs under the copy stream too, so a dataset may keep its tensors on the device.
-  template <class Load>
+  /// For as long as the source is called.
+  c10::OptionalStreamGuard on_source_stream() const {
+    return c10::OptionalStreamGuard(workers_ ? stream_ : std::nullopt);
+  }
+
+  /// On any thread.
+  template <std::invocable Load>
   auto send(const Load& load) const {
-    const c10::OptionalStreamGuard guard(stream_);
+    const auto source_guard = on_source_stream();
     InTransit<decltype(load())> sent{load()};
+    const c10::OptionalStreamGuard copy_guard(stream_);
     for_each_tensor(sent.batch, [&](at::Tensor& tensor) {
       if (tensor.device() == device_) return;
       const bool pin = tensor.is_cpu() && tensor.layout() == at::kStrided;
@@ -41,22 +50,27 @@ class Transfer {
 
   /// On the loop's thread, before loading starts: what its stream has written so far may be read by loads.
   void follow_current_stream() const;
+  /// On the loop's thread, once loading has stopped: its stream may overwrite what loads have read.
+  void lead_current_stream() const noexcept;
+  /// First thing on a worker.
+  void bind_worker() const;
 
   /// On the loop's thread. Its stream waits for the copy, and the memory is not reused while it is at work.
   template <class Batch>
   Batch receive(InTransit<Batch> sent) const {
     if (sent.copied) {
-      const auto stream = current_stream();
-      sent.copied->block(stream);
-      for_each_tensor(sent.batch, [&](at::Tensor& tensor) { tensor.record_stream(stream); });
+      sent.copied->block(current_stream());
+      for_each_tensor(sent.batch, [&](at::Tensor& tensor) { keep_for_current_stream(tensor); });
     }
     return std::move(sent.batch);
   }
 
  private:
   c10::Stream current_stream() const;
+  void keep_for_current_stream(const at::Tensor& tensor) const;
 
   c10::Device device_;
+  bool workers_;
   std::optional<c10::Stream> stream_;
 };
 

@@ -2,7 +2,7 @@
 
 #include <lockstep/detail/base/inline.hpp>
 #include <lockstep/detail/base/require.hpp>
-#include <lockstep/detail/random/cuda_environment.hpp>
+#include <lockstep/detail/device/accelerator.hpp>
 #include <lockstep/random/determinism.hpp>
 #include <lockstep/random/seed.hpp>
 
@@ -18,7 +18,9 @@ namespace lockstep {
 LOCKSTEP_INLINE std::vector<std::string> enable_full_determinism(const DeterminismOptions& options) {
   detail::require(options.threads >= 1, "enable_full_determinism: threads is {}; give 1 or more",
                   options.threads);
-  auto too_late = detail::set_cuda_environment(options.cuda_launch_blocking, detail::cuda_has_started());
+  std::vector<std::string> too_late;
+  if (options.cuda_launch_blocking && !detail::make_launches_block())
+    too_late.push_back(fmt::format("{}=1", detail::launch_blocking_variable));
 
   auto& context = at::globalContext();
   context.setDeterministicAlgorithms(true, options.warn_only);

@@ -64,7 +64,8 @@ class StateRegistry {
 
   /// A checksum of each object, by name.
   NamedTexts checksums() const;
-  SavedState capture(bool copy_tensors) const;
+  /// Copies into `pinned` memory are faster from a GPU, and LibTorch keeps that memory for the next ones.
+  SavedState capture(bool copy_tensors, bool pinned = false) const;
 
   /// The part of the registry that can be restored, which is all but some that may change. Throws an
   /// OptionError if any other does not fit. Changes no object.

@@ -7,6 +7,7 @@
 #include <lockstep/detail/base/named_texts.hpp>
 #include <lockstep/detail/base/require.hpp>
 #include <lockstep/detail/base/resume_changes.hpp>
+#include <lockstep/detail/device/streams.hpp>
 #include <lockstep/detail/formats/json.hpp>
 #include <lockstep/detail/formats/safetensors_io.hpp>
 #include <lockstep/detail/state/group_options.hpp>
@@ -125,10 +126,12 @@ LOCKSTEP_INLINE NamedTexts StateRegistry::checksums() const {
   return all;
 }
 
-LOCKSTEP_INLINE SavedState StateRegistry::capture(bool copy_tensors) const {
+LOCKSTEP_INLINE SavedState StateRegistry::capture(bool copy_tensors, bool pinned) const {
   SavedState state;
+  state.copies_are_pinned = pinned;
   const StateWriter writer(state, copy_tensors);
   for (const auto& entry : entries_) entry.write(writer.field(entry.name));
+  for (const auto& device : state.copying_from) wait_for_device(device);
   return state;
 }
 

@@ -5,12 +5,14 @@
 #include <lockstep/detail/formats/safetensors_header.hpp>
 
 #include <ATen/core/Tensor.h>
+#include <c10/core/Device.h>
 #include <c10/core/GradMode.h>
 #include <nlohmann/json.hpp>
 
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <unordered_set>
 
 namespace lockstep::detail {
 
@@ -18,6 +20,8 @@ namespace lockstep::detail {
 struct SavedState {
   Json objects = Json::object();
   Safetensors file{};
+  bool copies_are_pinned = false;
+  std::unordered_set<c10::Device> copying_from{};  ///< Devices to wait for before pinned copies are read.
 };
 
 /// Joins with '/', and escapes so that different paths never get the same text.

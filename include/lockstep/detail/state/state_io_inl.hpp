@@ -54,7 +54,9 @@ LOCKSTEP_INLINE void StateWriter::text(const std::string& value) const { *node_ 
 
 LOCKSTEP_INLINE void StateWriter::tensor(const at::Tensor& value) const {
   if (!value.defined()) return;
-  state_->file.tensors[path_] = copy_tensors_ ? host_copy(value) : value;
+  const bool queued = state_->copies_are_pinned && !value.is_cpu();
+  state_->file.tensors[path_] = copy_tensors_ ? host_copy(value, queued) : value;
+  if (copy_tensors_ && queued) state_->copying_from.insert(value.device());
   tensor_at(path_);
   if (!value.is_cpu()) (*node_)["on_device"] = true;
 }

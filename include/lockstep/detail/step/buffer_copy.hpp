@@ -10,13 +10,22 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <map>
+#include <utility>
 #include <vector>
 
 namespace lockstep::detail {
 
+/// One launch for each type. A GPU would copy a list of mixed types tensor by tensor.
 inline void copy_all(const std::vector<at::Tensor>& to, const std::vector<at::Tensor>& from) {
   const at::NoGradGuard no_grad;
-  if (!to.empty()) at::_foreach_copy_(to, from);
+  std::map<at::ScalarType, std::pair<std::vector<at::Tensor>, std::vector<at::Tensor>>> by_type;
+  for (std::size_t index = 0; index < to.size(); ++index) {
+    auto& [targets, sources] = by_type[to[index].scalar_type()];
+    targets.push_back(to[index]);
+    sources.push_back(from[index]);
+  }
+  for (const auto& [type, lists] : by_type) at::_foreach_copy_(lists.first, lists.second);
 }
 
 /// Of two tensors of one type and shape. Waits for their device.

@@ -4,6 +4,7 @@
 #include <lockstep/core/error.hpp>
 #include <lockstep/detail/base/range.hpp>
 #include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/step/buffer_copy.hpp>
 #include <lockstep/detail/step/control_message.hpp>
 #include <lockstep/detail/transport/channel.hpp>
 #include <lockstep/detail/transport/group_access.hpp>
@@ -29,12 +30,13 @@ namespace lockstep::detail {
 /// Combines the ranks' control messages with one all-gather. Terms are added in the order of their
 /// micro-batches, whichever rank had them.
 ///
-/// Each rank sends a row of doubles: a header, a bit for each parameter, and `capacity_` terms. If some rank
-/// has more terms than that, or a metric with a new name, the ranks agree on both and send again.
+/// Each rank sends a row of doubles: a header, `set_capacity_` sets with a bit for each parameter, and
+/// `capacity_` terms. If some rank has more than that, or a metric with a new name, the ranks agree on all
+/// three and send again.
 class ControlCollective {
  public:
   /// Only an update may use the step channel: at other times some ranks have buckets pending on it.
-  enum class Via { step_channel, group };
+  enum class Via { step_channel, host };
 
   ControlCollective(Group group, Via via) : group_(std::move(group)), via_(via) {}
 
@@ -67,6 +69,7 @@ class ControlCollective {
     pass_at,
     trainable_at,
     terms_at,
+    sets_at,
     new_names_at,
     skip_at,
     stop_at,
@@ -74,7 +77,7 @@ class ControlCollective {
     backward_failed_at,
     header_size
   };
-  enum Cell { name_at, micro_batch_at, aggregation_at, value_at, weight_at, cell_size };
+  enum Cell { name_at, micro_batch_at, aggregation_at, value_at, weight_at, used_set_at, cell_size };
   static constexpr std::int64_t loss_id = -1;
   static constexpr std::size_t bits_per_double = 48;
   using Rows = std::vector<std::span<const double>>;
@@ -85,9 +88,13 @@ class ControlCollective {
     return std::ranges::any_of(rows, [&](const auto& row) { return row[field] != 0; });
   }
 
-  std::int64_t cell_offset(std::int64_t term) const {
-    return header_size + divide_up(std::ssize(message_.used_parameters), bits_per_double) + term * cell_size;
+  std::size_t parameter_count() const {
+    return message_.used_sets.empty() ? 0 : message_.used_sets[0].size();
   }
+  std::int64_t set_offset(std::int64_t set) const {
+    return header_size + set * divide_up(static_cast<std::int64_t>(parameter_count()), bits_per_double);
+  }
+  std::int64_t cell_offset(std::int64_t term) const { return set_offset(set_capacity_) + term * cell_size; }
   std::int64_t row_size() const { return cell_offset(capacity_); }
 
   DeviceValues encode(double* row) const {
@@ -101,9 +108,13 @@ class ControlCollective {
     row[stop_at] = message_.requests.stop;
     row[interrupt_at] = message_.requests.interrupt;
     row[backward_failed_at] = message_.backward_failed;
-    for (std::size_t bit = 0; bit < message_.used_parameters.size(); ++bit) {
-      if (!message_.used_parameters[bit]) continue;
-      row[header_size + bit / bits_per_double] += static_cast<double>(1ULL << bit % bits_per_double);
+    row[sets_at] = static_cast<double>(message_.used_sets.size());
+    for (std::int64_t set = 0; set < std::min(set_capacity_, std::ssize(message_.used_sets)); ++set) {
+      double* words = row + set_offset(set);
+      for (std::size_t bit = 0; bit < parameter_count(); ++bit) {
+        if (message_.used_sets[set][bit])
+          words[bit / bits_per_double] += static_cast<double>(1ULL << bit % bits_per_double);
+      }
     }
 
     DeviceValues on_device;
@@ -114,6 +125,7 @@ class ControlCollective {
       row[cell + name_at] = static_cast<double>(id);
       row[cell + micro_batch_at] = static_cast<double>(term.micro_batch);
       row[cell + aggregation_at] = static_cast<int>(term.aggregation);
+      row[cell + used_set_at] = static_cast<double>(term.used_set);
       for (const auto& [at, number] : {std::pair{value_at, &term.value}, {weight_at, &term.weight}}) {
         row[cell + at] = number->value();
         if (number->on_device().defined()) on_device.emplace_back(cell + at, number->on_device());
@@ -135,12 +147,17 @@ class ControlCollective {
     const auto row = at::empty(row_size(), at::TensorOptions(at::kDouble).pinned_memory(!device.is_cpu()));
     const auto on_device = encode(row.mutable_data_ptr<double>());
     sent_ = device.is_cpu() ? row : row.to(device, at::kDouble, /*non_blocking=*/true);
-    for (const auto& [at, value] : on_device) sent_[at].copy_(value);
+    std::vector<at::Tensor> cells, values;
+    for (const auto& [at, value] : on_device) {
+      cells.push_back(sent_[at]);
+      values.push_back(value);
+    }
+    copy_all(cells, values);
 
     if (group_.size() == 1) {
       received_ = sent_;
-    } else if (via_ == Via::group) {
-      received_ = group_.all_gather(sent_);
+    } else if (via_ == Via::host) {
+      received_ = group_.all_gather(sent_.cpu());
     } else {
       received_ = sent_.new_empty(row_size() * group_.size());
       pending_ = step_channel(group_).all_gather(received_, sent_);
@@ -157,6 +174,7 @@ class ControlCollective {
       received_ = at::cat({received_, squared_grad_norm.view(1)}).cpu();
       totals.squared_grad_norm = received_.const_data_ptr<double>()[received_.numel() - 1];
     }
+    if (group_.size() > 1 && step_channel(group_).is_nccl()) step_channel(group_).require_sound();
     Rows rows;
     for (int rank = 0; rank < group_.size(); ++rank) {
       const auto row = rows.emplace_back(received_.const_data_ptr<double>() + rank * row_size(), row_size());
@@ -175,11 +193,14 @@ class ControlCollective {
 
   /// True if the rows were incomplete.
   bool grow_to_fit(const Rows& rows) {
-    const auto old_capacity = capacity_;
-    for (const auto& row : rows) capacity_ = std::max(capacity_, static_cast<std::int64_t>(row[terms_at]));
+    const auto old_capacities = std::pair(capacity_, set_capacity_);
+    for (const auto& row : rows) {
+      capacity_ = std::max(capacity_, static_cast<std::int64_t>(row[terms_at]));
+      set_capacity_ = std::max(set_capacity_, static_cast<std::int64_t>(row[sets_at]));
+    }
     const bool new_names = any(rows, new_names_at);
     if (new_names) share_new_names();
-    return new_names || capacity_ != old_capacity;
+    return new_names || std::pair(capacity_, set_capacity_) != old_capacities;
   }
 
   void share_new_names() {
@@ -204,11 +225,19 @@ class ControlCollective {
   }
 
   std::vector<bool> merge_used_parameters(const Rows& rows) const {
-    std::vector<bool> used(message_.used_parameters.size());
+    std::set<const double*> sets;
+    for (const auto& row : rows) {
+      sets.insert(row.data() + set_offset(0));
+      for (std::int64_t term = 0; term < static_cast<std::int64_t>(row[terms_at]); ++term) {
+        const double* cell = &row[cell_offset(term)];
+        if (cell[weight_at] != 0)
+          sets.insert(row.data() + set_offset(static_cast<std::int64_t>(cell[used_set_at])));
+      }
+    }
+    std::vector<bool> used(parameter_count());
     for (std::size_t first = 0; first < used.size(); first += bits_per_double) {
       std::uint64_t word = 0;
-      for (const auto& row : rows)
-        word |= static_cast<std::uint64_t>(row[header_size + first / bits_per_double]);
+      for (const double* words : sets) word |= static_cast<std::uint64_t>(words[first / bits_per_double]);
       for (auto bit = first; word != 0; ++bit, word >>= 1) used[bit] = (word & 1) != 0;
     }
     return used;
@@ -246,10 +275,11 @@ class ControlCollective {
 
   Group group_;
   Via via_;
-  // These three are equal on all ranks.
+  // These four are equal on all ranks.
   std::vector<std::string> names_;
   std::map<std::string, std::int64_t> ids_;
   std::int64_t capacity_ = 0;
+  std::int64_t set_capacity_ = 1;
 
   ControlMessage message_;
   at::Tensor sent_;

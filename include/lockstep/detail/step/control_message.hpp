@@ -25,6 +25,7 @@ struct Term {
   Aggregation aggregation;
   Number value;
   Number weight;
+  std::int64_t used_set = 0;  ///< Of a loss: the one that counts unless the weight is 0.
 };
 
 struct MetricTerm {
@@ -47,7 +48,8 @@ struct ControlMessage {
   std::uint32_t trainable = 0;  ///< A checksum of which parameters are not frozen. Must be equal too.
   Requests requests{};
   bool backward_failed = false;
-  std::vector<bool> used_parameters{};
+  /// Each has a flag for every parameter. Those in the first have a gradient, whatever the weights are.
+  std::vector<std::vector<bool>> used_sets{};
   std::vector<Term> losses{};
   std::vector<MetricTerm> metrics{};
 };

@@ -10,6 +10,7 @@
 #include <lockstep/detail/gradients/sum_tree.hpp>
 #include <lockstep/detail/step/control_message.hpp>
 #include <lockstep/detail/step/replicas.hpp>
+#include <lockstep/detail/step/settings.hpp>
 #include <lockstep/detail/step/step_state.hpp>
 #include <lockstep/detail/step/trained_model.hpp>
 #include <lockstep/detail/transport/agreement.hpp>
@@ -63,6 +64,7 @@ inline const DataParallelOptions& agreed_on(const Group& group, const DataParall
                      {"check_replicas_every", fmt::to_string(options.check_replicas_every)},
                      {"expected_weight", fmt::to_string(options.expected_weight)},
                      {"reduction.bucket_bytes", fmt::to_string(options.reduction.bucket_bytes)}});
+  if (options.full_determinism) warn_of_unlike_devices(group);
   return options;
 }
 

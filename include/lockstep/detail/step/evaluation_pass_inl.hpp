@@ -95,7 +95,7 @@ LOCKSTEP_INLINE EvaluationResult EvaluationPass::finish() {
                       "Evaluation: finish() comes once, after a whole loop over the batches; to "
                       "evaluate part of the data, set max_batches");
   const ActivityScope activity(group_, "evaluation");
-  ControlCollective control(group_, ControlCollective::Via::group);
+  ControlCollective control(group_, ControlCollective::Via::host);
   control.start({.metrics = std::move(metrics_)});
   return {.samples = group_.all_reduce(samples_),
           .metrics = control.finish().metrics,

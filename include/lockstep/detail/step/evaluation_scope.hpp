@@ -1,6 +1,7 @@
 #pragma once
 
 #include <lockstep/comm/group.hpp>
+#include <lockstep/detail/device/streams.hpp>
 #include <lockstep/detail/step/model_buffers.hpp>
 #include <lockstep/random/seed.hpp>
 #include <lockstep/train/autocast.hpp>
@@ -33,8 +34,10 @@ class EvaluationScope {
   ~EvaluationScope() {
     // Parents come first, so a child's own mode overrides its parent's.
     for (const auto& [module, training] : modes_) module->train(training);
-    for (auto& buffers : buffers_) buffers.put_back();
-    restore_generator_state(generators_);
+    ignoring_device_errors([&] {
+      for (auto& buffers : buffers_) buffers.put_back();
+      restore_generator_state(generators_);
+    });
   }
 
   void end_batch() {

@@ -8,6 +8,7 @@
 #include <ATen/ops/empty.h>
 #include <c10/core/ScalarType.h>
 
+#include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <functional>
@@ -27,15 +28,25 @@ class GatheredRows {
   void add(std::string_view name, std::int64_t batch, const at::Tensor& rows) {
     require(rows.defined() && rows.dim() > 0,
             "gather: \"{}\" has no rows; give a tensor with one row a sample", name);
-    const auto values = rows.detach().cpu().contiguous();
+    const auto values =
+        rows.is_cpu() ? rows.detach().contiguous() : rows.detach().clone(at::MemoryFormat::Contiguous);
     header_.insert(header_.end(),
                    {batch, std::ssize(name), static_cast<std::int64_t>(values.scalar_type()), values.dim()});
     header_.insert(header_.end(), values.sizes().begin(), values.sizes().end());
-    bytes_.append(name).append(static_cast<const char*>(values.const_data_ptr()), values.nbytes());
+    bytes_.append(name);
+    if (values.is_cpu()) {
+      bytes_.append(static_cast<const char*>(values.const_data_ptr()), values.nbytes());
+    } else if (values.numel() > 0) {
+      offsets_.push_back(bytes_.size());
+      on_device_.push_back(values.as_strided({values.numel()}, {1}).view(at::kByte));
+      bytes_.resize(bytes_.size() + values.nbytes());
+      if (bytes_.size() - offsets_[0] > most_on_device) fetch();
+    }
   }
 
   /// Collective. The tensors are on the CPU.
-  ByName join(const Group& group) const {
+  ByName join(const Group& group) {
+    fetch();
     const auto headers = group.all_gather(header_);
     const auto bytes = group.all_gather(bytes_);
     std::map<std::string, std::multimap<std::int64_t, at::Tensor>> pieces;
@@ -69,8 +80,23 @@ class GatheredRows {
   }
 
  private:
+  /// Rows stay on their device up to this many bytes, since each fetch makes the host wait.
+  static constexpr std::size_t most_on_device = 64 << 20;
+
+  void fetch() {
+    if (on_device_.empty()) return;
+    const auto all = at::cat(on_device_).cpu();
+    const auto* next = static_cast<const char*>(all.const_data_ptr());
+    for (std::size_t index = 0; index < on_device_.size(); next += on_device_[index++].nbytes())
+      std::memcpy(bytes_.data() + offsets_[index], next, on_device_[index].nbytes());
+    on_device_.clear();
+    offsets_.clear();
+  }
+
   std::vector<std::int64_t> header_;
   std::string bytes_;
+  std::vector<at::Tensor> on_device_;
+  std::vector<std::size_t> offsets_;  ///< Of the room that `bytes_` has for them.
 };
 
 }  // namespace lockstep::detail

@@ -3,6 +3,7 @@
 #include <lockstep/comm/group.hpp>
 #include <lockstep/detail/base/named_texts.hpp>
 #include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/step/buffer_copy.hpp>
 #include <lockstep/detail/step/model_tensors.hpp>
 #include <lockstep/detail/transport/agreement.hpp>
 #include <lockstep/train/model_ref.hpp>
@@ -11,10 +12,38 @@
 #include <fmt/ranges.h>
 
 #include <bit>
+#include <cstddef>
 #include <cstdint>
 #include <string>
+#include <vector>
 
 namespace lockstep::detail {
+
+/// Collective. Small tensors travel together, as each call costs a round among all ranks.
+inline void broadcast_weights(const Group& group, const std::vector<NamedTensor>& weights) {
+  if (group.size() == 1) return;
+  constexpr std::size_t batch_bytes = 8 << 20;
+  std::vector<at::Tensor> batch;
+  std::size_t bytes = 0;
+  const auto send = [&] {
+    const BufferCopy copy(batch, group.device());
+    if (group.is_main()) copy_all(copy.views, batch);
+    group.broadcast(copy.bytes);
+    if (!group.is_main()) copy_all(batch, copy.views);
+    batch.clear();
+    bytes = 0;
+  };
+  for (const auto& [name, tensor] : weights) {
+    if (tensor.layout() != at::kStrided || !tensor.is_contiguous() || tensor.nbytes() >= batch_bytes) {
+      group.broadcast(tensor.detach());
+      continue;
+    }
+    batch.push_back(tensor.detach());
+    bytes += tensor.nbytes();
+    if (bytes >= batch_bytes) send();
+  }
+  send();
+}
 
 /// Collective. Refuses models that differ in form, then gives every rank the main rank's values.
 inline void make_replicas_equal(const Group& group, const std::string& name, const ModelRef& model) {
@@ -33,7 +62,7 @@ inline void make_replicas_equal(const Group& group, const std::string& name, con
   forms.emplace_back(name + " buffers",
                      fmt::format("constant {}, summed {}", buffers.constant, buffers.summed));
   require_agreement(group, forms);
-  for (const auto& weight : weights) group.broadcast(weight.tensor.detach());
+  broadcast_weights(group, weights);
 }
 
 /// Most drift begins at once, so checks also come after 1, 2, 4 and so on of the `steps_here` that this

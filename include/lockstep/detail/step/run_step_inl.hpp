@@ -5,6 +5,7 @@
 #include <lockstep/detail/base/inline.hpp>
 #include <lockstep/detail/base/require.hpp>
 #include <lockstep/detail/base/stopwatch.hpp>
+#include <lockstep/detail/device/streams.hpp>
 #include <lockstep/detail/order/step_share.hpp>
 #include <lockstep/detail/step/control_message.hpp>
 #include <lockstep/detail/step/interrupt_watch.hpp>
@@ -118,7 +119,7 @@ LOCKSTEP_INLINE bool RunStep::next_micro_batch(c10::function_ref<void(std::int64
     for (auto* buffers : buffers_) buffers->end_micro_batch(share_.own.begin + local == 1);
   }
   if (local == share_.local_micro_batches) {
-    for (const auto& model : trained_) model->note_trainable();
+    for (const auto& model : trained_) model->end_pass();
     state_->end_pass(true);
     return false;
   }
@@ -130,8 +131,10 @@ LOCKSTEP_INLINE bool RunStep::next_micro_batch(c10::function_ref<void(std::int64
 LOCKSTEP_INLINE void RunStep::leave_pass() noexcept {
   autocast_.reset();
   if (state_->phase() != Phase::in_pass) return;
-  for (auto* buffers : buffers_) buffers->put_back();
-  state_->end_pass(false);
+  ignoring_device_errors([&] { state_->end_pass(false); });
+  ignoring_device_errors([&] {
+    for (auto* buffers : buffers_) buffers->put_back();
+  });
 }
 
 LOCKSTEP_INLINE std::int64_t RunStep::micro_batch_index() const {

@@ -3,33 +3,24 @@
 // A run's options as text. The names and the wording are stored in checkpoints and never change.
 
 #include <lockstep/comm/group.hpp>
+#include <lockstep/detail/base/lists.hpp>
 #include <lockstep/detail/base/named_texts.hpp>
 #include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/device/accelerator.hpp>
 #include <lockstep/detail/transport/agreement.hpp>
 #include <lockstep/run/options.hpp>
 #include <lockstep/train/precision.hpp>
 #include <lockstep/train/update.hpp>
 
 #include <ATen/Parallel.h>
-#include <ATen/Version.h>
 #include <c10/core/Device.h>
 #include <fmt/format.h>
 #include <torch/version.h>
 
-#ifdef USE_C10D_NCCL
-#include <ATen/cuda/CUDAContextLight.h>
-#endif
-
+#include <algorithm>
 #include <string>
 
 namespace lockstep::detail {
-
-inline std::string device_model(c10::Device device) {
-#ifdef USE_C10D_NCCL
-  if (device.is_cuda()) return at::cuda::getDeviceProperties(device.index())->name;
-#endif
-  return device.is_cpu() ? "CPU with " + at::get_cpu_capability() : c10::DeviceTypeName(device.type());
-}
 
 /// What decides which samples a step has and what is computed from them.
 inline NamedTexts deciding_settings(const RunOptions& options) {
@@ -82,12 +73,23 @@ inline NamedTexts shared_settings(const RunOptions& options) {
   return settings;
 }
 
+/// Collective. Kernels round differently on another model of device, and dropout draws other masks.
+inline void warn_of_unlike_devices(const Group& group) {
+  const auto models = group.all_gather(device_model(group.device()));
+  if (!group.is_main() || std::ranges::count(models, models[0]) == group.size()) return;
+  warn(
+      "full_determinism: the ranks compute on unlike devices, so the bits depend on the layout; use one "
+      "model{}",
+      list_by_rank(models));
+}
+
 /// Collective.
 inline const RunOptions& agreed_options(const Group& group, const RunOptions& options) {
   require(group.layout().ranks_per_replica == 1,
           "Run: a replica has {} ranks, but Run is data parallel only; use the samplers and shards alone",
           group.layout().ranks_per_replica);
   require_agreement(group, shared_settings(options));
+  if (options.full_determinism) warn_of_unlike_devices(group);
   return options;
 }
 

@@ -4,7 +4,7 @@
 #include <lockstep/core/error.hpp>
 #include <lockstep/core/seed.hpp>
 #include <lockstep/detail/base/require.hpp>
-#include <lockstep/detail/base/stopwatch.hpp>
+#include <lockstep/detail/device/device_timer.hpp>
 #include <lockstep/detail/random/generators.hpp>
 #include <lockstep/detail/step/control_collective.hpp>
 #include <lockstep/detail/step/control_message.hpp>
@@ -136,7 +136,7 @@ class StepState {
     return micro_batch_;
   }
 
-  void end_pass(bool whole) noexcept {
+  void end_pass(bool whole) {
     phase_ = whole ? Phase::between_passes : Phase::pass_left_early;
     rekey(Purpose::step, passes_);
   }
@@ -191,7 +191,7 @@ class StepState {
   ControlTotals reduce(ControlMessage message, c10::function_ref<void()> start_gradients,
                        c10::function_ref<at::Tensor()> finish_gradients) {
     const ActivityScope activity(group_, update_activity);
-    const Stopwatch stopwatch(seconds_in_reductions_);
+    DeviceTimer timer(group_.device());
     phase_ = Phase::in_reduction;
     message.step = info_.number;
     message.update = updates_;
@@ -200,7 +200,10 @@ class StepState {
     message.metrics = std::exchange(metrics_, {});
     start_gradients();
     control_.start(std::move(message));
-    auto totals = control_.finish(finish_gradients());
+    const auto squared_norm = finish_gradients();
+    timer.stop();
+    auto totals = control_.finish(squared_norm);
+    seconds_in_reductions_ += timer.seconds();
     if (totals.passes_differ && seed_ && group_.is_main() && !std::exchange(warned_of_passes_, true)) {
       warn(
           "in step {} some ranks went over their micro-batches more often than others, so random numbers "

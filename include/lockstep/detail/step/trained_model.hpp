@@ -110,6 +110,12 @@ class TrainedModel {
     if (!gradients_) trainable_ = trainable_now();
   }
 
+  /// After this rank's last micro-batch.
+  void end_pass() {
+    note_trainable();
+    if (gradients_ && !gradients_->reduced) reducer_->end_pass();
+  }
+
   /// Collective. Completes the exchange that some ranks began in a step that was then dropped.
   void finish_dropped_exchange(const StepState& step) {
     const bool began = reducer_ && reducer_->is_exchanging();
@@ -142,7 +148,7 @@ class TrainedModel {
     gradients.losses.push_back(std::move(term));
     if (!weight.on_device().defined() && weight.value() == 0) return;
     try {
-      differentiate(micro_batch, aggregation, loss, weight);
+      gradients.note_used(differentiate(micro_batch, aggregation, loss, weight));
     } catch (...) {
       gradients.backward_failed = true;
       throw;
@@ -210,9 +216,22 @@ class TrainedModel {
   struct Gradients {
     std::int64_t pass = 0;
     std::vector<Term> losses{};
+    std::vector<std::vector<bool>> used_sets{};  ///< As in a ControlMessage.
     bool backward_failed = false;
     double factor = 1;                      ///< What their sum still has to be multiplied by.
     std::optional<UpdateResult> reduced{};  ///< Set once `reduce` has shown them to the user.
+
+    /// For the latest loss. The host does not know whether a weight on the device is 0.
+    void note_used(std::vector<bool> used) {
+      auto& loss = losses.back();
+      if (!loss.weight.on_device().defined()) {
+        for (std::size_t index = 0; index < used.size(); ++index)
+          used_sets[0][index] = used_sets[0][index] || used[index];
+        return;
+      }
+      loss.used_set = std::find(used_sets.begin() + 1, used_sets.end(), used) - used_sets.begin();
+      if (loss.used_set == std::ssize(used_sets)) used_sets.push_back(std::move(used));
+    }
   };
 
   void require_fresh_backward(const StepState& step, std::int64_t micro_batch) const {
@@ -249,11 +268,12 @@ class TrainedModel {
       reducer_ = std::make_unique<Reducer>(group_, std::move(tensors), reduction, options_.full_determinism);
     }
     reducer_->begin(micro_batches);
-    return gradients_.emplace(Gradients{.pass = pass});
+    return gradients_.emplace(Gradients{.pass = pass, .used_sets = {std::vector<bool>(trainable_.size())}});
   }
 
-  void differentiate(std::int64_t micro_batch, Aggregation aggregation, const at::Tensor& loss,
-                     const Number& weight) {
+  /// Returns which parameters had a gradient.
+  std::vector<bool> differentiate(std::int64_t micro_batch, Aggregation aggregation, const at::Tensor& loss,
+                                  const Number& weight) {
     const auto& device_weight = weight.on_device();
     const auto wide_loss = loss.to(c10::promoteTypes(loss.scalar_type(), at::kFloat));
     const double scale = scale_.before_backward();
@@ -262,7 +282,7 @@ class TrainedModel {
                           ? (device_weight * scale).to(wide_loss.options())
                           : at::scalar_tensor(scale * weight.value(), wide_loss.options());
     const auto inputs = isolated_ ? std::optional<at::TensorList>(reducer_->parameters()) : std::nullopt;
-    reducer_->add(
+    return reducer_->add(
         micro_batch,
         [&] { wide_loss.backward(loss.dim() == 0 ? seed : seed.view(loss.sizes()), {}, false, inputs); },
         device_weight.defined() ? device_weight == 0 : at::Tensor());
@@ -279,7 +299,7 @@ class TrainedModel {
     auto totals = step.reduce(
         {.trainable = crc32c(trainable_.data(), trainable_.size() * sizeof(std::size_t)),
          .backward_failed = gradients.backward_failed,
-         .used_parameters = reducer_->used(),
+         .used_sets = std::move(gradients.used_sets),
          .losses = std::move(gradients.losses)},
         [&] { reducer_->start_exchange(); },
         [&] {

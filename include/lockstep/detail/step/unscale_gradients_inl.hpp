@@ -4,6 +4,7 @@
 #include <lockstep/comm/reduce.hpp>
 #include <lockstep/detail/base/inline.hpp>
 #include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/step/buffer_copy.hpp>
 #include <lockstep/train/loss_scaler.hpp>
 #include <lockstep/train/optimizers.hpp>
 #include <lockstep/train/unscale_gradients.hpp>
@@ -53,8 +54,19 @@ LOCKSTEP_INLINE bool unscale_gradients(const Optimizers& optimizers, const LossS
   for (const auto& [device, gradients] : detail::gradient_values(optimizers)) {
     const auto options = at::TensorOptions(at::kFloat).device(device);
     auto found = at::full({}, 0, options);
-    at::_amp_foreach_non_finite_check_and_unscale_(gradients, found,
+    // CUDA's kernel has no bf16.
+    std::vector<at::Tensor> operands, narrow, widened;
+    for (const auto& gradient : gradients) {
+      if (gradient.scalar_type() != at::kBFloat16 || device.is_cpu()) {
+        operands.push_back(gradient);
+        continue;
+      }
+      narrow.push_back(gradient);
+      widened.push_back(operands.emplace_back(gradient.to(at::kFloat)));
+    }
+    at::_amp_foreach_non_finite_check_and_unscale_(operands, found,
                                                    at::full({}, 1 / scaler.scale(), options));
+    detail::copy_all(narrow, widened);
     overflowed |= found.item<float>() != 0;
   }
   return group.all_reduce(static_cast<int>(overflowed), Reduce::max) != 0;

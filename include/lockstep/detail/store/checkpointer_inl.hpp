@@ -105,19 +105,20 @@ LOCKSTEP_INLINE void Checkpointer::save(std::int64_t step, std::optional<double>
   detail::require(step >= 0, "Checkpointer: the step to save is {}; give 0 or more", step);
   if (!enabled()) return;
   const detail::ActivityScope activity(group_, "checkpoint");
+  detail::require_sound_results(group_);
   warn_of_unequal_ranks();
   on_main([&] {
     finish_writing();
-    auto write = [store = store_, state = registry_.capture(/*copy_tensors=*/options_.background),
-                  manifest =
-                      detail::Manifest{.step = step, .score = score, .settings = settings_}]() mutable {
-      // Moved out, so that the copy is freed as soon as it is written.
-      const auto file = std::move(state.file);
-      manifest.objects = std::move(state.objects);
-      store->save(std::move(manifest), [&](const detail::ByteSink& sink) {
-        detail::stream_safetensors(file, "Checkpointer", sink);
-      });
-    };
+    auto write =
+        [store = store_, state = registry_.capture(/*copy_tensors=*/options_.background, /*pinned=*/true),
+         manifest = detail::Manifest{.step = step, .score = score, .settings = settings_}]() mutable {
+          // Moved out, so that the copy is freed as soon as it is written.
+          const auto file = std::move(state.file);
+          manifest.objects = std::move(state.objects);
+          store->save(std::move(manifest), [&](const detail::ByteSink& sink) {
+            detail::stream_safetensors(file, "Checkpointer", sink);
+          });
+        };
     if (options_.background) {
       writing_ = std::async(std::launch::async, std::move(write));
     } else {

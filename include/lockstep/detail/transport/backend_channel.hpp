@@ -19,7 +19,7 @@
 
 namespace lockstep::detail {
 
-/// A Channel over one c10d backend. Gloo is only ever given host memory: CUDA tensors are copied there and
+/// A Channel over one c10d backend. Gloo is only ever given host memory: GPU tensors are copied there and
 /// back, which lets several ranks share a GPU.
 class BackendChannel final : public Channel {
  public:
@@ -29,6 +29,15 @@ class BackendChannel final : public Channel {
         id_(id),
         watchdog_(std::move(watchdog)) {
     watchdog_->register_backend(backend_);
+  }
+
+  bool is_nccl() const override { return !on_host_; }
+  std::int64_t begun() const override { return begun_; }
+
+  void require_sound() const override {
+    require<UsageError>(watchdog_ != nullptr,
+                        "Group: the job is over; use a group only inside launch's body");
+    watchdog_->throw_if_failed();
   }
 
   using Channel::all_reduce;
@@ -90,17 +99,18 @@ class BackendChannel final : public Channel {
 
   template <class Begin>
   Pending start(const at::Tensor& target, const at::Tensor& staged, const Begin& begin) {
-    require<UsageError>(watchdog_ != nullptr,
-                        "Group: the job is over; use a group only inside launch's body");
+    require_sound();
+    begun_ = watchdog_->collectives().begin(id_);
     WorkPtr work;
     diagnosed(*watchdog_, [&] { work = begin(); });
-    watchdog_->track(id_, work);
-    const auto done = [work] { return work->isCompleted(); };
-    return Pending(done, [watchdog = watchdog_, work, target, staged] {
-      diagnosed(*watchdog, [&] { work->wait(); });
-      watchdog->release_completed();
-      if (!staged.is_same(target)) target.copy_(staged);
-    });
+    watchdog_->collectives().attach(id_, begun_, work, is_nccl());
+    const auto done = [work, on_host = on_host_] { return on_host && work->isCompleted(); };
+    return Pending(
+        done, [watchdog = watchdog_, work, target, staged, on_host = on_host_, id = id_, number = begun_] {
+          diagnosed(*watchdog, [&] { work->wait(); });
+          if (on_host) watchdog->collectives().end(id, number);
+          if (!staged.is_same(target)) target.copy_(staged);
+        });
   }
 
   template <class Call>
@@ -115,6 +125,7 @@ class BackendChannel final : public Channel {
   BackendPtr backend_;
   bool on_host_;
   ChannelId id_;
+  std::int64_t begun_ = 0;
   std::shared_ptr<Watchdog> watchdog_;
 };
 

@@ -18,6 +18,10 @@
 #include <sched.h>
 
 #include <chrono>
+#include <future>
+#include <thread>
+#include <utility>
+#include <vector>
 
 namespace lockstep::detail {
 
@@ -91,17 +95,26 @@ inline BackendPtr connect_gloo(const StorePtr& store, const Membership& member, 
   return c10::make_intrusive<c10d::ProcessGroupGloo>(store, member.rank, member.size, options);
 }
 
-inline BackendPtr connect_nccl([[maybe_unused]] const StorePtr& store,
-                               [[maybe_unused]] const Membership& member,
-                               [[maybe_unused]] std::chrono::milliseconds timeout) {
+using NcclConnector = BackendPtr (*)(const StorePtr&, const Membership&, std::chrono::milliseconds timeout);
+
 #ifdef USE_C10D_NCCL
-  auto options = c10d::ProcessGroupNCCL::Options::create();
+inline BackendPtr connect_nccl(const StorePtr& store, const Membership& member,
+                               std::chrono::milliseconds timeout) {
+  // Streams of this priority are not in the pool that programs draw from, and overlap better.
+  auto options = c10d::ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);
   options->timeout = timeout;
   return c10::make_intrusive<c10d::ProcessGroupNCCL>(store, member.rank, member.size, options);
-#else
-  fail("launch: this LibTorch has no NCCL; use one that has, or set backend to Backend::gloo");
-#endif
 }
+#else
+inline constexpr NcclConnector connect_nccl = nullptr;
+#endif
+
+/// Null if this LibTorch has no NCCL. The tests put a stand-in here.
+inline constinit NcclConnector nccl_connector = connect_nccl;
+
+/// After an error of NCCL's, PyTorch leaves this key in the store, and ends any job that finds it there 8
+/// minutes later. torchrun keeps its store over restarts.
+inline void forget_earlier_nccl_error(c10d::Store& unprefixed) { unprefixed.deleteKey("exception_dump"); }
 
 /// Blocks until the connection to `peer` closes, or `timeout` ends. No rank ever sends what it asks for.
 inline void wait_for_disconnect(c10d::Backend& gloo, int peer, std::chrono::milliseconds timeout) noexcept {
@@ -119,6 +132,18 @@ inline void abort_backend(c10d::Backend& backend) {
   for (int peer = 0; peer < backend.getSize(); ++peer) {
     if (peer != backend.getRank()) wait_for_disconnect(backend, peer, std::chrono::milliseconds(1));
   }
+}
+
+/// Each on a thread of its own: NCCL's abort waits for the kernels of the other communicators, and can block
+/// for good. The futures tell when they are done, and can be dropped.
+inline std::vector<std::future<void>> start_aborts(const std::vector<BackendPtr>& backends) {
+  std::vector<std::future<void>> aborts;
+  for (const auto& backend : backends) {
+    std::packaged_task<void()> task([backend] { abort_backend(*backend); });
+    aborts.push_back(task.get_future());
+    std::thread(std::move(task)).detach();
+  }
+  return aborts;
 }
 
 // These two collectives were renamed after 2.10. Templates, so that only the name in use must exist.

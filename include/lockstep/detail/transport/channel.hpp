@@ -24,7 +24,7 @@ class [[nodiscard]] Pending {
     return *this;
   }
 
-  /// Whether `wait` would no longer depend on another rank.
+  /// Whether `wait` is known to depend on no other rank. NCCL is never asked.
   bool done() const { return !done_ || done_(); }
 
   /// Throws a GroupError that names the cause if the job fails first. On NCCL only the stream waits.
@@ -46,6 +46,13 @@ class Channel {
   Channel(const Channel&) = delete;
   Channel& operator=(const Channel&) = delete;
   virtual ~Channel() = default;
+
+  /// Its collectives are kernels, and a first use of each kind waits for the other ranks.
+  virtual bool is_nccl() const = 0;
+  virtual std::int64_t begun() const = 0;
+  /// Throws GroupError if the job has failed. An aborted kernel of NCCL's ends as if all were well, so call
+  /// this between the host's wait and any use of the results.
+  virtual void require_sound() const = 0;
 
   Pending all_reduce(const at::Tensor& tensor) { return all_reduce(tensor, Reduce::sum); }
   virtual Pending all_reduce(const at::Tensor& tensor, Reduce reduce) = 0;

@@ -3,6 +3,7 @@
 #include <lockstep/comm/group.hpp>
 #include <lockstep/core/error.hpp>
 #include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/device/streams.hpp>
 #include <lockstep/detail/transport/channel.hpp>
 #include <lockstep/detail/watchdog/activity.hpp>
 
@@ -37,6 +38,14 @@ class ActivityScope {
   std::shared_ptr<Activity> activity_;
   const char* outer_;
 };
+
+/// Collective. Throws unless all that the ranks' devices were given has ended, with no rank's NCCL aborted: a
+/// rank that aborts can send garbage to one that does not yet know of the failure.
+inline void require_sound_results(const Group& group) {
+  if (group.size() == 1 || !step_channel(group).is_nccl()) return;
+  wait_for_device(group.device());
+  group.barrier();
+}
 
 /// Collective.
 inline void require_clear_step_channel(const Group& group) {

@@ -4,6 +4,7 @@
 #include <lockstep/comm/reduce.hpp>
 #include <lockstep/detail/base/inline.hpp>
 #include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/device/accelerator.hpp>
 #include <lockstep/detail/formats/token_parsing.hpp>
 #include <lockstep/detail/transport/channel.hpp>
 #include <lockstep/detail/transport/group_state.hpp>
@@ -30,7 +31,7 @@ namespace lockstep {
 
 LOCKSTEP_INLINE Group Group::single(c10::Device device) {
   auto state = std::make_shared<detail::GroupState>();
-  state->device = device.is_cuda() && !device.has_index() ? c10::Device(c10::kCUDA, 0) : device;
+  state->device = device.is_cpu() || device.has_index() ? device : c10::Device(device.type(), 0);
   return Group(std::move(state));
 }
 
@@ -90,7 +91,7 @@ LOCKSTEP_INLINE const char* Group::name(Reduce reduce) {
 LOCKSTEP_INLINE std::string Group::describe(const at::Tensor& tensor, std::size_t first_dimension) {
   return fmt::format("{}[{}] on {}", c10::toString(tensor.scalar_type()),
                      fmt::join(tensor.sizes().slice(first_dimension), ", "),
-                     tensor.is_cpu() ? "cpu" : "cuda");
+                     detail::device_kind(tensor.device()));
 }
 
 LOCKSTEP_INLINE at::Tensor Group::flat(const at::Tensor& tensor) {
@@ -116,7 +117,8 @@ LOCKSTEP_INLINE void Group::require_root(int root) const {
 }
 
 LOCKSTEP_INLINE detail::Channel& Group::channel_for(const at::Tensor& tensor) const {
-  return tensor.is_cpu() ? *state_->host_channel : *state_->device_channel;
+  // NCCL can hang if ranks launch on two communicators in different orders.
+  return tensor.is_cpu() || state_->step_channel_is_uneven ? *state_->host_channel : *state_->device_channel;
 }
 
 LOCKSTEP_INLINE std::vector<std::string> Group::gather_payloads(std::string_view call,

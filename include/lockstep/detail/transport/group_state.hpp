@@ -26,6 +26,8 @@ struct GroupState {
   std::atomic<int> data_parallels = 0;  ///< Those that are alive, and so share the step channel.
   /// Of the step channel, by steps that were dropped. If ranks differ in this, later ones would pair wrongly.
   std::atomic<std::int64_t> abandoned_collectives = 0;
+  /// Whether, at the latest collective call, some ranks had sent buckets that others had not.
+  bool step_channel_is_uneven = false;
   std::vector<UsedStream> used_streams{};
   bool warned_of_stream = false;
 

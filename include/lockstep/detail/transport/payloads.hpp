@@ -30,8 +30,9 @@ struct CallFrame {
   std::array<char, 160> call{};
   std::array<char, 32> label{};
   std::int64_t step = 0;
+  std::int64_t step_collectives = 0;
   std::size_t payload_size = 0;
-  std::array<char, 816> payload{};
+  std::array<char, 808> payload{};
 };
 
 inline void require_same_call(std::span<const CallFrame> frames) {
@@ -52,7 +53,7 @@ inline void require_same_call(std::span<const CallFrame> frames) {
 }
 
 /// Collective, for several ranks. Checks that all make the same `call`, and returns each one's payload.
-inline std::vector<std::string> all_gather_checked(const GroupState& group, std::string_view call,
+inline std::vector<std::string> all_gather_checked(GroupState& group, std::string_view call,
                                                    std::string_view payload = {}) {
   const auto ranks = static_cast<std::size_t>(group.size);
   const auto gather = [&](std::string_view bytes, std::size_t padded_size) {
@@ -63,13 +64,17 @@ inline std::vector<std::string> all_gather_checked(const GroupState& group, std:
     return all;
   };
 
-  CallFrame mine{.step = group.activity->step, .payload_size = payload.size()};
+  CallFrame mine{.step = group.activity->step,
+                 .step_collectives = group.step_channel ? group.step_channel->begun() : 0,
+                 .payload_size = payload.size()};
   call.copy(mine.call.data(), mine.call.size() - 1);
   std::string_view(group.activity->label.load()).copy(mine.label.data(), mine.label.size() - 1);
   payload.copy(mine.payload.data(), mine.payload.size());
   const auto gathered = gather(value_bytes(mine), sizeof(CallFrame));
   const std::span frames(static_cast<const CallFrame*>(gathered.const_data_ptr()), ranks);
   require_same_call(frames);
+  group.step_channel_is_uneven = std::ranges::any_of(
+      frames, [&](const CallFrame& frame) { return frame.step_collectives != mine.step_collectives; });
 
   std::size_t longest = 0;
   for (const auto& frame : frames) longest = std::max(longest, frame.payload_size);

@@ -13,6 +13,8 @@ namespace lockstep::detail {
 /// collectives of the step channel are pending.
 inline constexpr const char* update_activity = "update";
 
+inline constexpr const char* nccl_start_activity = "the start of NCCL";
+
 /// What a rank is doing, for failure reports. Its main thread writes this, and its watchdog reads it.
 struct Activity {
   std::atomic<const char*> label{""};

@@ -1,16 +1,16 @@
 #pragma once
 
+#include <lockstep/core/error.hpp>
 #include <lockstep/detail/launch/environment.hpp>
 #include <lockstep/detail/transport/c10d.hpp>
 #include <lockstep/detail/watchdog/activity.hpp>
 #include <lockstep/detail/watchdog/diagnosis.hpp>
 #include <lockstep/detail/watchdog/job_store.hpp>
+#include <lockstep/detail/watchdog/pending_collectives.hpp>
 
 #include <fmt/format.h>
 #include <unistd.h>
 
-#include <algorithm>
-#include <array>
 #include <chrono>
 #include <condition_variable>
 #include <cstddef>
@@ -32,19 +32,21 @@ namespace lockstep::detail {
 /// Ends a job whose ranks fail or stall, with one failure that all of them report. Its threads:
 /// - the heartbeat thread publishes this rank's status in the store, and looks for a failure there;
 /// - a disconnect thread waits for a peer's connection to close, which tells a dead rank from a slow one;
-/// - the timer thread detects timeouts. It never uses the store, so a cut network cannot block it.
+/// - the polling thread asks the backends which collectives have ended, or failed;
+/// - the timer thread detects timeouts. It uses neither the store nor a backend, so nothing can block it.
 /// Once the failure is known, collectives throw it. A process that does not exit soon after is ended.
 class Watchdog : public std::enable_shared_from_this<Watchdog> {
  public:
   using Milliseconds = std::chrono::milliseconds;
 
   Watchdog(JobStore store, const Membership& member, Endpoint endpoint,
-           std::shared_ptr<const Activity> activity, Milliseconds timeout)
+           std::shared_ptr<const Activity> activity, Milliseconds timeout, Milliseconds start_timeout)
       : store_(std::move(store)),
         member_(member),
         endpoint_(std::move(endpoint)),
         activity_(std::move(activity)),
-        timeout_(timeout) {}
+        timeout_(timeout),
+        start_timeout_(start_timeout) {}
 
   /// Each rank watches the next, and also the one that serves the store.
   void start(const BackendPtr& gloo) {
@@ -55,6 +57,7 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
       disconnect_threads_.emplace_back([self, gloo] { self->watch_for_disconnect(*gloo, 0); });
     }
     heartbeat_thread_ = std::thread([self] { self->send_heartbeats(); });
+    polling_thread_ = std::thread([self] { self->poll_collectives(); });
     timer_thread_ = std::thread([self] { self->run_timer(); });
   }
 
@@ -64,17 +67,13 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
     backends_.push_back(backend);
   }
 
-  /// Times a collective that has just begun.
-  void track(ChannelId channel, const WorkPtr& work) {
-    const std::lock_guard lock(mutex_);
-    drop_completed();
-    pending_.push_back({work, channel, ++collectives_[static_cast<std::size_t>(channel)]});
-  }
+  /// Those in it are timed.
+  PendingCollectives& collectives() { return collectives_; }
 
-  /// Frees the tensors of finished collectives.
-  void release_completed() {
-    const std::lock_guard lock(mutex_);
-    drop_completed();
+  void throw_if_failed() {
+    std::unique_lock lock(mutex_);
+    if (backend_failed_) changed_.wait(lock, [&] { return failure_ || stopping_; });
+    if (failure_) throw GroupError(failure_->text);
   }
 
   /// Reports this rank's failure. Returns the job's failure, which may be an earlier one.
@@ -117,21 +116,16 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
     }
     end(timer_thread_);
     end(heartbeat_thread_);
+    end(polling_thread_);
     for (auto& thread : disconnect_threads_) end(thread);
     if (!abandon) backends_.clear();
   }
 
  private:
   static constexpr Milliseconds period{250};
-  static constexpr Milliseconds grace_period{
-      3000};  ///< For the store to answer, and then for the process to exit.
-
-  struct PendingCollective {
-    WorkPtr work;
-    ChannelId channel;
-    std::int64_t number;
-    Milliseconds age{0};
-  };
+  static constexpr Milliseconds polling_period{50};
+  /// For the store to answer, and then for the process to exit.
+  static constexpr Milliseconds grace_period{3000};
 
   /// A failure that this rank has seen. `details` adds what must be read from the store.
   struct Proposal {
@@ -141,20 +135,7 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
 
   std::string here() const { return describe_activity(activity_->label.load(), activity_->step); }
 
-  // The next six run under the lock.
-
-  void drop_completed() {
-    std::erase_if(pending_,
-                  [](const PendingCollective& collective) { return collective.work->isCompleted(); });
-  }
-
-  /// The number of the channel's latest collective that has not completed, or 0.
-  std::int64_t latest_pending(ChannelId channel) const {
-    const auto latest =
-        std::find_if(pending_.rbegin(), pending_.rend(),
-                     [&](const PendingCollective& collective) { return collective.channel == channel; });
-    return latest == pending_.rend() ? 0 : latest->number;
-  }
+  // The next four run under the lock.
 
   void propose(Proposal proposal) {
     if (!proposal_) proposal_ = std::move(proposal);
@@ -195,6 +176,20 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
     propose({{peer, true, death}, [this, peer] { return store_.status(peer).activity; }});
   }
 
+  void poll_collectives() {
+    std::unique_lock lock(mutex_);
+    while (!changed_.wait_for(lock, polling_period, [&] { return stopping_ || failure_; })) {
+      lock.unlock();
+      const auto error = collectives_.poll();
+      lock.lock();
+      if (!error) continue;
+      backend_failed_ = true;
+      lock.unlock();
+      explain(*error);
+      return;
+    }
+  }
+
   void send_heartbeats() {
     try {
       if (const auto failure = heartbeat_until_failure()) acknowledge(*failure);
@@ -212,10 +207,11 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
       std::unique_lock lock(mutex_);
       if (heartbeats > 1) changed_.wait_for(lock, period, [&] { return stopping_ || proposal_ || failure_; });
       if (stopping_ || failure_) return std::nullopt;
-      drop_completed();
+      const auto [begun, pending] = collectives_.snapshot();
       const bool updating = std::string_view(activity_->label.load()) == update_activity;
-      const RankStatus mine{heartbeats, collectives_, updating ? latest_pending(ChannelId::step) : 0, here()};
-      const bool in_group_call = latest_pending(ChannelId::host) > 0;
+      const RankStatus mine{heartbeats, begun,
+                            updating ? pending[static_cast<std::size_t>(ChannelId::step)] : 0, here()};
+      const bool in_group_call = pending[static_cast<std::size_t>(ChannelId::host)] > 0;
       auto proposal = proposal_;
       lock.unlock();
 
@@ -263,9 +259,7 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
     Milliseconds proposal_age{0};
     while (!changed_.wait_for(lock, period, [&] { return released_ || failure_; })) {
       if (stopping_) continue;
-      drop_completed();
-      for (auto& collective : pending_) collective.age += period;
-      if (!pending_.empty() && pending_.front().age > timeout_) propose_stall(pending_.front());
+      if (const auto oldest = collectives_.age_by(period)) propose_if_stalled(*oldest);
       if (parent_launched && ::getppid() != parent_) {
         propose({{member_.rank, false, fmt::format("the launcher of rank {} has died", member_.rank)}});
       }
@@ -273,16 +267,18 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
       if (proposal_age > grace_period) fail_without_store();
     }
     if (released_) return;
-    // On a thread of its own, since aborting NCCL can block.
-    std::thread([self = shared_from_this(), backends = backends_] {
-      for (const auto& backend : backends) abort_backend(*backend);
-    }).detach();
+    start_aborts(backends_);
     if (!changed_.wait_for(lock, grace_period, [&] { return released_; })) std::_Exit(EXIT_FAILURE);
   }
 
-  void propose_stall(const PendingCollective& collective) {
-    const auto text = fmt::format("rank {} timed out after {:g} s in a collective {}: ", member_.rank,
-                                  std::chrono::duration<double>(timeout_).count(), here());
+  void propose_if_stalled(const PendingCollectives::Entry& collective) {
+    const bool starting = std::string_view(activity_->label.load()) == nccl_start_activity;
+    const auto limit = starting ? start_timeout_ : timeout_;
+    if (collective.age <= limit) return;
+    const auto text = fmt::format(
+        "rank {} timed out after {:g} s in a collective {}{}: ", member_.rank,
+        std::chrono::duration<double>(limit).count(), here(),
+        starting ? " (name an interface in NCCL_SOCKET_IFNAME; NCCL_DEBUG=INFO shows what it tries)" : "");
     propose({{member_.rank, false, text}, [this, channel = collective.channel, number = collective.number] {
                return list_missing_ranks(store_, member_, channel, number, 4 * period);
              }});
@@ -293,19 +289,21 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   const Endpoint endpoint_;
   const std::shared_ptr<const Activity> activity_;
   const Milliseconds timeout_;
+  const Milliseconds start_timeout_;
   const pid_t parent_ = ::getppid();
+  PendingCollectives collectives_;
 
   std::mutex mutex_;
   std::condition_variable changed_;
   std::vector<BackendPtr> backends_;  ///< The disconnect threads wait on the first.
-  std::vector<PendingCollective> pending_;
-  std::array<std::int64_t, 3> collectives_{};
+
   std::string rank_0_seen_ = RankStatus().activity;
   std::optional<Proposal> proposal_;
   std::optional<JobFailure> failure_;
   bool announced_ = false, stopping_ = false, heartbeats_ended_ = false, released_ = false;
+  bool backend_failed_ = false;  ///< The failure is then about to be set.
 
-  std::thread heartbeat_thread_, timer_thread_;
+  std::thread heartbeat_thread_, polling_thread_, timer_thread_;
   std::vector<std::thread> disconnect_threads_;
   std::shared_ptr<Watchdog> abandoned_;
 };

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <lockstep/detail/device/streams.hpp>
+
+#include <c10/core/Device.h>
+#include <c10/core/Event.h>
+
+#include <chrono>
+#include <optional>
+
+namespace lockstep::detail {
+
+/// Times a stretch of a device's work. A GPU needs events for that: the host's own wait would include all
+/// the kernels that it was ahead of.
+class DeviceTimer {
+ public:
+  explicit DeviceTimer(c10::Device device) : device_(device) {
+    if (!device.is_cpu()) mark(start_);
+  }
+
+  void stop() {
+    if (!device_.is_cpu()) mark(end_);
+  }
+
+  /// Once the host has waited for the device. On a CPU, the time until now.
+  double seconds() const {
+    if (device_.is_cpu()) return std::chrono::duration<double>(Clock::now() - host_start_).count();
+    return start_->elapsedTime(*end_) / 1000;
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  void mark(std::optional<c10::Event>& event) const {
+    event.emplace(device_.type(), c10::EventFlag::BACKEND_DEFAULT).record(current_stream(device_));
+  }
+
+  c10::Device device_;
+  Clock::time_point host_start_ = Clock::now();
+  std::optional<c10::Event> start_, end_;
+};
+
+}  // namespace lockstep::detail
