@@ -122,17 +122,9 @@ TEST_CASE("a rank takes the GPU of its local rank, and a missing one is an error
   CHECK(choose_gpu({}, member, 1) == 0);
 }
 
-TEST_CASE("NCCL needs a GPU for each rank, unless a scheduler or NCCL_HOSTID may have seen to that",
-          "[comm]") {
-  Membership member{.rank = 7, .size = 8, .local_rank = 3, .local_size = 4};
-  const Environment unset = [](const std::string&) { return std::optional<std::string>(); };
-  const Environment set = [](const std::string&) { return std::optional<std::string>("host"); };
-  CHECK_FALSE(obstacle_to_nccl(unset, member, 4, true));
-  CHECK_THAT(*obstacle_to_nccl(unset, member, 4, false), Says({"no NCCL"}));
-  CHECK_THAT(*obstacle_to_nccl(unset, member, 1, true), Says({"4 ranks", "there are 1"}));
-  CHECK_FALSE(obstacle_to_nccl(set, member, 1, true));
-  member.launcher = Launcher::slurm;
-  CHECK_FALSE(obstacle_to_nccl(unset, member, 1, true));
+TEST_CASE("NCCL needs a GPU for each rank", "[comm]") {
+  CHECK_FALSE(obstacle_to_nccl({"a/0", "a/1", "b/0"}));
+  CHECK_THAT(*obstacle_to_nccl({"a/0", "a/1", "a/0"}), Says({"ranks 0 and 2", "same GPU"}));
 }
 
 TEST_CASE("a bad launch option is named with its value", "[comm]") {

@@ -1,3 +1,5 @@
+#include <deque>
+
 #include "support/jobs.hpp"
 #include "support/training.hpp"
 

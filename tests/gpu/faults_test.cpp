@@ -1,6 +1,8 @@
 // Faults that only the simulator can inject.
 #include <lockstep/detail/transport/c10d.hpp>
 
+#include <deque>
+
 #include "gpu/layers.hpp"
 #include "gpu/simulator/simulator.hpp"
 #include "support/jobs.hpp"

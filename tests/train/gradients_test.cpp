@@ -163,8 +163,12 @@ const RankProgram drops_step("drops_step", [](Group& group, const Json& argument
 
 TEST_CASE("gradients that were sent in a dropped step never reach a later one", "[run][device]") {
   CHECK(agreed(drops_step.run(2, {{"new_run", false}})) == 1 - 3);
-  CHECK_THAT(agreed(drops_step.run(2, {{"new_run", true}})).get<std::string>(),
-             Says({"sent by only some ranks"}));
+  const auto with_new_run = agreed(drops_step.run(2, {{"new_run", true}}));
+  if (device().is_cpu()) {
+    CHECK_THAT(with_new_run.get<std::string>(), Says({"sent by only some ranks"}));
+  } else {
+    CHECK(with_new_run == 1 - 3);  // A GPU has not yet sent so small a gradient.
+  }
 }
 
 const RankProgram own_loop_drifts("own_loop_drifts", [](Group& group, const Json&) {

@@ -32,6 +32,16 @@ inline std::string device_model(c10::Device device) {
   return device.is_cpu() ? "CPU with " + at::get_cpu_capability() : c10::DeviceTypeName(device.type());
 }
 
+/// Equal for two processes of one host if they have the same GPU, whatever each can see.
+inline std::string gpu_identity(c10::Device gpu) {
+#ifdef USE_C10D_NCCL
+  const auto& uuid = at::cuda::getDeviceProperties(gpu.index())->uuid;
+  return {uuid.bytes, sizeof uuid.bytes};
+#else
+  return gpu.str();
+#endif
+}
+
 inline bool gpu_has_started() {
   for (int index = 0; index < gpu_count(); ++index) {
     if (at::detail::getCUDAHooks().hasPrimaryContext(gpu_at(index).index())) return true;

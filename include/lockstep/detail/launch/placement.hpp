@@ -13,6 +13,8 @@
 
 #include <algorithm>
 #include <array>
+#include <cstddef>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -76,18 +78,16 @@ inline std::optional<int> choose_gpu(const LaunchOptions& options, const Members
   return member.local_rank.value_or(0) % visible;
 }
 
-/// Why this rank cannot use NCCL, if it cannot. `built` says whether LibTorch has it.
-inline std::optional<std::string> obstacle_to_nccl(const Environment& environment, const Membership& member,
-                                                   int visible, bool built) {
-  if (!built) return "this LibTorch has no NCCL";
-  // A scheduler can show each rank its own GPU alone.
-  const bool may_be_bound =
-      visible == 1 && member.launcher != Launcher::local && member.launcher != Launcher::torchrun;
-  const int neighbours = member.local_size.value_or(1);
-  // With that variable, the user tells NCCL which ranks share a host.
-  if (neighbours <= visible || may_be_bound || environment("NCCL_HOSTID")) return std::nullopt;
-  return fmt::format("{} ranks run on one host, but NCCL needs a GPU for each and there are {}", neighbours,
-                     visible);
+/// Why the job cannot use NCCL, if it cannot. `gpus` tell each rank's apart: their number does not, since a
+/// scheduler can show each rank its own alone.
+inline std::optional<std::string> obstacle_to_nccl(const std::vector<std::string>& gpus) {
+  std::map<std::string, std::size_t> owners;
+  for (std::size_t rank = 0; rank < gpus.size(); ++rank) {
+    const auto owner = owners.try_emplace(gpus[rank], rank).first->second;
+    if (owner != rank)
+      return fmt::format("ranks {} and {} have the same GPU, and NCCL needs a GPU for each", owner, rank);
+  }
+  return std::nullopt;
 }
 
 }  // namespace lockstep::detail

@@ -170,20 +170,18 @@ class Session {
     const bool wanted = !state_->device.is_cpu() && options_.backend != Backend::gloo;
     require_agreement(group, {{"backend", wanted ? "nccl" : "gloo"}});
     if (!wanted) return false;
-    const auto own = obstacle_to_nccl(process_environment, member_, gpu_count(), nccl_connector != nullptr);
-    require(!own || options_.backend == Backend::automatic,
-            "launch: backend is nccl, but {}; mend that, or use Backend::gloo", own.value_or(""));
-    for (const auto& obstacle : group.all_gather(own.value_or(""))) {
-      if (obstacle.empty()) continue;
-      if (group.is_main()) {
-        warn(
-            "launch: {}, so the ranks share GPUs over Gloo, which is slower; to choose that, use "
-            "Backend::gloo",
-            obstacle);
-      }
-      return false;
-    }
-    return true;
+    // NCCL takes that variable for the host's name.
+    const auto host = process_environment("NCCL_HOSTID").value_or(own_affinity().host.data());
+    auto obstacle = obstacle_to_nccl(group.all_gather(host + '/' + gpu_identity(state_->device)));
+    if (nccl_connector == nullptr) obstacle = "this LibTorch has no NCCL";
+    if (!obstacle) return true;
+    require(options_.backend == Backend::automatic,
+            "launch: backend is nccl, but {}; mend that, or use Backend::gloo", *obstacle);
+    if (group.is_main())
+      warn(
+          "launch: {}, so the ranks share GPUs over Gloo, which is slower; to choose that, use Backend::gloo",
+          *obstacle);
+    return false;
   }
 
   void connect_gpus() {
