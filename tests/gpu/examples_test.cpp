@@ -13,8 +13,9 @@ std::string digest_in(const std::string& output) {
 }
 
 Arguments gpt(const Arguments& more) {
-  return Arguments{GPU_EXAMPLES_DIR "/gpt", "--device", "cuda", "--full-determinism", "--steps", "6",
-                   "--sample-length",       "0"} +
+  const std::string program = GPU_EXAMPLES_DIR "/gpt";
+  return Arguments{program, "--device",        "cuda", "--full-determinism", "--steps",
+                   "6",     "--sample-length", "0"} +
          more;
 }
 

@@ -91,7 +91,7 @@ TEST_CASE("an object that differs between ranks is told of at the first save", "
   CHECK_THAT(told[0].get<std::string>(), Says({"'own' differs between rank 0 and ranks 1, 2",
                                                "'tensor' differs between rank 0 and rank 2"}) &&
                                              !Says({"shared"}));
-  CHECK(told[1] == "");
+  CHECK(told[1].get<std::string>().empty());
 }
 
 TEST_CASE("a run keeps a module alive, and tells of changes that it cannot follow", "[run]") {

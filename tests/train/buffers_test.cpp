@@ -49,7 +49,7 @@ TEST_CASE("a summed buffer holds all micro-batches, and a change before the upda
   const auto alone = agreed(counts.run(1));
   CHECK(alone[0] == Json{12 * 64, 12 * 65});
   CHECK(alone[1].get<double>() == Catch::Approx(1.2));
-  CHECK(alone[3] == "");
+  CHECK(alone[3].get<std::string>().empty());
   CHECK(agreed(counts.run(3)) == alone);
 }
 
