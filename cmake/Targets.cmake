@@ -42,7 +42,7 @@ if(LOCKSTEP_WITH_TORCH AND TARGET torch)
   target_compile_options(lockstep_torch INTERFACE
                          $<$<COMPILE_LANGUAGE:CXX>:-idirafter${include_dir}/lockstep/comm/gloo_stand_ins>)
 
-  lockstep_add_library(lockstep . checkpoint report run detail/state detail/store detail/report)
+  lockstep_add_library(lockstep . checkpoint report run python detail/state detail/store detail/report detail/python)
   target_link_libraries(lockstep_lockstep INTERFACE lockstep::torch nlohmann_json::nlohmann_json)
   list(APPEND lockstep_components torch lockstep)
 

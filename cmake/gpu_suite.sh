@@ -44,10 +44,16 @@ over_nccl() {
   fi
 }
 
+# Inductor cannot compile for a simulated device, so a rehearsal runs these on the CPU.
+run_python_models() (
+  [[ -z $simulated ]] || unset LOCKSTEP_TEST_DEVICE LOCKSTEP_SIMULATED_GPUS
+  ctest --test-dir "$gpu_build/tests/python" --exclude-regex '^on a CPU' --output-on-failure --parallel 4
+)
+
 run_bench() {
   local keys=(small_vs_ddp medium_vs_ddp large_vs_ddp overhead_vs_bare exact_vs_fast) how=(--device cuda --pairs 8)
   [[ -z $simulated ]] || how=(--device cpu --smoke)
-  "$rivals/python3" "$top/tests/benchmarks/bench.py" --programs "$gpu_build/tests" --only "${keys[@]}" "${how[@]}"
+  PYTHONPATH=$top/python "$peers/python3" "$top/tests/benchmarks/bench.py" --programs "$gpu_build/tests" --only "${keys[@]}" "${how[@]}"
 }
 
 # Each builds what it needs, so that it can be the only command on a fresh machine.
@@ -59,6 +65,7 @@ run_part() {
   run) build "$gpu_build" torch_test && over_nccl torch_test '[device][run]~[comm]~[train]' ;;
   rest) build "$gpu_build" torch_test && over_nccl torch_test '[device]~[comm]~[train]~[run]' ;;
   gloo) build "$gpu_build" torch_test && CUDA_VISIBLE_DEVICES=0 run_shards torch_test '[device][train]' ;;
+  python) build "$gpu_build" python_test && run_python_models ;;
   bench) build "$gpu_build" benchmarks && run_bench ;;
   esac
 }
@@ -67,21 +74,21 @@ prepare_gpu_suite() {
   simulated=${LOCKSTEP_SIMULATED_GPUS:-}
   if [[ -n $simulated ]]; then
     prepare
-    set_up_rivals
+    set_up_peers
     gpu_build=$build_dir gpus=$simulated
     hardware="$gpus SIMULATED device(s) and a stand-in for NCCL, with the benchmark on the CPU; no real GPU"
     return
   fi
   has_gpu || fail "no NVIDIA GPU was found (nvidia-smi lists none); LOCKSTEP_SIMULATED_GPUS=1 rehearses without one"
   use_installed_wheel
-  gpu_build=${LOCKSTEP_BUILD:-$top/build-gpu} gpus=$(gpu_count) rivals=$peers
+  gpu_build=${LOCKSTEP_BUILD:-$top/build-gpu} gpus=$(gpu_count)
   hardware=$(nvidia-smi --query-gpu=name,driver_version --format=csv,noheader | paste -sd ';')
   [[ -z ${LOCKSTEP_DEPS:-} ]] || LOCKSTEP_DEPS=$(cd "$LOCKSTEP_DEPS" && pwd)
   configure default "$gpu_build" -DFETCHCONTENT_FULLY_DISCONNECTED=ON -DLOCKSTEP_TEST_BATCH=4
 }
 
 test_gpu() {
-  local all=(nccl failures train run rest gloo bench) part report verdict began failed=0
+  local all=(nccl failures train run rest gloo python bench) part report verdict began failed=0
   (($# > 0)) || set -- "${all[@]}"
   for part; do
     [[ " ${all[*]} " == *" $part "* ]] || fail "test-gpu has no part $part; give some of: ${all[*]}"
@@ -91,7 +98,7 @@ test_gpu() {
   report=$gpu_build/gpu-report.txt
   {
     echo "== $(date --utc +%FT%RZ) on $hardware"
-    "$rivals/python3" -c 'import torch; print("== PyTorch", torch.__version__, "with CUDA", torch.version.cuda)'
+    "$peers/python3" -c 'import torch; print("== PyTorch", torch.__version__, "with CUDA", torch.version.cuda)'
   } | tee -a "$report"
   for part; do
     began=$SECONDS verdict=passed

@@ -11,7 +11,7 @@ if(NOT TARGET lockstep::lockstep)
   return()
 endif()
 
-set(examples minimal gpt gan components torch_loader)
+set(examples minimal gpt gan components torch_loader python_model)
 if(ZLIB_FOUND)
   list(APPEND examples fashion_mnist)
 else()

@@ -28,7 +28,8 @@ file(GLOB pure_tests CONFIGURE_DEPENDS core/*_test.cpp plan/*_test.cpp */*_pure_
 list(REMOVE_ITEM pure_tests ${example_tests})
 set(torch_tests ${all_tests})
 list(REMOVE_ITEM torch_tests ${pure_tests} ${parity_tests} ${example_tests})
-list(FILTER torch_tests EXCLUDE REGEX "/gpu/[^/]*$")
+list(FILTER torch_tests EXCLUDE REGEX "/(gpu|python)/[^/]*$")
+list(FILTER api_tests EXCLUDE REGEX "/python.cpp$")
 
 lockstep_add_test(pure_test ${pure_tests})
 lockstep_add_test(parity_test ${parity_tests})
@@ -68,6 +69,7 @@ endfunction()
 lockstep_use_torch(torch_test)
 
 add_subdirectory(gpu)
+add_subdirectory(python)
 add_subdirectory(release)
 add_subdirectory(benchmarks)
 add_subdirectory(install)

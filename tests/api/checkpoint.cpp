@@ -78,6 +78,18 @@ TEST_CASE("api: a loop saves, resumes and finds its checkpoints", "[api]") {
   CHECK(lockstep::weights_digest(std::as_const(*model)) == digest);
 }
 
+TEST_CASE("api: fine-tuning renames weights, and leaves out what it can", "[api]") {
+  const support::TempDir directory;
+  torch::nn::Linear model(4, 2);
+  const auto file = directory / "base.safetensors";
+  lockstep::save_safetensors({.tensors = {{"gamma", torch::ones({2, 4})}, {"bias", torch::ones(2)}}}, file);
+  lockstep::load_weights(
+      model, file, {.rename = [](const std::string& name) { return name == "gamma" ? "weight" : name; }});
+  lockstep::export_weights(model, file, lockstep::ExportOptions{.tied_copies = false});
+  CHECK(lockstep::load_safetensors(file).tensors.at("weight").sum().item<int>() == 8);
+  CHECK(lockstep::CheckpointOptions{.omit_frozen = true}.omit_frozen);
+}
+
 TEST_CASE("api: without a directory there are no checkpoints", "[api]") {
   const lockstep::CheckpointOptions options{.every = lockstep::steps(100),
                                             .keep_best = std::nullopt,

@@ -16,10 +16,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+import lockstep_export
 import torch
 from compile_times import COMPILED, PLAIN, compile_times
-from gpt import Gpt, random_walks
-from safetensors.torch import save_file
+from gpt import Gpt, loss_and_tokens, random_walks
+from safetensors.torch import load_file, save_file
 from sides import PEERS, TIME_LIMIT, BenchmarkError, Job, Side, Spread, peak_memory, running, take_turns
 
 Series = dict[str, list[float]]
@@ -29,6 +30,9 @@ GOALS = {
     "small_vs_ddp": (">=", 1.6),
     "medium_vs_ddp": (">=", 1.3),
     "large_vs_ddp": (">=", 1.05),
+    "compiled_small_vs_python": (">=", 3),
+    "compiled_medium_vs_python": (">=", 1.8),
+    "compiled_large_vs_python": (">=", 1.25),
     "overhead_vs_bare": ("<=", 1.02),
     "exact_vs_fast": ("<=", 1.05),
     "loader_vs_torch": (">=", 10),
@@ -108,6 +112,15 @@ class Benchmark:
         description = f"{size.name} GPT ({parameters:,} parameters in {len(weights)} tensors)"
         return description, {**asdict(size), **files, **optimizer, **self.hardware, "ranks": 2}
 
+    def package(self, job: Job) -> str:
+        path = self.folder / f"{job['name']}.pt2"
+        if not path.exists():
+            model = Gpt(job["context"], job["width"], job["layers"])
+            model.load_state_dict(load_file(job["weights"]))
+            example = (random_walks(job["micro_batch"], job["context"]),)
+            lockstep_export.export(model.to(job["device"]), loss_and_tokens, example, path, fixed=True)
+        return str(path)
+
     def trainers(self, job: Job, names: list[str]) -> dict[str, Side]:
         program = self.programs / "bench_train"
         sides = {
@@ -117,7 +130,10 @@ class Benchmark:
             "bare": Side(program, {**job, "work": "bare", "ranks": 1}),
             "ddp": Side(PEERS, {**job, "work": "ddp"}),
             "accelerate": Side(PEERS, {**job, "work": "accelerate"}),
+            "torch.compile": Side(PEERS, {**job, "work": "ddp", "compile": {"cpp.threads": 1}}),
         }
+        if "compiled" in names:
+            sides["compiled"] = Side(program, {**job, "work": "run", "package": self.package(job)})
         return {name: sides[name] for name in names}
 
     def step_times(self, size: Size, names: list[str], pairs: int, starts: int = 1) -> Series:
@@ -134,14 +150,20 @@ class Benchmark:
     def training(self) -> None:
         exact = []
         for size in (SMALL, MEDIUM, LARGE):
-            key = f"{size.name}_vs_ddp"
-            peers = ["ddp", "accelerate"] if self.wants(key) else []
-            others = [*peers, "exact"] if self.wants("exact_vs_fast") else peers
+            eager_key, compiled_key = f"{size.name}_vs_ddp", f"compiled_{size.name}_vs_python"
+            peers = ["ddp", "accelerate"] if self.wants(eager_key) or self.wants(compiled_key) else []
+            compiled = ["compiled", "torch.compile"] if self.wants(compiled_key) else []
+            others = [*peers, *compiled, *(["exact"] if self.wants("exact_vs_fast") else [])]
             if not others:
                 continue
             times = self.step_times(size, ["lockstep", *others], self.pairs, self.few_pairs)
             if peers:
-                self.results[key] = show_ratio(times, fastest(times, peers), "lockstep")
+                self.results[eager_key] = show_ratio(times, fastest(times, peers), "lockstep")
+            if compiled:
+                show_ratio(times, "torch.compile", "lockstep")
+                self.results[compiled_key] = show_ratio(
+                    times, fastest(times, [*peers, "torch.compile"]), "compiled"
+                )
             if "exact" in times:
                 exact.append(show_ratio(times, "exact", "lockstep"))
         if exact:
@@ -234,11 +256,12 @@ class Benchmark:
         for key, (relation, goal) in GOALS.items():
             if ratio := self.results.get(key):
                 met = ratio.median >= goal if relation == ">=" else ratio.median <= goal
-                print(f"{key:18}{ratio!s:34} goal {relation} {goal:<5} {'met' if met else 'MISSED'}")
+                print(f"{key:27}{ratio!s:34} goal {relation} {goal:<5} {'met' if met else 'MISSED'}")
 
 
 MEASURES: dict[Callable[[Benchmark], None], list[str]] = {
-    Benchmark.training: ["small_vs_ddp", "medium_vs_ddp", "large_vs_ddp", "exact_vs_fast"],
+    Benchmark.training: [key for key in GOALS if key.endswith(("_vs_python", "_vs_fast"))]
+    + ["small_vs_ddp", "medium_vs_ddp", "large_vs_ddp"],
     Benchmark.overhead: ["overhead_vs_bare"],
     Benchmark.start_and_memory: ["rss_vs_ddp", "first_step"],
     Benchmark.loader: ["loader_vs_torch"],
@@ -274,6 +297,7 @@ def main() -> None:
     print(f"Device {arguments.device}, {CORES} cores, Python's torch {torch.__version__}.")
     if arguments.smoke:
         print("This is a smoke test: its figures mean nothing.")
+    print("'compiled' is lockstep with the model from lockstep_export.")
     print("Two ranks, but for 'one rank' and 'bare'. 'exact' is lockstep with full_determinism.")
     # Beside the build, as the system's temporary folder may be in memory, where checkpoints cost nothing.
     with tempfile.TemporaryDirectory(prefix="bench-", dir=arguments.programs) as folder:

@@ -48,6 +48,10 @@ class Gpt(nn.Module):  # type: ignore[misc, unused-ignore]
         return functional.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
 
 
+def loss_and_tokens(model: nn.Module, windows: torch.Tensor) -> tuple[torch.Tensor, int]:
+    return model(windows), windows[:, 1:].numel()
+
+
 def random_walks(count: int, context: int) -> torch.Tensor:
     """Windows that a model can learn from, and whose loss stays well above zero."""
     moves = torch.randint(4, (count, context + 1)).cumsum(1)

@@ -1,5 +1,7 @@
-"""One rank of a Python side, at its best eager settings. bench.py starts it; sides.py has the protocol."""
+"""One rank of a Python side, at its best settings. bench.py starts it; sides.py has the protocol."""
 
+import ctypes
+import ctypes.util
 import json
 import os
 import sys
@@ -57,8 +59,23 @@ class Training:
         return float(loss / dist.get_world_size())
 
 
+def compile_model(model: torch.nn.Module, job: Job) -> None:
+    """One graph of fixed shapes, called from C++ code, with the vector kernels that lockstep_export gets."""
+    if sleef := ctypes.util.find_library("sleef"):
+        ctypes.CDLL(sleef, ctypes.RTLD_GLOBAL)
+    torch._dynamo.config.optimize_ddp = False
+    options: dict[str, Any] = {
+        "cpp.vec_isa_ok": True,
+        "cpp_wrapper": job["device"] == "cpu",
+        **job["compile"],
+    }
+    model.compile(fullgraph=True, dynamic=False, options=options)
+
+
 def ddp(job: Job) -> Work:
     training = Training(job)
+    if job.get("compile"):
+        compile_model(training.model, job)
     model = DistributedDataParallel(training.model, **DDP_OPTIONS)
     yield training.mean_loss
     for step in training.steps:

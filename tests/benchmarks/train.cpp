@@ -1,5 +1,6 @@
 // Trains the GPT of the examples, with Run or with a bare LibTorch loop. A unit of work is a step.
 #include <lockstep/lockstep.hpp>
+#include <lockstep/python/compiled_model.hpp>
 
 #include "gpt/model.hpp"
 #include "pace.hpp"
@@ -16,7 +17,10 @@ struct Training {
         max_grad_norm(job.at("max_grad_norm")),
         windows(lockstep::load_safetensors(job.at("data").get<std::string>()).tensors.at("windows")),
         model(load_model(job, on)),
-        optimizer(lockstep::weight_decay_groups(model->parameters(),
+        compiled(job.contains("package")
+                     ? std::make_shared<lockstep::CompiledModel>(job.at("package").get<std::string>(), on)
+                     : nullptr),
+        optimizer(lockstep::weight_decay_groups(trained()->parameters(),
                                                 torch::optim::AdamWOptions(job.at("lr").get<double>())
                                                     .weight_decay(job.at("weight_decay").get<double>()))) {}
 
@@ -28,6 +32,12 @@ struct Training {
     return model;
   }
 
+  lockstep::ModelRef trained() const { return compiled ? lockstep::ModelRef(compiled) : model; }
+
+  torch::Tensor loss(const torch::Tensor& batch) {
+    return compiled ? compiled->loss(batch).mean : model->loss(batch);
+  }
+
   void wait_for_device() const {
     if (device.is_cuda()) torch::cuda::synchronize(device.index());
   }
@@ -37,6 +47,7 @@ struct Training {
   double max_grad_norm;
   torch::Tensor windows;
   Gpt model;
+  std::shared_ptr<lockstep::CompiledModel> compiled;  ///< Takes its place if the job has a package.
   lockstep::FusedAdamW optimizer;
 };
 
@@ -52,7 +63,7 @@ void train_with_run(const Json& job, const lockstep::Group& group) {
                      .loader = {.shuffle = false}});
   Training training(job, group.device());
   lockstep::InMemory dataset(training.windows);
-  run.attach("gpt", training.model, training.optimizer, lockstep::constant(),
+  run.attach("gpt", training.trained(), training.optimizer, lockstep::constant(),
              {.max_grad_norm = training.max_grad_norm});
 
   bench::Pace pace(job, group.rank());
@@ -60,7 +71,7 @@ void train_with_run(const Json& job, const lockstep::Group& group) {
   for (auto& step : run.steps(dataset)) {
     const double pause = bench::seconds_since(step_ended);
     for (auto& windows : step) {
-      step.backward_mean(training.model->loss(windows), windows.size(0) * (windows.size(1) - 1));
+      step.backward_mean(training.loss(windows), windows.size(0) * (windows.size(1) - 1));
     }
     const auto result = step.update();
     // Bursts of two steps then have a save in their middle.

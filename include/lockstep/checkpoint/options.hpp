@@ -22,6 +22,9 @@ struct CheckpointOptions {
   std::vector<std::string> allow_changes{};
   /// How long to wait for another job, which may still be dying, to let go of the directory.
   std::chrono::milliseconds lock_timeout = std::chrono::seconds(30);
+  /// A frozen parameter that is as the program made or loaded it is saved only as a digest. A resume then
+  /// needs the same values in place.
+  bool omit_frozen = false;
 };
 
 /// Named values that are stored with a checkpoint and compared on resume.

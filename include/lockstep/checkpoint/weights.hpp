@@ -7,6 +7,7 @@
 #include <torch/nn/module.h>
 
 #include <filesystem>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -18,6 +19,14 @@ struct LoadWeightsOptions {
   bool allow_missing = false;     ///< Weights that the file lacks stay as they are.
   bool allow_unexpected = false;  ///< Tensors that the module lacks are ignored.
   bool convert_dtype = false;     ///< One floating-point type may be converted to another.
+  /// Turns a name in the file, less the prefix, into the model's. An empty result passes over the tensor.
+  std::function<std::string(const std::string&)> rename{};
+};
+
+struct ExportOptions {
+  /// A tied weight is written under each of its names, as `load_state_dict` needs. Otherwise it has only its
+  /// first, as in Hugging Face's files.
+  bool tied_copies = true;
 };
 
 /// What `allow_missing` and `allow_unexpected` let through.
@@ -30,9 +39,11 @@ struct LoadedWeights {
 /// bytes. Not collective: call it on one rank.
 void export_weights(const torch::nn::Module& module, const std::filesystem::path& path);
 void export_weights(const ModelRef& model, const std::filesystem::path& path);
+void export_weights(const ModelRef& model, const std::filesystem::path& path, const ExportOptions& options);
 
-/// Copies weights into the module from a safetensors file, a checkpoint, or the newest checkpoint of a
-/// directory. If it throws, the module is as it was. Not collective.
+/// Copies weights into the module from a safetensors file, an index of several, a Hugging Face folder, a
+/// checkpoint, or the newest checkpoint of a directory. Reads only the tensors that it takes. If it throws,
+/// the module is as it was. Not collective.
 LoadedWeights load_weights(const ModelRef& model, const std::filesystem::path& path,
                            const LoadWeightsOptions& options = {});
 

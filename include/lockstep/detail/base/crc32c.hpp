@@ -15,19 +15,21 @@ namespace lockstep::detail {
 static_assert(std::endian::native == std::endian::little, "lockstep's file formats need a little-endian CPU");
 
 /// Entry [k][b] is the remainder of byte b followed by k zero bytes.
-inline constexpr auto crc32c_tables = [] {
+template <std::uint32_t polynomial>
+inline constexpr auto crc_tables = [] {
   std::array<std::array<std::uint32_t, 256>, 8> tables{};
   for (std::uint32_t byte = 0; byte < 256; ++byte) {
     auto remainder = byte;
     for (auto& table : tables) {
-      for (int bit = 0; bit < 8; ++bit) remainder = (remainder >> 1) ^ ((remainder & 1) * 0x82F63B78U);
+      for (int bit = 0; bit < 8; ++bit) remainder = (remainder >> 1) ^ ((remainder & 1) * polynomial);
       table[byte] = remainder;
     }
   }
   return tables;
 }();
 
-inline std::uint32_t crc32c_portable(const void* data, std::size_t size, std::uint32_t so_far = 0) {
+template <std::uint32_t polynomial>
+std::uint32_t crc_by_table(const void* data, std::size_t size, std::uint32_t so_far) {
   const auto* bytes = static_cast<const unsigned char*>(data);
   auto crc = ~so_far;
   for (; size >= 8; size -= 8, bytes += 8) {
@@ -35,10 +37,19 @@ inline std::uint32_t crc32c_portable(const void* data, std::size_t size, std::ui
     std::memcpy(&word, bytes, 8);
     word ^= crc;
     crc = 0;
-    for (std::size_t k = 0; k < 8; ++k) crc ^= crc32c_tables[7 - k][(word >> (8 * k)) & 0xFF];
+    for (std::size_t k = 0; k < 8; ++k) crc ^= crc_tables<polynomial>[7 - k][(word >> (8 * k)) & 0xFF];
   }
-  for (; size > 0; --size, ++bytes) crc = (crc >> 8) ^ crc32c_tables[0][(crc ^ *bytes) & 0xFF];
+  for (; size > 0; --size, ++bytes) crc = (crc >> 8) ^ crc_tables<polynomial>[0][(crc ^ *bytes) & 0xFF];
   return ~crc;
+}
+
+inline std::uint32_t crc32c_portable(const void* data, std::size_t size, std::uint32_t so_far = 0) {
+  return crc_by_table<0x82F63B78U>(data, size, so_far);
+}
+
+/// The CRC-32 of zip archives.
+inline std::uint32_t zip_crc32(const void* data, std::size_t size) {
+  return crc_by_table<0xEDB88320U>(data, size, 0);
 }
 
 #if defined(__x86_64__) || defined(__aarch64__)

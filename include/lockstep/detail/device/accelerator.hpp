@@ -32,6 +32,17 @@ inline std::string device_model(c10::Device device) {
   return device.is_cpu() ? "CPU with " + at::get_cpu_capability() : c10::DeviceTypeName(device.type());
 }
 
+/// As "9.0". Empty for a CPU.
+inline std::string compute_capability([[maybe_unused]] c10::Device device) {
+#ifdef USE_C10D_NCCL
+  if (device.is_cuda()) {
+    const auto* properties = at::cuda::getDeviceProperties(device.index());
+    return std::to_string(properties->major) + '.' + std::to_string(properties->minor);
+  }
+#endif
+  return {};
+}
+
 /// Equal for two processes of one host if they have the same GPU, whatever each can see.
 inline std::string gpu_identity(c10::Device gpu) {
 #ifdef USE_C10D_NCCL

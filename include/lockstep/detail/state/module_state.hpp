@@ -4,12 +4,17 @@
 
 #include <torch/nn/module.h>
 
+#include <map>
+#include <string>
+
 namespace lockstep::detail {
 
 /// No weight's name starts with a dot.
 inline constexpr const char* module_state_field = ".state";
 
-void write_module(const StateWriter& writer, const torch::nn::Module& module);
+/// Of the weights in `omitted`, only those digests are written.
+void write_module(const StateWriter& writer, const torch::nn::Module& module,
+                  const std::map<std::string, std::string>& omitted = {});
 
 void read_module(const StateReader& reader, const torch::nn::Module& module);
 

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <lockstep/detail/base/inline.hpp>
+#include <lockstep/detail/base/lists.hpp>
 #include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/state/frozen_weights.hpp>
 #include <lockstep/detail/state/module_state.hpp>
 #include <lockstep/detail/state/state_io.hpp>
 #include <lockstep/detail/state/weight_match.hpp>
@@ -13,11 +15,17 @@
 
 namespace lockstep::detail {
 
-LOCKSTEP_INLINE void write_module(const StateWriter& writer, const torch::nn::Module& module) {
+LOCKSTEP_INLINE void write_module(const StateWriter& writer, const torch::nn::Module& module,
+                                  const WeightDigests& omitted) {
+  if (!omitted.empty()) {
+    const auto digests = writer.field(frozen_field);
+    for (const auto& [name, digest] : omitted) digests.field(name).text(digest);
+  }
   const auto section = writer.section(weights_section);
   section.begin_fields();
   std::map<const void*, std::string> paths;
   for (const auto& [name, tensor] : state_dict(module)) {
+    if (omitted.contains(name)) continue;
     const auto field = section.field(name);
     const auto [first, is_first] = paths.emplace(tensor.unsafeGetTensorImpl(), field.path());
     is_first ? field.tensor(tensor) : field.tensor_at(first->second);
@@ -25,7 +33,13 @@ LOCKSTEP_INLINE void write_module(const StateWriter& writer, const torch::nn::Mo
 }
 
 LOCKSTEP_INLINE void read_module(const StateReader& reader, const torch::nn::Module& module) {
-  const WeightMatch match(module, saved_weights(reader), /*convert_dtype=*/false);
+  const OmittedWeights omitted(saved_digests(reader), module);
+  require(omitted.other.empty(),
+          "in {}, the checkpoint was trained on other frozen weights ({}), and does not hold them; load that "
+          "base "
+          "before the resume",
+          reader.path(), first_few(omitted.other));
+  const WeightMatch match(module, saved_weights(reader), /*convert_dtype=*/false, omitted.same);
   const auto problems = match.problems(false, false);
   require(problems.empty(), "in {}, {}", reader.path(), problems);
   if (reader.applies()) match.apply();

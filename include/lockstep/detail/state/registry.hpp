@@ -35,7 +35,11 @@ class StateRegistry {
     std::function<void()> note_start{};
     std::function<void()> note_modes{};
     bool restored_last = false;
+    /// Replaces `write` in a checkpoint.
+    std::function<void(const StateWriter&)> write_saved{};
   };
+
+  explicit StateRegistry(bool omit_frozen = false) : omit_frozen_(omit_frozen) {}
 
   template <class T>
   void add(const std::string& name, T& object) {
@@ -64,8 +68,11 @@ class StateRegistry {
 
   /// A checksum of each object, by name.
   NamedTexts checksums() const;
-  /// Copies into `pinned` memory are faster from a GPU, and LibTorch keeps that memory for the next ones.
-  SavedState capture(bool copy_tensors, bool pinned = false) const;
+  /// For a checkpoint. Copies from a GPU go to pinned memory, which is faster, and which LibTorch keeps for
+  /// the next.
+  SavedState capture(bool copy_tensors) const;
+  /// A copy of everything, for `roll_back`.
+  SavedState snapshot() const;
 
   /// The part of the registry that can be restored, which is all but some that may change. Throws an
   /// OptionError if any other does not fit. Changes no object.
@@ -80,6 +87,7 @@ class StateRegistry {
   bool contains(const std::string& name) const;
   void add(Entry entry);
 
+  bool omit_frozen_;
   std::vector<Entry> entries_;
 };
 

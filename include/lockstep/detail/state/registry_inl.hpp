@@ -10,6 +10,7 @@
 #include <lockstep/detail/device/streams.hpp>
 #include <lockstep/detail/formats/json.hpp>
 #include <lockstep/detail/formats/safetensors_io.hpp>
+#include <lockstep/detail/state/frozen_weights.hpp>
 #include <lockstep/detail/state/group_options.hpp>
 #include <lockstep/detail/state/module_state.hpp>
 #include <lockstep/detail/state/module_switches.hpp>
@@ -27,6 +28,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <exception>
+#include <iterator>
 #include <map>
 #include <memory>
 #include <string>
@@ -64,6 +66,21 @@ LOCKSTEP_INLINE void StateRegistry::add_model(const std::string& name, const Mod
               [switches] { switches->note_start(); },
               [switches] { switches->note_modes(); }};
   if (compare_weights) entry.write_compared = write;
+  if (omit_frozen_) {
+    // Only what the program has at its start can be had again at a resume.
+    const auto at_start = std::make_shared<WeightDigests>();
+    entry.note_start = [model, switches, at_start] {
+      switches->note_start();
+      *at_start = frozen_digests(*model);
+    };
+    entry.write_saved = [model, write_rest, at_start](const StateWriter& writer) {
+      WeightDigests unchanged;
+      std::ranges::set_intersection(frozen_digests(*model), *at_start,
+                                    std::inserter(unchanged, unchanged.end()));
+      write_module(writer, *model, unchanged);
+      write_rest(writer);
+    };
+  }
   add(std::move(entry));
 }
 
@@ -126,12 +143,20 @@ LOCKSTEP_INLINE NamedTexts StateRegistry::checksums() const {
   return all;
 }
 
-LOCKSTEP_INLINE SavedState StateRegistry::capture(bool copy_tensors, bool pinned) const {
+LOCKSTEP_INLINE SavedState StateRegistry::capture(bool copy_tensors) const {
   SavedState state;
-  state.copies_are_pinned = pinned;
+  state.copies_are_pinned = true;
   const StateWriter writer(state, copy_tensors);
-  for (const auto& entry : entries_) entry.write(writer.field(entry.name));
+  for (const auto& entry : entries_)
+    (entry.write_saved ? entry.write_saved : entry.write)(writer.field(entry.name));
   for (const auto& device : state.copying_from) wait_for_device(device);
+  return state;
+}
+
+LOCKSTEP_INLINE SavedState StateRegistry::snapshot() const {
+  SavedState state;
+  const StateWriter writer(state, /*copy_tensors=*/true);
+  for (const auto& entry : entries_) entry.write(writer.field(entry.name));
   return state;
 }
 

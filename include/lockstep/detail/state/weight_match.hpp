@@ -4,6 +4,7 @@
 #include <lockstep/detail/base/lists.hpp>
 #include <lockstep/detail/base/require.hpp>
 #include <lockstep/detail/formats/safetensors_io.hpp>
+#include <lockstep/detail/state/mirror_module.hpp>
 #include <lockstep/detail/state/saved_state.hpp>
 #include <lockstep/detail/state/state_io.hpp>
 
@@ -13,6 +14,7 @@
 
 #include <cstring>
 #include <map>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -28,6 +30,7 @@ inline NamedTensors state_dict(const torch::nn::Module& module) {
               "{} has a parameter and a buffer named '{}'; rename one", module.name(), item.key());
     }
   }
+  for (const auto& [alias, name] : MirrorModule::notes_in(module).aliases) weights[alias] = weights.at(name);
   return weights;
 }
 
@@ -38,7 +41,9 @@ struct WeightMatch {
   std::vector<std::string> conflicts;   ///< A sentence each.
   std::vector<std::pair<at::Tensor, at::Tensor>> copies;
 
-  WeightMatch(const torch::nn::Module& module, const NamedTensors& saved, bool convert_dtype) {
+  /// `settled` are weights that need no source.
+  WeightMatch(const torch::nn::Module& module, const NamedTensors& saved, bool convert_dtype,
+              const std::set<std::string>& settled = {}) {
     const auto weights = state_dict(module);
     std::map<const void*, std::string> source_names;
     for (const auto& [name, source] : saved) {
@@ -61,7 +66,8 @@ struct WeightMatch {
       }
     }
     for (const auto& [name, target] : weights) {
-      if (!source_names.contains(target.unsafeGetTensorImpl())) missing.push_back(name);
+      if (!source_names.contains(target.unsafeGetTensorImpl()) && !settled.contains(name))
+        missing.push_back(name);
     }
   }
 

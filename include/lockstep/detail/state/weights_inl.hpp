@@ -1,93 +1,96 @@
 #pragma once
 
-#include <lockstep/checkpoint/catalog.hpp>
 #include <lockstep/checkpoint/safetensors.hpp>
 #include <lockstep/checkpoint/safetensors_contents.hpp>
 #include <lockstep/checkpoint/weights.hpp>
-#include <lockstep/core/error.hpp>
-#include <lockstep/detail/base/file.hpp>
 #include <lockstep/detail/base/inline.hpp>
 #include <lockstep/detail/base/lists.hpp>
 #include <lockstep/detail/base/require.hpp>
-#include <lockstep/detail/formats/json.hpp>
-#include <lockstep/detail/formats/safetensors_io.hpp>
-#include <lockstep/detail/state/saved_state.hpp>
-#include <lockstep/detail/state/state_io.hpp>
+#include <lockstep/detail/state/frozen_weights.hpp>
+#include <lockstep/detail/state/mirror_module.hpp>
 #include <lockstep/detail/state/weight_match.hpp>
-#include <lockstep/detail/store/folders.hpp>
+#include <lockstep/detail/state/weight_sources.hpp>
+#include <lockstep/detail/step/model_tensors.hpp>
 #include <lockstep/train/model_ref.hpp>
 
 #include <torch/nn/module.h>
-#include <nlohmann/json.hpp>
 
-#include <cstddef>
 #include <filesystem>
+#include <map>
 #include <string>
-#include <system_error>
 #include <utility>
-#include <vector>
 
 namespace lockstep {
 
 namespace detail {
 
-inline std::string choose_model(const Json& objects, const std::string& wanted, const std::string& who) {
-  std::vector<std::string> models;
-  for (const auto& [name, object] : objects.get_ref<const Json::object_t&>()) {
-    if (!json_member(object, weights_section).is_object()) continue;
-    if (name == wanted) return name;
-    models.push_back(name);
+inline void export_module(const torch::nn::Module& module, const std::filesystem::path& path,
+                          const ExportOptions& options) {
+  NamedTensors weights;
+  if (options.tied_copies) {
+    weights = state_dict(module);
+  } else {
+    for (const auto& [name, tensor] : unique_weights(module)) weights[name] = tensor;
   }
-  require(!models.empty(), "load_weights: {} holds no model", who);
-  require(wanted.empty() && models.size() == 1, "load_weights: model is '{}', and {} holds {}; name one",
-          wanted, who, first_few(models));
-  return models.front();
+  for (const auto& name : MirrorModule::notes_in(module).not_persistent) weights.erase(name);
+  save_safetensors({.tensors = std::move(weights), .metadata = {{"format", "pt"}}}, path);
 }
 
-/// Verifies the whole checkpoint, but keeps only one model's tensors in memory.
-inline NamedTensors checkpoint_weights(std::filesystem::path folder, const std::string& model) {
-  const bool given = std::filesystem::exists(folder / manifest_file_name);
-  if (!given) {
-    const auto newest = newest_checkpoint(folder);
-    require<FileError>(newest.has_value(), "load_weights: {} holds no checkpoint", folder.string());
-    folder = newest->path;
+/// Empty if it is to be passed over.
+inline std::string name_in_model(const std::string& saved, const LoadWeightsOptions& options) {
+  if (!saved.starts_with(options.prefix)) return {};
+  const auto name = saved.substr(options.prefix.size());
+  return options.rename ? options.rename(name) : name;
+}
+
+template <class Value>
+std::map<std::string, Value> renamed(const std::map<std::string, Value>& saved,
+                                     const LoadWeightsOptions& options) {
+  std::map<std::string, Value> all;
+  for (const auto& [old, value] : saved) {
+    const auto name = name_in_model(old, options);
+    require(name.empty() || all.emplace(name, value).second,
+            "load_weights: rename gives both {} and another tensor the name {}; return \"\" for one", old,
+            name);
   }
-  auto manifest = read_manifest(folder);
-  if (given) verify_checkpoint(folder, manifest);
-  const auto name = choose_model(manifest.objects, model, folder.string());
-  const auto start = state_path("", name) + '/';
-  const auto of_model = [&](const std::string& tensor) { return tensor.starts_with(start); };
-  const SavedState state{
-      std::move(manifest.objects),
-      read_safetensors(File(folder / tensors_file_name), of_model, [](const void*, std::size_t) {})};
-  return saved_weights(StateReader(state, at::kCPU, /*apply=*/false).field(name));
+  return all;
 }
 
 }  // namespace detail
 
 LOCKSTEP_INLINE void export_weights(const torch::nn::Module& module, const std::filesystem::path& path) {
-  save_safetensors({.tensors = detail::state_dict(module), .metadata = {{"format", "pt"}}}, path);
+  detail::export_module(module, path, {});
 }
 
 LOCKSTEP_INLINE void export_weights(const ModelRef& model, const std::filesystem::path& path) {
-  export_weights(*model, path);
+  detail::export_module(*model, path, {});
+}
+
+LOCKSTEP_INLINE void export_weights(const ModelRef& model, const std::filesystem::path& path,
+                                    const ExportOptions& options) {
+  detail::export_module(*model, path, options);
 }
 
 LOCKSTEP_INLINE LoadedWeights load_weights(const ModelRef& model, const std::filesystem::path& path,
                                            const LoadWeightsOptions& options) {
-  std::error_code ignored;
-  const auto all = std::filesystem::is_directory(path, ignored)
-                       ? detail::checkpoint_weights(path, options.model)
-                       : load_safetensors(path).tensors;
-  NamedTensors chosen;
-  for (const auto& [name, tensor] : all) {
-    if (name.starts_with(options.prefix)) chosen[name.substr(options.prefix.size())] = tensor;
-  }
-  const detail::WeightMatch match(*model, chosen, options.convert_dtype);
+  const auto own = detail::state_dict(*model);
+  const auto found = detail::read_weights(path, options.model, [&](const std::string& saved) {
+    return own.contains(detail::name_in_model(saved, options));
+  });
+  const detail::OmittedWeights omitted(detail::renamed(found.omitted, options), *model);
+  detail::require(
+      omitted.other.empty() || options.allow_missing,
+      "load_weights: {} was trained on other frozen weights ({}), and does not hold them; load that base "
+      "first, or set allow_missing",
+      path.string(), detail::first_few(omitted.other));
+  auto settled = detail::MirrorModule::notes_in(*model).not_persistent;
+  settled.insert(omitted.same.begin(), omitted.same.end());
+  const detail::WeightMatch match(*model, detail::renamed(found.tensors, options), options.convert_dtype,
+                                  settled);
   const auto problems = match.problems(options.allow_missing, options.allow_unexpected);
   detail::require(
       problems.empty(),
-      "load_weights: {} does not fit the model: {}; if that is intended, see prefix, allow_missing, "
+      "load_weights: {} does not fit the model: {}; if that is intended, see prefix, rename, allow_missing, "
       "allow_unexpected and convert_dtype",
       path.string(), problems);
   detail::require(!match.copies.empty() || match.missing.empty(),

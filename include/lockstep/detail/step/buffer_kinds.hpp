@@ -2,6 +2,7 @@
 
 #include <lockstep/detail/base/lists.hpp>
 #include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/state/mirror_module.hpp>
 #include <lockstep/detail/step/model_tensors.hpp>
 #include <lockstep/train/model_ref.hpp>
 
@@ -24,6 +25,7 @@ struct BufferKinds {
     for (const auto* names : {&options.constant, &options.summed}) {
       for (const auto& name : *names) require_known(name, all);
     }
+    const auto known_constant = MirrorModule::notes_in(*model).constant;
     for (const auto& buffer : all) {
       const auto is_in = [&](const std::vector<std::string>& names) {
         return std::ranges::any_of(names, [&](const std::string& name) { return answers_to(buffer, name); });
@@ -35,7 +37,9 @@ struct BufferKinds {
               "BufferOptions: {} is {}, which cannot be summed; use real numbers", buffer.name,
               c10::toString(buffer.tensor.scalar_type()));
       if (is_summed) summed.push_back(changing.size());
-      (is_in(options.constant) ? constant : changing).push_back(buffer);
+      const bool is_constant =
+          is_in(options.constant) || (known_constant.contains(buffer.name) && !is_summed);
+      (is_constant ? constant : changing).push_back(buffer);
     }
   }
 

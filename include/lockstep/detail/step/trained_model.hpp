@@ -5,6 +5,7 @@
 #include <lockstep/core/error.hpp>
 #include <lockstep/detail/base/crc32c.hpp>
 #include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/gradients/known_gradients.hpp>
 #include <lockstep/detail/gradients/reducer.hpp>
 #include <lockstep/detail/step/any_scheduler.hpp>
 #include <lockstep/detail/step/control_message.hpp>
@@ -284,7 +285,10 @@ class TrainedModel {
     const auto inputs = isolated_ ? std::optional<at::TensorList>(reducer_->parameters()) : std::nullopt;
     return reducer_->add(
         micro_batch,
-        [&] { wide_loss.backward(loss.dim() == 0 ? seed : seed.view(loss.sizes()), {}, false, inputs); },
+        [&] {
+          if (!isolated_ && KnownGradients::try_backward(wide_loss, seed)) return;
+          wide_loss.backward(loss.dim() == 0 ? seed : seed.view(loss.sizes()), {}, false, inputs);
+        },
         device_weight.defined() ? device_weight == 0 : at::Tensor());
   }
 

@@ -68,7 +68,7 @@ inline Safetensors read_checked(const File& file, const FileChecksum& expected) 
 }  // namespace detail
 
 LOCKSTEP_INLINE Checkpointer::Checkpointer(Group group, CheckpointOptions options)
-    : group_(std::move(group)), options_(std::move(options)) {
+    : group_(std::move(group)), options_(std::move(options)), registry_(options_.omit_frozen && enabled()) {
   detail::require(options_.keep >= 1, "Checkpointer: keep is {}; give 1 or more", options_.keep);
   detail::require_agreement(group_,
                             {{"checkpoints", enabled() ? "on" : "off"},
@@ -109,16 +109,16 @@ LOCKSTEP_INLINE void Checkpointer::save(std::int64_t step, std::optional<double>
   warn_of_unequal_ranks();
   on_main([&] {
     finish_writing();
-    auto write =
-        [store = store_, state = registry_.capture(/*copy_tensors=*/options_.background, /*pinned=*/true),
-         manifest = detail::Manifest{.step = step, .score = score, .settings = settings_}]() mutable {
-          // Moved out, so that the copy is freed as soon as it is written.
-          const auto file = std::move(state.file);
-          manifest.objects = std::move(state.objects);
-          store->save(std::move(manifest), [&](const detail::ByteSink& sink) {
-            detail::stream_safetensors(file, "Checkpointer", sink);
-          });
-        };
+    auto write = [store = store_, state = registry_.capture(/*copy_tensors=*/options_.background),
+                  manifest =
+                      detail::Manifest{.step = step, .score = score, .settings = settings_}]() mutable {
+      // Moved out, so that the copy is freed as soon as it is written.
+      const auto file = std::move(state.file);
+      manifest.objects = std::move(state.objects);
+      store->save(std::move(manifest), [&](const detail::ByteSink& sink) {
+        detail::stream_safetensors(file, "Checkpointer", sink);
+      });
+    };
     if (options_.background) {
       writing_ = std::async(std::launch::async, std::move(write));
     } else {
@@ -188,7 +188,7 @@ LOCKSTEP_INLINE void Checkpointer::restore(const detail::SavedState& state, cons
     detail::compare_settings(saved, current, changes);
     changes.throw_if_refused();
     fitting = registry_.check(state, changes);
-    before = fitting.capture(/*copy_tensors=*/true);
+    before = fitting.snapshot();
   });
   try {
     detail::succeed_together(group_, [&] { fitting.restore(state, group_.device(), changes); });

@@ -11,9 +11,11 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
 
+#include <chrono>
 #include <cstdint>
 #include <exception>
 #include <memory>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -107,10 +109,18 @@ class BackendChannel final : public Channel {
     const auto done = [work, on_host = on_host_] { return on_host && work->isCompleted(); };
     return Pending(
         done, [watchdog = watchdog_, work, target, staged, on_host = on_host_, id = id_, number = begun_] {
+          if (on_host && id == ChannelId::step) stay_awake_for(*work);
           diagnosed(*watchdog, [&] { work->wait(); });
           if (on_host) watchdog->collectives().end(id, number);
           if (!staged.is_same(target)) target.copy_(staged);
         });
+  }
+
+  /// Waking a core that went to sleep takes longer than a small collective does. Yielding leaves it to Gloo's
+  /// threads.
+  static void stay_awake_for(c10d::Work& work) {
+    const auto limit = std::chrono::steady_clock::now() + std::chrono::milliseconds(2);
+    while (!work.isCompleted() && std::chrono::steady_clock::now() < limit) std::this_thread::yield();
   }
 
   template <class Call>

@@ -1,6 +1,7 @@
 // Everything that names one of c10d's stores or backends, or differs between versions of LibTorch.
 #pragma once
 
+#include <lockstep/detail/device/torch_error.hpp>
 #include <lockstep/detail/launch/environment.hpp>
 #include <lockstep/detail/transport/sockets.hpp>
 
@@ -29,12 +30,6 @@ using StorePtr = c10::intrusive_ptr<c10d::Store>;
 using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
 using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 using GlooDevice = std::shared_ptr<gloo::transport::Device>;
-
-/// The message, without the stack trace that LibTorch appends.
-inline std::string message_of(const std::exception& error) {
-  const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
-  return from_torch != nullptr ? from_torch->what_without_backtrace() : error.what();
-}
 
 /// Connects to the store at `endpoint`, after starting it if `serve`. Port 0 then becomes the one taken.
 inline StorePtr open_store(Endpoint& endpoint, bool serve, std::chrono::milliseconds timeout) {

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <lockstep/core/error.hpp>
+#include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/device/torch_error.hpp>
+#include <lockstep/detail/formats/json.hpp>
+#include <lockstep/detail/python/input_rules.hpp>
+#include <lockstep/detail/python/package.hpp>
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/GradMode.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+#include <torch/csrc/inductor/aoti_package/model_package_loader.h>
+
+#include <cstddef>
+#include <exception>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace lockstep::detail {
+
+/// One graph of a package. It takes all weights and a batch, and returns the loss's outputs, then gradients,
+/// then new values of buffers.
+class CompiledGraph {
+ public:
+  std::size_t outputs = 0;
+  std::vector<std::size_t> gradients;  ///< Indices of weights, as are
+  std::vector<std::size_t> buffers;    ///< these.
+
+  CompiledGraph(const Package& package, const std::string& name)
+      : device_(package.device()),
+        rules_(package.description()["inputs"], package.description()["graphs"][name], device_) {
+    const auto& graph = package.description()["graphs"][name];
+    std::map<std::string, std::size_t> indices;
+    for (const auto& weight : package.description()["weights"])
+      indices.emplace(weight["names"][0], indices.size());
+    outputs = graph["outputs"];
+    for (const auto& weight : graph["gradients"]) gradients.push_back(indices.at(weight));
+    for (const auto& weight : graph["buffers"]) buffers.push_back(indices.at(weight));
+    try {
+      // Any other runner waits for a GPU between calls.
+      loader_.emplace(package.path(), name, /*run_single_threaded=*/true, 1, device_.index());
+    } catch (const std::exception& error) {
+      fail<FileError>("CompiledModel: LibTorch cannot load the code in {}, which it unpacks into /tmp: {}",
+                      package.path(), message_of(error));
+    }
+  }
+
+  std::vector<at::Tensor> run(std::vector<at::Tensor> weights, at::TensorList batch) {
+    rules_.require_fit(batch);
+    const at::NoGradGuard no_grad;
+    const c10::impl::ExcludeDispatchKeyGuard as_compiled(c10::autocast_dispatch_keyset);
+    const c10::DeviceGuard on_device(device_);
+    auto inputs = std::move(weights);
+    for (const auto& input : batch) inputs.push_back(input.resolve_conj().resolve_neg().contiguous());
+    const std::scoped_lock lock(mutex_);
+    try {
+      return loader_->boxed_run(std::move(inputs));
+
+    } catch (const std::exception& error) {
+      fail(
+          "CompiledModel: the graph failed, as it does when a token, label or position is out of range; "
+          "check the "
+          "batch. LibTorch says: {}",
+          message_of(error));
+    }
+  }
+
+ private:
+  c10::Device device_;
+  InputRules rules_;
+  std::mutex mutex_;
+  std::optional<torch::inductor::AOTIModelPackageLoader> loader_;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,181 @@
+"""The Python side of the tests of CompiledModel and ScriptModel.
+
+`models.py export NAME FOLDER` writes NAME's model, data and reference results into FOLDER.
+`models.py evaluate NAME WEIGHTS` loads exported weights strictly, and prints their loss.
+"""
+
+import json
+import os
+import sys
+import warnings
+from pathlib import Path
+
+import lockstep_export
+import torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+from torch.nn import functional
+
+DEVICE = os.environ.get("LOCKSTEP_TEST_DEVICE", "cpu")
+SAMPLES, BATCH, MICRO_BATCH, STEPS, RATE = 23, 10, 2, 6, 0.05
+
+
+def transformer():
+    """Has tied weights, dropout, padding and ignored labels."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    config = GPT2Config(vocab_size=50, n_positions=16, n_embd=16, n_layer=1, n_head=2, use_cache=False)
+    tokens = torch.randint(50, (SAMPLES, 12))
+    mask = (torch.arange(12) < torch.randint(5, 13, (SAMPLES, 1))).long()
+
+    def loss(model, mask, tokens):
+        labels = tokens.masked_fill(mask == 0, -100)
+        return model(input_ids=tokens, attention_mask=mask, labels=labels).loss, mask[:, 1:].sum()
+
+    return GPT2LMHeadModel(config), loss, {"mask": mask, "tokens": tokens}, {}
+
+
+class ConvNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Conv2d(1, 3, 3).requires_grad_(False)
+        self.body = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Dropout(0.2))
+        self.head = nn.Linear(4, 3)
+        self.unused = nn.Parameter(torch.ones(2))
+        self.register_buffer("scale", torch.tensor(0.5), persistent=False)
+
+    def forward(self, images):
+        return self.head(self.body(self.stem(images * self.scale)).mean((2, 3)))
+
+
+def convnet():
+    def loss(model, images, labels):
+        logits = model(images)
+        return functional.cross_entropy(logits, labels), len(labels), logits
+
+    data = {"images": torch.randn(SAMPLES, 1, 8, 8), "labels": torch.randint(3, (SAMPLES,))}
+    return ConvNet(), loss, data, {"fixed": (1, 2, 3)}
+
+
+def regression(model, x, y):
+    return functional.mse_loss(model(x).float(), y), len(x)
+
+
+def points():
+    return {"x": torch.randn(SAMPLES, 4), "y": torch.randn(SAMPLES, 4)}
+
+
+def mixed():
+    model = nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 4))
+    return model, regression, points(), {"autocast": torch.bfloat16, "threads": 2}
+
+
+class Gated(nn.Module):
+    """Has chains of pointwise operators, which the graph executor fuses, and assigns to a buffer."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Linear(4, 32)
+        self.norm = nn.LayerNorm(32)
+        self.dropout = nn.Dropout(0.2)
+        self.last = nn.Linear(32, 4)
+        self.register_buffer("level", torch.zeros(()))
+
+    def forward(self, x):
+        x = self.norm(self.first(x))
+        x = 0.5 * x * (1 + torch.tanh(0.8 * (x + 0.044715 * x * x * x))) * torch.sigmoid(x) + x / 3
+        if self.training:
+            self.level = 0.9 * self.level + 0.1 * x.detach().mean()
+        return self.last(self.dropout(x - self.level))
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x
+
+
+def scripted():
+    return Gated(), regression, points(), {}
+
+
+def buffers_of(model):
+    return {name: each.clone() for name, each in model.named_buffers()}
+
+
+def set_buffers(model, values):
+    for name, value in values.items():
+        owner, _, last = name.rpartition(".")
+        setattr(model.get_submodule(owner), last, value.clone())
+
+
+def mean_loss(model, loss, batch, autocast, step=0):
+    """With a step, also its backward. As in lockstep, the first micro-batch decides the new buffers."""
+    before = buffers_of(model)
+    sums, weights, buffers = [], [], []
+    for index, micro_batch in enumerate(zip(*(each.split(MICRO_BATCH) for each in batch), strict=True)):
+        set_buffers(model, before)
+        torch.manual_seed(100 * step + index)
+        with torch.autocast(DEVICE, autocast, bool(autocast)):
+            mean, weight, *_ = loss(model, *micro_batch)
+        sums.append(mean * weight)
+        weights.append(weight)
+        buffers.append(buffers_of(model))
+    total = sum(sums) / sum(weights)
+    if step:
+        total.backward()
+    set_buffers(model, buffers[0])
+    return total.item()
+
+
+def export(name, folder):
+    model, loss, data, options = make(name)
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(data, folder / "data.safetensors")
+    inputs = [each.to(DEVICE) for each in data.values()]
+    if name == "scripted":
+        warnings.simplefilter("ignore")  # TorchScript is deprecated.
+        torch.jit.script(model).save(folder / "model.pt")
+        torch.jit.script(Counting()).save(folder / "counting.pt")
+        torch.jit.trace(nn.Sequential(nn.Linear(4, 4), nn.Dropout()).eval(), data["x"]).save(
+            folder / "traced.pt"
+        )
+    else:
+        lockstep_export.export(model, loss, [each[:3] for each in inputs], folder / "model.pt2", **options)
+    if name == "transformer":
+        model.save_pretrained(folder / "hub", max_shard_size="8KB")
+
+    optimizer = torch.optim.SGD(model.parameters(), RATE, momentum=0.9)
+    starts = list(range(0, SAMPLES, BATCH))
+    losses = []
+    for step in range(1, STEPS + 1):
+        batch = [each[starts[(step - 1) % len(starts)] :][:BATCH] for each in inputs]
+        losses.append(mean_loss(model, loss, batch, options.get("autocast"), step))
+        optimizer.step()
+        optimizer.zero_grad()
+    losses.append(mean_loss(model.eval(), loss, inputs, options.get("autocast")))
+    (folder / "losses.json").write_text(json.dumps(losses))
+
+
+def evaluate(name, weights):
+    model, loss, data, options = make(name)
+    model.load_state_dict(load_file(weights))
+    inputs = [each.to(DEVICE) for each in data.values()]
+    print("loss", mean_loss(model.eval(), loss, inputs, options.get("autocast")))
+
+
+def make(name):
+    torch.manual_seed(0)
+    model, *rest = {each.__name__: each for each in (transformer, convnet, mixed, scripted)}[name]()
+    return model.to(DEVICE), *rest
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    torch.backends.cudnn.allow_tf32 = False
+    command, name, path = sys.argv[1:]
+    {"export": export, "evaluate": evaluate}[command](name, Path(path))
