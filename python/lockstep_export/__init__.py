@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from .compiling import compile_graph
+from .compiling import compile_graph, convolutions_of_any_batch
 from .errors import ExportError
 from .function import Loss, ModelFunction
 from .package import require_writable, write_package
@@ -48,6 +48,6 @@ def export(
         raise ExportError(f"threads is {threads}; give 1 or more")
     functions = [ModelFunction(model, loss, example, autocast, training) for training in (True, False)]
     device = functions[0].device
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+    with torch.random.fork_rng([device] if device.type == "cuda" else []), convolutions_of_any_batch():
         training, evaluation = (compile_graph(function, fixed, threads) for function in functions)
     write_package(path, functions[0], {"training": training, "evaluation": evaluation})

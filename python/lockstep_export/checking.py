@@ -51,7 +51,8 @@ class Checker:
         for symbol, size, batch in sizes.smaller_batches():
             try:
                 expected = self.eager(batch)
-            except Exception:  # Such as BatchNorm on one value, or labels that point past a cut.
+            except (RuntimeError, ValueError, IndexError, AssertionError):
+                # Such as BatchNorm on one value, or labels that point past a cut.
                 expected = None
             if size > 1:
                 if expected is not None:

@@ -6,7 +6,7 @@ import hashlib
 import tempfile
 import warnings
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -53,9 +53,35 @@ def compile_graph(function: ModelFunction, fixed: bool | Collection[int], thread
             package.name, "model", True, 1, function.device_index
         )
     sizes = Sizes(traced, example)
+    if (
+        function.training
+        and example[0].dim()
+        and not is_fixed(fixed, 0, example[0].dim())
+        and sizes.shapes[0][0].is_Integer
+    ):
+        warnings.warn(
+            f"the graph takes only micro-batches of {len(example[0])}, since the code makes a plain number of that size, as int() or "
+            "a loop does; change that, or name axis 0 in fixed and make all micro-batches full",
+            stacklevel=4,
+        )
     checker.check(compiled.run, traced, sizes)
     counts = {"outputs": traced.outputs, "gradients": traced.gradients, "buffers": traced.buffers}
     return CompiledGraph(files, {"digest": digest, **counts, **sizes.as_json()})
+
+
+@contextmanager
+def convolutions_of_any_batch() -> Iterator[None]:
+    """PyTorch picks a kernel by the batch size, and ties the graph to it. Up to 2D, all give the same strides."""
+    select = torch._C._select_conv_backend
+
+    def select_freely(*arguments: Any, **options: Any) -> Any:
+        images = arguments[0] if arguments else options["input"]
+        shape_env = images.fake_mode.shape_env if hasattr(images, "fake_mode") and images.dim() <= 4 else None
+        with shape_env.suppress_guards() if shape_env else nullcontext():
+            return select(*arguments, **options)
+
+    with mock.patch.object(torch._C, "_select_conv_backend", select_freely):
+        yield
 
 
 @contextmanager

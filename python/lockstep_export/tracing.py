@@ -1,11 +1,12 @@
 """Records a ModelFunction as a graph of operators whose batch has symbolic sizes."""
 
 import traceback
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, fx
@@ -58,6 +59,11 @@ class PlainShortAttention(TorchFunctionMode):  # type: ignore[misc, unused-ignor
             return func(*args, **(kwargs or {}))
 
 
+def symbolic_len(value: Any, plain_len: Callable[[Any], int] = len) -> Any:
+    """Python's own would make a constant of the batch size."""
+    return value.size(0) if isinstance(value, Tensor) and value.dim() > 0 else plain_len(value)
+
+
 def is_fixed(fixed: bool | Collection[int], axis: int, dimensions: int) -> bool:
     return fixed if isinstance(fixed, bool) else axis in fixed or axis - dimensions in fixed
 
@@ -85,7 +91,7 @@ def trace(function: ModelFunction, example: list[Tensor], fixed: bool | Collecti
         return recorded[0].flat()
 
     try:
-        with mode, enable_python_dispatcher():
+        with mode, enable_python_dispatcher(), mock.patch("builtins.len", symbolic_len):
             graph = make_fx(flat)(*inputs, *batch)
     except Exception as error:
         raise ExportError(explain(error)) from error

@@ -83,9 +83,9 @@ TEST_CASE("a compiled loss is a term like any other", "[python]") {
   CHECK(weights["head.weight"].grad().allclose(3 * once + 1));
   CHECK(!weights["head.bias"].grad().defined());
   CHECK(model.named_buffers()["body.1.num_batches_tracked"].item<int>() == 2);
-  CHECK_THROWS_WITH(outputs[0].backward(), Says({"twice"}));
+  CHECK_THROWS_MATCHES(outputs[0].backward(), UsageError, Says({"twice"}));
   model.eval();
-  CHECK_THROWS_WITH(model.loss(images(), labels()).mean.backward(), Says({"eval() mode"}));
+  CHECK_THROWS_MATCHES(model.loss(images(), labels()).mean.backward(), UsageError, Says({"eval() mode"}));
 }
 
 TEST_CASE("a batch that the graph was not made for is refused", "[python]") {
@@ -102,6 +102,7 @@ TEST_CASE("a batch that the graph was not made for is refused", "[python]") {
   CHECK_THROWS_MATCHES(model.loss(images().requires_grad_(), labels()), UsageError, Says({"detach"}));
 
   model.eval();
+  CHECK(model.loss(images(40), labels(40)).weight.item<double>() == 40);
   const auto turned = images().transpose(2, 3);
   CHECK(model.loss(turned, labels()).mean.equal(model.loss(turned.contiguous(), labels()).mean));
   const auto tokens = labels(5 * 7).view({5, 7});
