@@ -24,6 +24,8 @@ lockstep_require(CLI11 2.1 CLI11::CLI11 CLIUtils/CLI11 v2.5.0)
 
 if(TARGET lockstep::lockstep)
   enable_language(C) # for FindHDF5
+  set(MPI_CXX_SKIP_MPICXX ON)
+  find_package(MPI QUIET GLOBAL COMPONENTS CXX)
   find_package(ZLIB QUIET GLOBAL)
   find_package(HDF5 QUIET GLOBAL COMPONENTS C)
   if(HDF5_FOUND)
@@ -36,7 +38,7 @@ if(TARGET lockstep::lockstep)
   # Headers are verified alone, as declarations. The opt-in ones need their libraries for that.
   if(CMAKE_VERIFY_INTERFACE_HEADER_SETS)
     target_compile_definitions(lockstep_plan INTERFACE $<BUILD_INTERFACE:LOCKSTEP_COMPILED>)
-    foreach(library HighFive::HighFive CLI11::CLI11 nlohmann_json::nlohmann_json)
+    foreach(library HighFive::HighFive CLI11::CLI11 MPI::MPI_CXX nlohmann_json::nlohmann_json)
       target_link_libraries(lockstep_torch INTERFACE $<BUILD_INTERFACE:${library}>)
     endforeach()
   endif()

@@ -3,7 +3,7 @@ lockstep_require(nlohmann_json 3.11 nlohmann_json::nlohmann_json nlohmann/json v
 find_package(Threads REQUIRED)
 include(Catch)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
-set(LOCKSTEP_PEERS "" CACHE PATH "The folder of python, torchrun and mpirun; by default the PATH is searched")
+set(LOCKSTEP_PEERS "" CACHE PATH "The folder of python and torchrun; by default the PATH is searched")
 
 add_library(test_support STATIC support/faults.cpp support/process.cpp)
 target_include_directories(test_support PUBLIC .)
@@ -69,6 +69,7 @@ endfunction()
 lockstep_use_torch(torch_test)
 
 add_subdirectory(gpu)
+add_subdirectory(mpi)
 add_subdirectory(python)
 add_subdirectory(release)
 add_subdirectory(benchmarks)

@@ -9,7 +9,7 @@ permissions:
   contents: read
 
 jobs:
-  # The three parts of .ci/run. Together their environments would not fit on one runner's disk.
+  # The parts of .ci/run. Together their environments would not fit on one runner's disk.
   ci:
     name: ${{ matrix.command }}
     strategy:
@@ -32,3 +32,5 @@ jobs:
           key: ccache-${{ matrix.command }}-${{ github.sha }}
           restore-keys: ccache-${{ matrix.command }}-
       - run: ./run ${{ matrix.command }}
+      - if: matrix.command == 'test'
+        run: sudo --preserve-env env "PATH=$PATH" ./run test-slurm

@@ -1,6 +1,7 @@
 #pragma once
 
-// Everything but the opt-in headers: data/hdf5_shards.hpp (HighFive) and run/flags.hpp (CLI11).
+// Everything but the opt-in headers: comm/mpi.hpp (MPI), data/hdf5_shards.hpp (HighFive), run/flags.hpp
+// (CLI11), and those in python/.
 #include <lockstep/checkpoint/catalog.hpp>
 #include <lockstep/checkpoint/checkpoint_info.hpp>
 #include <lockstep/checkpoint/checkpointer.hpp>
@@ -9,6 +10,8 @@
 #include <lockstep/checkpoint/safetensors_contents.hpp>
 #include <lockstep/checkpoint/saveable.hpp>
 #include <lockstep/checkpoint/weights.hpp>
+#include <lockstep/comm/connect.hpp>
+#include <lockstep/comm/connect_options.hpp>
 #include <lockstep/comm/group.hpp>
 #include <lockstep/comm/launch.hpp>
 #include <lockstep/comm/launch_options.hpp>
@@ -61,8 +64,10 @@
 #include <lockstep/report/reporter.hpp>
 #include <lockstep/run/ending.hpp>
 #include <lockstep/run/options.hpp>
+#include <lockstep/run/parts.hpp>
 #include <lockstep/run/run.hpp>
 #include <lockstep/run/step.hpp>
+#include <lockstep/run/step_totals.hpp>
 #include <lockstep/run/steps.hpp>
 #include <lockstep/run/trainee.hpp>
 #include <lockstep/train/autocast.hpp>

@@ -1,5 +1,7 @@
+#include <lockstep/detail/launch/endpoint.hpp>
 #include <lockstep/detail/launch/environment.hpp>
 #include <lockstep/detail/launch/launch_checks.hpp>
+#include <lockstep/detail/launch/membership.hpp>
 #include <lockstep/detail/launch/placement.hpp>
 #include <lockstep/detail/launch/signals.hpp>
 
@@ -8,6 +10,7 @@
 #include <map>
 
 #include "support/errors.hpp"
+#include "support/faults.hpp"
 
 namespace environment_test {
 using namespace lockstep;
@@ -25,8 +28,8 @@ Environment variables(const std::string& assignments) {
   };
 }
 
-std::string who(const std::string& assignments) {
-  const auto member = find_membership(variables(assignments));
+std::string who(const std::string& assignments, bool on_terminal = false) {
+  const auto member = find_membership(variables(assignments), on_terminal);
   return member ? fmt::format("{} of {}", member->rank, member->size) : "alone";
 }
 
@@ -92,6 +95,56 @@ TEST_CASE("ranks meet where their launcher says, and on loopback if they share a
   const std::string torchrun = "TORCHELASTIC_RUN_ID=a RANK=0 WORLD_SIZE=2 MASTER_ADDR=head MASTER_PORT=1234 ";
   CHECK(where(torchrun).served_by_rank_0);
   CHECK_FALSE(where(torchrun + "TORCHELASTIC_USE_AGENT_STORE=True").served_by_rank_0);
+}
+
+TEST_CASE("the launchers of other MPIs are joined, ahead of Slurm", "[comm]") {
+  const std::string proxy = " SLURM_PROCID=1 SLURM_NTASKS=2 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2";
+  for (const char* launcher :
+       {"PMI_RANK=3 PMI_SIZE=4", "MV2_COMM_WORLD_RANK=3 MV2_COMM_WORLD_SIZE=4",
+        "FLUX_TASK_RANK=3 FLUX_JOB_SIZE=4", "JSM_NAMESPACE_RANK=3 JSM_NAMESPACE_SIZE=4",
+        "PALS_RANKID=3 PMI_SIZE=4", "PALS_RANKID=3 WORLD_SIZE=4", "PALS_RANKID=3 RANK=3 WORLD_SIZE=4"}) {
+    CAPTURE(launcher);
+    CHECK(who(launcher) == "3 of 4");
+    CHECK(who(launcher + proxy) == "3 of 4");
+  }
+  CHECK(where("PMI_RANK=1 PMI_SIZE=2 SLURM_JOB_ID=9 SLURM_STEP_NODELIST=a,b" + proxy).host == "a");
+  CHECK(where("FLUX_TASK_RANK=1 FLUX_JOB_SIZE=2 FLUX_JOB_NNODES=1 FLUX_JOB_ID=x").one_host);
+  CHECK_THAT(support::told_by([] { CHECK(who("RANK=0 WORLD_SIZE=1 PMI_RANK=3 PMI_SIZE=4") == "0 of 1"); }),
+             Says({"rank 3 of 4", "first two count"}));
+}
+
+TEST_CASE("a launcher that cannot be joined is refused", "[comm]") {
+  for (const std::string launcher : {"PET_NNODES=2", "PET_NNODES=1:4", "SM_HOSTS=[a,b]",
+                                     "PMI_ID=1 PMI_PORT=a:1", "PMIX_RANK=1", "PALS_RANKID=1"}) {
+    CHECK_THROWS_MATCHES(who(launcher), OptionError,
+                         Says({launcher.substr(0, launcher.find('=')), "WORLD_SIZE"}));
+    CHECK(who(launcher + " RANK=0 WORLD_SIZE=1") == "0 of 1");
+  }
+  CHECK(who("PET_NNODES=1 SM_HOSTS=[a]") == "alone");
+  CHECK_THROWS_MATCHES(where("PMI_RANK=1 PMI_SIZE=4 MPI_LOCALNRANKS=2"), OptionError,
+                       Says({"PMI_RANK", "MASTER_ADDR"}));
+}
+
+TEST_CASE("Slurm's variables count only for the tasks that they are about", "[comm]") {
+  const std::string step =
+      "SLURM_JOB_ID=9 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=0 SLURM_NTASKS=4 ";
+  CHECK(who(step + "SLURM_PTY_PORT=1", true) == "alone");
+  CHECK(who(step + "SLURM_PTY_PORT=1 PMI_RANK=0 PMI_SIZE=4", true) == "alone");
+  CHECK(who(step + "SLURM_PTY_PORT=1", false) == "0 of 4");
+  CHECK(who(step + fmt::format("SLURM_PTY_PORT=1 SLURM_TASK_PID={}", ::getpid()), true) == "0 of 4");
+  CHECK(who(step + "SLURM_NTASKS=1 ENVIRONMENT=BATCH") == "alone");
+  CHECK(who(step + "WORLD_SIZE=4") == "0 of 4");
+  CHECK_THROWS_MATCHES(who(step + "WORLD_SIZE=8"), OptionError, Says({"WORLD_SIZE is set but RANK"}));
+  CHECK_THROWS_MATCHES(where(step + "SLURM_STEP_NODELIST=a,b SLURMD_NODENAME=b"), OptionError,
+                       Says({"MASTER_ADDR=b"}));
+}
+
+TEST_CASE("localhost means one host only if nothing says otherwise", "[comm]") {
+  const std::string head = "RANK=0 WORLD_SIZE=16 MASTER_ADDR=localhost MASTER_PORT=1234 ";
+  CHECK(where(head).one_host);
+  CHECK_FALSE(where(head + "LOCAL_WORLD_SIZE=8").one_host);
+  CHECK_FALSE(where(head + "GLOO_SOCKET_IFNAME=eth1").one_host);
+  CHECK(where(head + "LOCAL_WORLD_SIZE=8 GLOO_SOCKET_IFNAME=lo").one_host);
 }
 
 RankAffinity affinity(char host, int first_core, int cores) {

@@ -141,12 +141,34 @@ TEST_CASE("a start that fails is an error, never a run on fewer ranks", "[comm]"
   const auto alone = support::run(command, support::slurm_task(0, 3, support::free_port()));
   CHECK(alone.status == 1);
   CHECK_THAT(alone.output, Says({"rank 0 of 3 cannot join", "ranks 1, 2 did not come within 1 s"}));
+  CHECK_THAT(alone.output,
+             Says({"by SLURM_PROCID and SLURM_STEP_NUM_TASKS, and it is waiting for ranks 1, 2"}));
+  const auto headless = support::run(command, support::slurm_task(1, 3, support::free_port()));
+  CHECK(headless.status == 1);
+  CHECK_THAT(headless.output, Says({"this is rank 1 of 3", "waiting for rank 0 at 127.0.0.1"}));
 
   const auto taken = lockstep::detail::listen_on_loopback(0);
   const auto refused = support::run(command, support::slurm_task(0, 2, std::to_string(taken.port)));
   ::close(taken.descriptor);
   CHECK(refused.status == 1);
   CHECK_THAT(refused.output, Says({"already in use", "MASTER_PORT"}));
+}
+
+const support::MainProgram preparing("preparing job", [](int argc, char** argv, const Json& job) {
+  const LaunchOptions options{.nproc = 2,
+                              .device = DeviceChoice::cpu,
+                              .timeout = 2s,
+                              .main_first_timeout = std::chrono::seconds(job.at("limit"))};
+  return launch(argc, argv, options, [](Group& group) {
+    group.main_first([&] { std::this_thread::sleep_for(group.is_main() ? 6s : 0s); });
+  });
+});
+
+TEST_CASE("a rank that works alone in main_first has a limit of its own", "[comm]") {
+  Process patient_job(preparing.command({{"limit", 60}}));
+  CHECK_THAT(support::run(preparing.command({{"limit", 3}})).output,
+             Says({"after 3 s", "main_first_timeout", "rank 0 is missing"}));
+  CHECK(patient_job.wait().status == 0);
 }
 
 const support::RankProgram file_limit("limit on open files", [](Group&, const Json&) {

@@ -49,6 +49,28 @@ Json use_tensors(const Group& group) {
   return result;
 }
 
+const support::RankProgram unusual_types("group: unusual types", [](Group& group, const Json&) {
+  Json seen;
+  for (const auto reduce : {Reduce::sum, Reduce::min, Reduce::max}) {
+    for (const auto type : {at::kUInt16, at::kUInt32, at::kFloat8_e4m3fn}) {
+      const auto tensor = at::full({}, group.rank() + 1).to(type);
+      group.all_reduce(tensor, reduce);
+      seen.push_back(tensor.to(at::kFloat).item<float>());
+    }
+    const auto wide = at::full({1}, group.is_main() ? -2 : 1, at::kLong).view(at::kUInt64);
+    group.all_reduce(wide, reduce);
+    seen.push_back(wide.view(at::kLong).item<std::int64_t>());
+  }
+  seen.push_back(group.broadcast(std::string(5000, static_cast<char>('a' + group.rank())), 1) ==
+                 std::string(5000, 'b'));
+  return seen;
+});
+
+TEST_CASE("types that the backends lack are reduced, and a long value is broadcast", "[comm]") {
+  for (const auto& seen : unusual_types.run(2))
+    CHECK(seen == Json{3, 3, 3, -1, 1, 1, 1, 1, 2, 2, 2, -2, true});
+}
+
 Json use_values(const Group& group) {
   const auto rank = group.rank();
   const auto long_texts = group.all_gather(std::string(rank * 5000UL, 'x'));

@@ -7,6 +7,7 @@
 #include <iterator>
 #include <random>
 
+#include "examples/mpiexec.hpp"
 #include "support/errors.hpp"
 #include "support/jobs.hpp"
 
@@ -91,11 +92,7 @@ Arguments torchrun(const std::string& port, const std::string& flags) {
              port, flags));
 }
 
-/// CI containers run as root, which Open MPI accepts only with this flag.
-Arguments mpirun() {
-  return Arguments{support::peer("mpirun")} +
-         words("--allow-run-as-root -n 2 --host localhost:2 --bind-to none");
-}
+Arguments mpirun() { return support::mpiexec(OPENMPI_MPIEXEC, 2); }
 
 TEST_CASE("under torchrun a killed rank leads to a restart that ends with the same bytes", "[cluster]") {
   const Training training;
@@ -119,7 +116,7 @@ TEST_CASE("a torchrun job gains a second node and loses it again, and ends with 
         "--nnodes 1:2 --max-restarts 3 --rdzv-conf is_host={},last_call_timeout=1,"
         "keep_alive_interval=1,keep_alive_max_attempt=5",
         hosts_rendezvous);
-    return words("env TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1") + torchrun(port, flags) +
+    return words("env GLOO_SOCKET_IFNAME=lo TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1") + torchrun(port, flags) +
            training.command("--checkpoint-every 5");
   };
   Process first(node(1));
@@ -151,6 +148,22 @@ TEST_CASE("mpirun trains to the same bytes, and its death leaves no orphan", "[c
 
   const auto flags = fmt::format("--stop-after {}", training.saved() + 5);
   CHECK_THAT(support::run_ok(mpirun() + training.command(flags)), Says({"resumed after step"}));
+  CHECK(training.matches_unbroken_run());
+}
+
+TEST_CASE("MPICH's mpiexec starts one job, and nproc is obeyed or told of", "[cluster]") {
+  const Training training;
+  const auto three =
+      support::run_ok(support::mpiexec(MPICH_MPIEXEC, 3) + training.command("--stop-after 5 --nproc 2"));
+  CHECK_THAT(three, Says({"nproc is 2", "PMI_RANK and PMI_SIZE say that 3 ranks"}));
+  CHECK(three.find("stopped after step 5") == three.rfind("stopped after step 5"));
+  CHECK(three.find("resumed") == std::string::npos);
+
+  Process one(words("env RANK=0 WORLD_SIZE=1") + training.command("--nproc 2 --checkpoint-every 5"));
+  REQUIRE(training.saves_after(5, one));
+  CHECK(support::children_of(one).size() == 2);
+  ::kill(one.id(), SIGTERM);
+  CHECK(one.wait().status == 75);
   CHECK(training.matches_unbroken_run());
 }
 

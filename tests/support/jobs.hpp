@@ -33,14 +33,16 @@ inline pid_t parent_of(pid_t id) {
   return state == 'Z' ? 0 : parent;
 }
 
-inline std::vector<pid_t> children_of(const Process& parent) {
+inline std::vector<pid_t> children_of(pid_t parent) {
   std::vector<pid_t> children;
   for (const auto& entry : std::filesystem::directory_iterator("/proc")) {
     const auto id = static_cast<pid_t>(std::strtol(entry.path().filename().c_str(), nullptr, 10));
-    if (id > 0 && parent_of(id) == parent.id()) children.push_back(id);
+    if (id > 0 && parent_of(id) == parent) children.push_back(id);
   }
   return children;
 }
+
+inline std::vector<pid_t> children_of(const Process& parent) { return children_of(parent.id()); }
 
 /// Whether all these processes end within the time.
 inline bool all_end(const std::vector<pid_t>& ids, std::chrono::seconds limit = std::chrono::seconds(10)) {

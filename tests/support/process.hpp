@@ -61,7 +61,7 @@ std::string run_ok(const Arguments& command, const ProcessOptions& options = {})
 
 /// A built example, by name.
 std::string example(const std::string& name);
-/// A program of the peers that tests compare with: python, torchrun or mpirun. It is looked for in the
+/// A program of the peers that tests compare with: python or torchrun. It is looked for in the
 /// folder that LOCKSTEP_PEERS names, in the environment or the build, then on the PATH.
 std::string peer(const std::string& name);
 /// A file of the source tree, by its path from the top.

@@ -22,7 +22,8 @@ namespace lockstep {
 namespace detail {
 class CheckpointStore;
 class RunSaves;
-struct SavedState;
+class SpreadState;
+class StreamedState;
 }  // namespace detail
 
 /// Saves named objects to a directory, and restores them. Only the main rank touches the directory: it saves
@@ -66,7 +67,8 @@ class Checkpointer {
   void finish_writing();
   void require_not_resumed(const std::string& name) const;
   std::optional<std::int64_t> restore_newest(const RunSettings& settings);
-  void restore(const detail::SavedState& state, const RunSettings& saved, const RunSettings& current) const;
+  void write(std::int64_t step, std::optional<double> score, detail::SpreadState* others);
+  void restore(detail::StreamedState& streamed, const RunSettings& saved, const RunSettings& current) const;
   void require_room() const;
   void warn_of_unequal_ranks();
 

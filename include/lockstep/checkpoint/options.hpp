@@ -20,8 +20,9 @@ struct CheckpointOptions {
   bool background = false;            ///< A save returns once the state is copied.
   /// Settings that may differ from the checkpoint's, and objects that may be new, gone or of another shape.
   std::vector<std::string> allow_changes{};
-  /// How long to wait for another job, which may still be dying, to let go of the directory.
-  std::chrono::milliseconds lock_timeout = std::chrono::seconds(30);
+  /// How long to wait for another job, which may still be dying, to let go of the directory. NFS keeps a
+  /// dead host's lock for 90 s.
+  std::chrono::milliseconds lock_timeout = std::chrono::minutes(2);
   /// A frozen parameter that is as the program made or loaded it is saved only as a digest. A resume then
   /// needs the same values in place.
   bool omit_frozen = false;

@@ -77,10 +77,9 @@ class Group {
   [[nodiscard]] T broadcast(const T& value, int root = 0) const {
     require_root(root);
     if (size() == 1) return value;
-    const auto payloads =
-        gather_payloads(fmt::format("broadcast from rank {} of {}", root, detail::describe_value_type<T>()),
-                        rank() == root ? detail::value_bytes(value) : std::string_view());
-    return detail::value_from_bytes<T>(payloads[root]);
+    return detail::value_from_bytes<T>(
+        broadcast_payload(fmt::format("broadcast from rank {} of {}", root, detail::describe_value_type<T>()),
+                          detail::value_bytes(value), root));
   }
 
   /// By rank. Strings and vectors may differ in length.
@@ -121,6 +120,8 @@ class Group {
   static void write_back(const at::Tensor& values, const at::Tensor& tensor);
   void require_dense(const at::Tensor& tensor, std::string_view call) const;
   void require_root(int root) const;
+  void change_turns() const;
+  std::string broadcast_payload(std::string_view call, std::string_view payload, int root) const;
   detail::Channel& channel_for(const at::Tensor& tensor) const;
   std::vector<std::string> gather_payloads(std::string_view call, std::string_view payload = {}) const;
 
@@ -137,13 +138,13 @@ class Group {
 
   template <class Work>
   auto in_turn(bool first, Work& work) const {
-    if (!first) barrier();
+    if (!first) change_turns();
     if constexpr (std::is_void_v<std::invoke_result_t<Work&>>) {
       work();
-      if (first) barrier();
+      if (first) change_turns();
     } else {
       auto result = work();
-      if (first) barrier();
+      if (first) change_turns();
       return result;
     }
   }

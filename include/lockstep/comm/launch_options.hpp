@@ -20,7 +20,7 @@ enum class DeviceChoice { automatic, cpu, cuda };
 enum class Backend { automatic, gloo, nccl };
 
 struct LaunchOptions {
-  /// Ranks to start on this host. Ignored under torchrun, mpirun and srun.
+  /// Ranks to start on this host. Ignored, with a warning, if a launcher has started several.
   int nproc = 1;
   DeviceChoice device = DeviceChoice::automatic;
   Backend backend = Backend::automatic;
@@ -35,6 +35,8 @@ struct LaunchOptions {
   std::vector<int> forwarded_signals{SIGTERM, SIGINT, SIGUSR1, SIGHUP};
   /// On a CPU, has glibc keep freed memory for the next step, rather than return it to the system.
   bool keep_freed_memory = true;
+  /// How long a rank waits for its turn in `main_first`, if that is longer than `timeout`.
+  std::chrono::milliseconds main_first_timeout = std::chrono::hours(2);
 };
 
 }  // namespace lockstep

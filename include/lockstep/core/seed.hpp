@@ -15,6 +15,7 @@ enum class Purpose : std::uint64_t {
   micro_batch = 4,  ///< (step, pass, micro-batch): dropout and other noise.
   evaluation = 5,   ///< (batch): noise during evaluation.
   user = 6,         ///< Yours: the library derives nothing from it.
+  part = 7,         ///< (name, index): the making of one of a run's parts.
 };
 
 /// A seed for one piece of work. Parts are mixed, never added, so (seed 1, epoch 0) and (seed 0, epoch 1)

@@ -7,6 +7,7 @@
 #include <lockstep/data/data_source.hpp>
 #include <lockstep/detail/base/named_texts.hpp>
 #include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/base/traits.hpp>
 #include <lockstep/detail/loading/source_kind.hpp>
 #include <lockstep/detail/loading/stream_use.hpp>
 #include <lockstep/detail/step/any_scheduler.hpp>
@@ -17,6 +18,7 @@
 #include <lockstep/random/determinism.hpp>
 #include <lockstep/run/ending.hpp>
 #include <lockstep/run/options.hpp>
+#include <lockstep/run/parts.hpp>
 #include <lockstep/run/steps.hpp>
 #include <lockstep/run/trainee.hpp>
 #include <lockstep/train/evaluation.hpp>
@@ -30,12 +32,15 @@
 #include <fmt/format.h>
 
 #include <concepts>
+#include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
 namespace lockstep {
 
@@ -81,9 +86,29 @@ class Run {
 
   void add(const std::string& name, const ModelRef& model) { loop_.add_model(name, model); }
 
+  /// State that belongs to the work: `count` parts in the job, of which this rank makes its share with
+  /// `make(index)`, each under default generators of its own. They are saved, and restored on any layout.
+  template <std::invocable<std::int64_t> Make, Saveable Part = std::invoke_result_t<Make&, std::int64_t>>
+  Parts<Part> add_parts(const std::string& name, std::int64_t count, Make&& make) {
+    const auto own = std::make_shared<std::vector<Part>>();
+    const auto first =
+        loop_.make_parts(name, count, own, [&](std::int64_t index) { own->push_back(make(index)); });
+    loop_.registry().add_parts(name, count, first, std::span(*own), detail::PartsOf::work);
+    return {count, first, loop_.group().size(), own};
+  }
+
+  /// Saves and restores an object that each rank has for itself. The run then resumes only on as many ranks.
+  template <Saveable T>
+  void add_per_rank(const std::string& name, T& object) {
+    loop_.prepare_for_parts(name, loop_.group().size());
+    loop_.registry().add_parts(name, loop_.group().size(), loop_.group().rank(), std::span(&object, 1),
+                               detail::PartsOf::ranks);
+  }
+
   /// Restores the newest checkpoint, and returns the steps that are left. `source` is a dataset or a stream.
   template <class Source>
-    requires DataSource<std::remove_reference_t<Source>>
+    requires(DataSource<std::remove_reference_t<Source>> &&
+             !detail::instance_of<std::remove_cvref_t<Source>, Parts>)
   [[nodiscard]] Steps<Source> steps(Source&& source) {
     if constexpr (std::is_reference_v<Source> && detail::ReadOnce<std::remove_reference_t<Source>>) {
       detail::require<UsageError>(
@@ -98,12 +123,15 @@ class Run {
 
   /// For a run with no dataset: each micro-batch is a range of `Positions`.
   [[nodiscard]] auto steps() {
-    const auto& options = loop_.options();
-    detail::require(!options.length || options.length->unit != Unit::epochs || options.max_steps_per_epoch,
-                    "Run: length is {}, but with no dataset an epoch never ends; give it in steps, or set "
-                    "max_steps_per_epoch",
-                    detail::text_of(options.length));
+    loop_.require_end_without_data();
     return Steps<detail::NoData>(loop_, {});
+  }
+
+  /// Each part is one micro-batch of every step, and counts as `micro_batch` samples.
+  template <class Part>
+  [[nodiscard]] Steps<Parts<Part>> steps(Parts<Part> parts) {
+    loop_.require_end_without_data();
+    return Steps<Parts<Part>>(loop_, std::move(parts));
   }
 
   /// An evaluation of all the run's models. It changes nothing in the training that follows.
@@ -115,7 +143,7 @@ class Run {
     return Evaluation<Source>(loop_.group(), loop_.models(), source, options);
   }
 
-  /// Saves when this step ends, also by `break`, or at once outside the loop. `score` ranks it for
+  /// Saves when this step ends, also by `break`, or at once outside a step. `score` ranks it for
   /// `checkpoints.keep_best`.
   void checkpoint(std::optional<double> score = {}) { loop_.request_checkpoint(score); }
 

@@ -3,6 +3,7 @@
 #include <lockstep/detail/base/loop_iterator.hpp>
 #include <lockstep/detail/step/control_message.hpp>
 #include <lockstep/detail/step/run_step.hpp>
+#include <lockstep/run/step_totals.hpp>
 #include <lockstep/run/trainee.hpp>
 #include <lockstep/train/number.hpp>
 #include <lockstep/train/update.hpp>
@@ -14,12 +15,13 @@
 #include <iterator>
 #include <optional>
 #include <string_view>
+#include <type_traits>
 #include <utility>
 
 namespace lockstep {
 
 /// One global batch. Iterate it for this rank's micro-batches, of which there may be none, then update.
-/// It can be iterated again, for another model.
+/// It can be iterated several times, with or without backward.
 template <class Batch>
 class Step {
  public:
@@ -31,6 +33,13 @@ class Step {
     return Iterator(*this);
   }
   std::default_sentinel_t end() const { return {}; }
+
+  /// To iterate in place of the step: a pass with the random numbers of the one before, such as its dropout
+  /// masks.
+  Step& repeat() {
+    step_.repeat_pass();
+    return *this;
+  }
 
   /// From 1: the steps that are done once this one is.
   std::int64_t number() const { return step_.share().plan.after.steps; }
@@ -62,13 +71,19 @@ class Step {
     step_.backward(trainee.model_.get(), detail::Aggregation::weighted_sum, loss, weight);
   }
 
-  /// Metrics of this micro-batch. The next update totals them over all ranks, returns and reports them.
+  /// Metrics of this micro-batch. The next update, or `totals`, totals them over all ranks, returns and
+  /// reports them.
   void add_mean(std::string_view name, const Number& mean, const Number& weight) {
     step_.add_metric(name, detail::Aggregation::weighted_mean, mean, weight);
   }
   void add_sum(std::string_view name, const Number& value) {
     step_.add_metric(name, detail::Aggregation::sum, value, 0);
   }
+  /// Rows of this micro-batch, for `totals`.
+  void gather(std::string_view name, const at::Tensor& rows) { step_.gather(name, rows); }
+  /// Collective, between passes. Takes the metrics and rows that were added since the last such call or
+  /// update.
+  StepTotals totals() { return step_.totals(); }
   /// Reports a value that needs no totalling, as the main rank gives it.
   void log(std::string_view name, double value) { step_.log(name, value); }
 
@@ -86,7 +101,8 @@ class Step {
   UpdateResult update(const Trainee& trainee) { return step_.update(trainee.model_.get()); }
 
  private:
-  using Iterator = detail::LoopIterator<Step, Batch>;
+  using Item = std::remove_reference_t<Batch>;
+  using Iterator = detail::LoopIterator<Step, Item>;
   friend Iterator;
   template <class>
   friend class Steps;
@@ -94,10 +110,10 @@ class Step {
   Step(detail::RunStep& step, std::function<Batch(std::int64_t)> fetch)
       : step_(step), fetch_(std::move(fetch)) {}
 
-  Batch* advance() {
+  Item* advance() {
     batch_.reset();
     const bool more = step_.next_micro_batch([&](std::int64_t local) { batch_.emplace(fetch_(local)); });
-    return more ? &*batch_ : nullptr;
+    return more ? &static_cast<Item&>(*batch_) : nullptr;
   }
 
   void leave() noexcept {
@@ -107,7 +123,7 @@ class Step {
 
   detail::RunStep& step_;
   std::function<Batch(std::int64_t)> fetch_;
-  std::optional<Batch> batch_;
+  std::optional<std::conditional_t<std::is_reference_v<Batch>, std::reference_wrapper<Item>, Batch>> batch_;
 };
 
 }  // namespace lockstep

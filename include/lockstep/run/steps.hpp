@@ -6,17 +6,20 @@
 #include <lockstep/detail/loading/feed.hpp>
 #include <lockstep/detail/loading/stream_use.hpp>
 #include <lockstep/detail/step/data_summary.hpp>
+#include <lockstep/detail/step/parts_feed.hpp>
 #include <lockstep/detail/step/run_loop.hpp>
 #include <lockstep/run/step.hpp>
 
 #include <cstdint>
 #include <iterator>
+#include <optional>
 #include <type_traits>
 #include <utility>
 
 namespace lockstep {
 
-/// The steps of a run that are still to do. Saves and stops happen when a loop over it advances.
+/// The steps of a run that are still to do. Iterate it, or call `next`. Saves and stops happen as a step
+/// ends.
 template <class Source>
 class Steps {
   using Feed = detail::Feed<std::remove_reference_t<Source>>;
@@ -32,6 +35,25 @@ class Steps {
   }
   std::default_sentinel_t end() const { return {}; }
 
+  /// For a program that has a loop of its own. Ends the step under way, if any, and begins the next. Null
+  /// from the end of the run on.
+  Step<Batch>* next() {
+    if (has_ended_) return nullptr;
+    // An exception destroys this, and so leaves the loop.
+    auto iterator = driven_ ? std::move(++*std::exchange(driven_, std::nullopt)) : begin();
+    has_ended_ = iterator == end();
+    if (has_ended_) return nullptr;
+    driven_.emplace(std::move(iterator));
+    return &step_;
+  }
+
+  /// Ends the step now, with its report and any checkpoint. Call it if saved state changes before the next
+  /// step is asked for. False if the run has ended.
+  bool end_step() {
+    if (has_ended_) return false;
+    return loop_.end_step() || (driven_ && next() != nullptr);
+  }
+
  private:
   using Iterator = detail::LoopIterator<Steps, Step<Batch>>;
   friend Iterator;
@@ -42,7 +64,7 @@ class Steps {
         source_(std::forward<Source>(source)),
         use_(loop.group(), source_, /*for_training=*/true),
         feed_(source_, loop.group(), loop.batch_options()),
-        step_(loop.step(), [this](std::int64_t local) { return feed_.batch(local); }) {
+        step_(loop.step(), [this](std::int64_t local) -> Batch { return feed_.batch(local); }) {
     loop.start(feed_.order(), [&] { return detail::summarise(source_); });
     use_.begin();
     feed_.start(loop.progress());
@@ -64,6 +86,8 @@ class Steps {
   Feed feed_;
   Step<Batch> step_;
   bool begun_ = false;
+  bool has_ended_ = false;
+  std::optional<Iterator> driven_;  ///< The loop that `next` is in.
 };
 
 }  // namespace lockstep

@@ -44,8 +44,7 @@ LOCKSTEP_INLINE void save_safetensors(const Safetensors& contents, const std::fi
 }
 
 LOCKSTEP_INLINE Safetensors load_safetensors(const std::filesystem::path& path) {
-  return detail::read_safetensors(
-      detail::File(path), [](const std::string&) { return true; }, [](const void*, std::size_t) {});
+  return detail::read_safetensors(detail::File(path), [](const std::string&) { return true; });
 }
 
 }  // namespace lockstep

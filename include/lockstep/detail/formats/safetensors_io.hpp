@@ -12,7 +12,9 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <concepts>
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -50,9 +52,9 @@ inline at::Tensor host_view_or_copy(const at::Tensor& tensor) {
   return plain ? tensor : host_copy(tensor);
 }
 
-inline at::Tensor allocate_entry(const TensorEntry& entry) {
+inline at::Tensor allocate_entry(const TensorEntry& entry, c10::Device device = at::kCPU) {
   for (const auto& [name, type] : safetensors_dtypes) {
-    if (name == entry.dtype) return at::empty(entry.shape, type);
+    if (name == entry.dtype) return at::empty(entry.shape, at::TensorOptions(type).device(device));
   }
   fail<FileError>("'{}' has the unsupported dtype {}", entry.name, entry.dtype);
 }
@@ -69,34 +71,39 @@ inline SafetensorsHeader safetensors_header_of(const Safetensors& contents, std:
 }
 
 /// Calls `sink(data, size)` for each piece of the file. Holds a copy of one tensor at a time, at most.
+/// `stream_placeholder(name)` does that for a tensor on the meta device.
 template <class Sink>
-void stream_safetensors(const Safetensors& contents, std::string_view who, const Sink& sink) {
+void stream_safetensors(const Safetensors& contents, std::string_view who, const Sink& sink,
+                        const std::function<void(const std::string&)>& stream_placeholder = {}) {
   const auto header = safetensors_header_of(contents, who);
   const auto bytes = encode_safetensors_header(header, who);
   sink(bytes.data(), bytes.size());
   for (const auto& entry : header.tensors) {
+    if (stream_placeholder && contents.tensors.at(entry.name).is_meta()) {
+      stream_placeholder(entry.name);
+      continue;
+    }
     const auto tensor = host_view_or_copy(contents.tensors.at(entry.name));
     sink(tensor.const_data_ptr(), tensor.nbytes());
   }
 }
 
-/// Reads the tensors whose name is `wanted`, and shows `sink(data, size)` each piece of the file that it
-/// reads.
-template <class Wanted, class Sink>
-Safetensors read_safetensors(const File& file, const Wanted& wanted, const Sink& sink) {
+/// Kernels take for granted that a bool is 0 or 1.
+inline void normalise_bools(const at::Tensor& contiguous) {
+  if (contiguous.scalar_type() == at::kBool) contiguous.view(at::kByte).clamp_max_(1);
+}
+
+/// Reads the tensors whose name is `wanted`.
+template <std::predicate<const std::string&> Wanted>
+Safetensors read_safetensors(const File& file, const Wanted& wanted) {
   const auto bytes = read_safetensors_header(file);
-  sink(bytes.data(), bytes.size());
   auto header = parse_safetensors_header(bytes, file.size(), file.path().string());
   Safetensors contents{.metadata = std::move(header.metadata)};
   for (const auto& entry : header.tensors) {
     if (!wanted(entry.name)) continue;
     const auto& tensor = contents.tensors[entry.name] = allocate_entry(entry);
-    auto* data = static_cast<unsigned char*>(tensor.mutable_data_ptr());
-    file.read_at(static_cast<std::int64_t>(bytes.size()) + entry.begin, data, tensor.nbytes());
-    sink(data, tensor.nbytes());
-    if (tensor.scalar_type() != at::kBool) continue;
-    // Kernels take for granted that a bool is 0 or 1.
-    for (auto* end = data + tensor.nbytes(); data != end; ++data) *data = *data != 0 ? 1 : 0;
+    file.read_at(std::ssize(bytes) + entry.begin, tensor.mutable_data_ptr(), tensor.nbytes());
+    normalise_bools(tensor);
   }
   return contents;
 }

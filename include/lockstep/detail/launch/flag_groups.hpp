@@ -5,6 +5,7 @@
 #include <lockstep/detail/base/writable.hpp>
 #include <lockstep/detail/launch/environment.hpp>
 #include <lockstep/detail/launch/flag_parsers.hpp>
+#include <lockstep/detail/launch/membership.hpp>
 #include <lockstep/plan/batch_schedule.hpp>
 #include <lockstep/run/options.hpp>
 
@@ -19,7 +20,7 @@
 namespace lockstep::detail {
 
 inline void add_layout_flags(CLI::App& app, LaunchOptions& launch, RunOptions& run) {
-  add_integer(app, "--nproc", "Local processes; ignored under a launcher", 1, launch.nproc);
+  add_integer(app, "--nproc", "Local processes, unless a launcher has started several", 1, launch.nproc);
   add_integer(app, "--workers", "Loader threads on each rank", 0, run.loader.workers);
   add_integer(app, "--threads", "Compute threads on each rank", 1, run.threads);
   add_choice(app, "--device", "Where to compute", {"auto", "cpu", "cuda"}, launch.device);

@@ -3,18 +3,20 @@
 #include <lockstep/comm/group.hpp>
 #include <lockstep/comm/launch_options.hpp>
 #include <lockstep/detail/base/inline.hpp>
+#include <lockstep/detail/launch/endpoint.hpp>
 #include <lockstep/detail/launch/environment.hpp>
 #include <lockstep/detail/launch/gpu_exits.hpp>
 #include <lockstep/detail/launch/launch_body.hpp>
 #include <lockstep/detail/launch/launch_checks.hpp>
 #include <lockstep/detail/launch/local_launcher.hpp>
+#include <lockstep/detail/launch/membership.hpp>
+#include <lockstep/detail/launch/process_limits.hpp>
 #include <lockstep/detail/launch/session.hpp>
 #include <lockstep/detail/transport/c10d.hpp>
 #include <lockstep/detail/watchdog/diagnosis.hpp>
 
 #include <c10/core/DeviceGuard.h>
 #include <fmt/format.h>
-#include <malloc.h>
 
 #include <cstdio>
 #include <cstdlib>
@@ -24,15 +26,6 @@
 #include <string>
 
 namespace lockstep::detail {
-
-/// Every backward frees its activations. By default glibc hands them back to the system, and the next
-/// forward takes a page fault for every 4 KiB of them.
-inline void keep_freed_memory() {
-#ifdef __GLIBC__
-  ::mallopt(M_MMAP_THRESHOLD, 32 << 20);  // The most that it accepts.
-  ::mallopt(M_TRIM_THRESHOLD, 1 << 30);
-#endif
-}
 
 inline int run_on_device(Group group, const LaunchOptions& options, const RankBody& body,
                          const std::function<void(const std::string&)>& report) {
@@ -48,7 +41,15 @@ inline int run_on_device(Group group, const LaunchOptions& options, const RankBo
 }
 
 inline int run_as_rank(const LaunchOptions& options, const Membership& member, const RankBody& body) {
-  Session session(options, member);
+  if (member.launcher != Launcher::local && member.rank == 0 && options.nproc > 1 &&
+      options.nproc != member.size) {
+    warn(
+        "launch: nproc is {}, but {} say that {} ranks have been started, so it is ignored; ask the launcher "
+        "for the number that you want",
+        options.nproc, member.source, member.size);
+  }
+  Session session({options}, member,
+                  find_rendezvous_endpoint(process_environment, member, options.network_interface));
   const auto report = [&](const std::string& error) {
     session.abandon(fmt::format("rank {} failed: {}", member.rank, error));
   };
@@ -72,8 +73,8 @@ LOCKSTEP_INLINE int launch_body(int argc, char** argv, const LaunchOptions& opti
     validate_launch(options);
     const auto member = find_membership(process_environment);
     if (member && member->size > 1) return run_as_rank(options, *member, body);
-    if (!member && options.nproc > 1) return LocalLauncher(argc, argv, options).wait();
-    return run_on_device(Group::single(choose_device(options, {})), options, body, print_failure);
+    if (options.nproc > 1) return LocalLauncher(argc, argv, options).wait();
+    return run_on_device(Group::single(choose_device({options}, {})), options, body, print_failure);
   } catch (...) {
     print_failure(current_exception_message());
     return EXIT_FAILURE;

@@ -4,6 +4,7 @@
 #include <lockstep/core/error.hpp>
 #include <lockstep/detail/base/require.hpp>
 #include <lockstep/detail/launch/environment.hpp>
+#include <lockstep/detail/launch/process_limits.hpp>
 #include <lockstep/detail/launch/signals.hpp>
 #include <lockstep/detail/transport/c10d.hpp>
 #include <lockstep/detail/watchdog/diagnosis.hpp>
@@ -113,6 +114,7 @@ class LocalLauncher {
  public:
   LocalLauncher(int argc, char** argv, const LaunchOptions& options) : signals_(options.forwarded_signals) {
     require(argc >= 1 && argv != nullptr, "launch: argc is {}; pass on the arguments of main", argc);
+    make_room_for_sockets({.rank = -1, .size = options.nproc});
     Endpoint endpoint{.host = loopback_address, .one_host = true};
     {
       const SigpipeBlock no_sigpipe;

@@ -6,9 +6,11 @@
 #include <lockstep/detail/base/require.hpp>
 #include <lockstep/detail/device/accelerator.hpp>
 #include <lockstep/detail/device/streams.hpp>
+#include <lockstep/detail/launch/endpoint.hpp>
 #include <lockstep/detail/launch/environment.hpp>
 #include <lockstep/detail/launch/gpu_exits.hpp>
 #include <lockstep/detail/launch/placement.hpp>
+#include <lockstep/detail/launch/process_limits.hpp>
 #include <lockstep/detail/launch/signals.hpp>
 #include <lockstep/detail/transport/agreement.hpp>
 #include <lockstep/detail/transport/backend_channel.hpp>
@@ -17,6 +19,7 @@
 #include <lockstep/detail/transport/group_access.hpp>
 #include <lockstep/detail/transport/group_state.hpp>
 #include <lockstep/detail/transport/payloads.hpp>
+#include <lockstep/detail/transport/together.hpp>
 #include <lockstep/detail/watchdog/job_store.hpp>
 #include <lockstep/detail/watchdog/watchdog.hpp>
 
@@ -24,12 +27,12 @@
 #include <ATen/ops/zeros.h>
 #include <c10/core/Device.h>
 #include <c10/core/DeviceGuard.h>
-#include <sys/resource.h>
 
 #include <algorithm>
 #include <chrono>
 #include <cstdlib>
 #include <exception>
+#include <future>
 #include <memory>
 #include <optional>
 #include <string>
@@ -38,50 +41,60 @@
 
 namespace lockstep::detail {
 
-inline c10::Device choose_device(const LaunchOptions& options, const Membership& member) {
-  const auto gpu = choose_gpu(options, member, options.device == DeviceChoice::cpu ? 0 : gpu_count());
-  return gpu ? gpu_at(*gpu) : c10::Device(c10::kCPU);
-}
+struct SessionOptions : LaunchOptions {
+  bool may_exit = true;
+  std::optional<int> gpu{};  ///< None: by the local rank.
+};
 
-/// Gloo connects every pair of ranks on each channel, and the usual soft limit is 1024 files.
-inline void make_room_for_sockets(int ranks) {
-  const auto wanted = 4 * static_cast<rlim_t>(ranks) + 512;
-  rlimit limit{};
-  if (::getrlimit(RLIMIT_NOFILE, &limit) != 0 || limit.rlim_cur >= wanted) return;
-  limit.rlim_cur = std::min(wanted, limit.rlim_max);
-  ::setrlimit(RLIMIT_NOFILE, &limit);
+inline c10::Device choose_device(const SessionOptions& options, const Membership& member) {
+  const int visible = options.device == DeviceChoice::cpu ? 0 : gpu_count();
+  require(!options.gpu || (*options.gpu >= 0 && *options.gpu < visible),
+          "connect: gpu is {}, but {} may be used; give a lower one, or leave it out",
+          options.gpu.value_or(0), visible);
+  const auto gpu = options.gpu ? options.gpu : choose_gpu(options, member, visible);
+  return gpu ? gpu_at(*gpu) : c10::Device(c10::kCPU);
 }
 
 /// One rank's connections to a job of several, from the rendezvous to the end.
 class Session {
  public:
   /// Collective. Connects the host channel and starts the watchdog, so any later failure reaches all ranks.
-  Session(const LaunchOptions& options, const Membership& member) : options_(options), member_(member) {
-    auto endpoint = find_rendezvous_endpoint(process_environment, member);
+  /// `connection` is the store at `endpoint`, if this rank already serves it.
+  Session(SessionOptions options, const Membership& member, const Endpoint& endpoint,
+          StorePtr connection = {})
+      : options_(std::move(options)), member_(member) {
     // Set before there are threads to read the environment.
-    const std::string interface = endpoint.one_host ? "lo" : options.network_interface;
-    if (!interface.empty() && options.device != DeviceChoice::cpu)
+    const std::string interface = endpoint.one_host ? "lo" : options_.network_interface;
+    if (!interface.empty() && options_.device != DeviceChoice::cpu && gpu_count() > 0)
       ::setenv("NCCL_SOCKET_IFNAME", ("=" + interface).c_str(), 0);
-    make_room_for_sockets(member.size);
+    make_room_for_sockets(member);
     state_->rank = member.rank;
     state_->size = member.size;
     const SigpipeBlock no_sigpipe;
-    std::string_view advice = "check MASTER_ADDR and MASTER_PORT";
+    std::string_view advice = member.launcher == Launcher::host
+                                  ? "set address to one of rank 0's that this host reaches"
+                                  : "check MASTER_ADDR and MASTER_PORT";
     try {
-      const auto connection =
-          open_store(endpoint, endpoint.served_by_rank_0 && member.rank == 0, options.start_timeout);
-      advice = {};
+      if (!connection) connection = reach_store(endpoint);
+      advice = endpoint.one_host && !member.local_size ? "MASTER_ADDR is a loopback address, so only this "
+                                                         "host was awaited. For several, set LOCAL_WORLD_SIZE"
+                                                       : "";
       if (member.rank == 0) forget_earlier_nccl_error(*connection);
-      store_ = JobStore::rendezvous(connection, member, options.start_timeout);
+      store_ = JobStore::rendezvous(connection, member, options_.start_timeout, patience(),
+                                    [&](const std::string& missing) { tell_of_wait(missing, endpoint); });
       advice = "name an interface that reaches the other hosts in GLOO_SOCKET_IFNAME";
-      gloo_device_ = open_gloo_device(endpoint, network_interface());
+      gloo_device_ =
+          open_gloo_device(endpoint, named_interface(process_environment, options_.network_interface));
       const auto host = connect_gloo(store_->section("host"), member, gloo_device_, backend_timeout());
-      watchdog_ = std::make_shared<Watchdog>(*store_, member, endpoint, state_->activity, options.timeout,
-                                             options.start_timeout);
+      watchdog_ =
+          std::make_shared<Watchdog>(*store_, member, endpoint, state_->activity,
+                                     Watchdog::Options{options_.timeout, options_.start_timeout,
+                                                       options_.main_first_timeout, options_.may_exit});
       state_->host_channel = add_channel(host, ChannelId::host);
       watchdog_->start(host);
     } catch (const std::exception& error) {
-      fail<GroupError>("launch: rank {} of {} cannot join its job at {}:{}: {}{}{}", member.rank, member.size,
+      fail<GroupError>("{}: rank {} of {} cannot join its job at {}:{}: {}{}{}",
+                       member.launcher == Launcher::host ? "connect" : "launch", member.rank, member.size,
                        endpoint.host, endpoint.port, message_of(error), advice.empty() ? "" : "; ", advice);
     }
   }
@@ -89,7 +102,7 @@ class Session {
   Session& operator=(const Session&) = delete;
 
   ~Session() {
-    if (!nccl_backends_.empty() && !closed_nccl_) skip_static_destructors();
+    if (!nccl_backends_.empty() && !closed_nccl_ && options_.may_exit) skip_static_destructors();
     watchdog_->release(!finished_);
     for (const auto& channel : channels_) channel->close();
   }
@@ -102,11 +115,11 @@ class Session {
     member_ = with_local_ranks(member_, affinities);
     state_->local_rank = *member_.local_rank;
     state_->local_size = *member_.local_size;
-    if (!process_environment("OMP_NUM_THREADS")) {
+    if (member_.launcher != Launcher::host && !process_environment("OMP_NUM_THREADS")) {
       at::set_num_threads(share_of_threads(at::get_num_threads(), member_.rank, affinities));
     }
 
-    state_->device = choose_device(options_, member_);
+    succeed_together(group, [&] { state_->device = choose_device(options_, member_); });
     require_agreement(group, {{"device", device_kind(state_->device)}});
     const bool nccl = agree_on_nccl(group);
     const SigpipeBlock no_sigpipe;
@@ -122,7 +135,9 @@ class Session {
 
   /// Collective. Waits for the others to finish, and returns whether any was interrupted.
   bool finish(bool interrupted) {
-    const ActivityScope scope(make_group(state_), "launch (its body has returned)");
+    const ActivityScope scope(make_group(state_), member_.launcher == Launcher::host
+                                                      ? "the closing of its connection"
+                                                      : "launch (its body has returned)");
     const auto interruptions =
         all_gather_checked(*state_, "the end of the job", interrupted ? "interrupted" : "");
     // A shutdown would wait for good for buckets that some ranks never sent.
@@ -151,13 +166,29 @@ class Session {
  private:
   /// Longer than the watchdog's, which can say who is missing.
   std::chrono::milliseconds backend_timeout() const {
-    return std::max(options_.timeout, options_.start_timeout) + std::chrono::minutes(1);
+    return std::max({options_.timeout, options_.start_timeout, options_.main_first_timeout}) +
+           std::chrono::minutes(1);
   }
 
-  std::string network_interface() const {
-    if (!options_.network_interface.empty()) return options_.network_interface;
-    const auto names = process_environment("GLOO_SOCKET_IFNAME").value_or("");
-    return names.substr(0, names.find(','));
+  /// How long a start may take before it is told of.
+  std::chrono::milliseconds patience() const {
+    return std::min<std::chrono::milliseconds>(options_.start_timeout / 2, std::chrono::seconds(10));
+  }
+
+  void tell_of_wait(const std::string& missing, const Endpoint& endpoint) const {
+    if (member_.launcher == Launcher::local) return;
+    note("this is rank {} of {}, by {}, and it is waiting for {} at {}:{}", member_.rank, member_.size,
+         member_.source, missing, endpoint.host, endpoint.port);
+  }
+
+  StorePtr reach_store(const Endpoint& endpoint) const {
+    auto opening = std::async(std::launch::async, [&] {
+      auto taken = endpoint;
+      return open_store(taken, endpoint.served_by_rank_0 && member_.rank == 0, options_.start_timeout);
+    });
+    if (opening.wait_for(patience()) == std::future_status::timeout)
+      tell_of_wait(endpoint.served_by_rank_0 ? "rank 0" : "its launcher", endpoint);
+    return opening.get();
   }
 
   std::shared_ptr<Channel> add_channel(const BackendPtr& backend, ChannelId id) {
@@ -201,7 +232,7 @@ class Session {
     state_->step_channel = connect("step", ChannelId::step);
   }
 
-  LaunchOptions options_;
+  SessionOptions options_;
   Membership member_;
   std::shared_ptr<GroupState> state_ = std::make_shared<GroupState>();
   std::optional<JobStore> store_;

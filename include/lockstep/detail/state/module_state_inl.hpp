@@ -28,7 +28,7 @@ LOCKSTEP_INLINE void write_module(const StateWriter& writer, const torch::nn::Mo
     if (omitted.contains(name)) continue;
     const auto field = section.field(name);
     const auto [first, is_first] = paths.emplace(tensor.unsafeGetTensorImpl(), field.path());
-    is_first ? field.tensor(tensor) : field.tensor_at(first->second);
+    is_first ? field.weight(tensor) : field.tensor_at(first->second);
   }
 }
 
@@ -39,10 +39,12 @@ LOCKSTEP_INLINE void read_module(const StateReader& reader, const torch::nn::Mod
           "base "
           "before the resume",
           reader.path(), first_few(omitted.other));
-  const WeightMatch match(module, saved_weights(reader), /*convert_dtype=*/false, omitted.same);
+  const WeightMatch match(module, saved_weights(reader), /*convert_dtype=*/false, omitted.same,
+                          [&](const at::Tensor& saved) { return reader.values(saved); });
   const auto problems = match.problems(false, false);
   require(problems.empty(), "in {}, {}", reader.path(), problems);
-  if (reader.applies()) match.apply();
+  if (!reader.applies()) return;
+  for (const auto& [target, saved] : match.copies) reader.restore_weight(target, saved);
 }
 
 }  // namespace lockstep::detail

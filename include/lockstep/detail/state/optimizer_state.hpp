@@ -158,9 +158,9 @@ class NamedOptimizer {
   }
 
   void read_archive(const StateReader& reader) const {
-    const auto bytes = reader.tensor();
-    reader.expect(bytes.defined(), "an archive");
+    reader.expect(reader.tensor().defined(), "an archive");
     if (!reader.applies()) return;
+    const auto bytes = reader.values(reader.tensor());
     torch::serialize::InputArchive archive;
     archive.load_from(static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes(),
                       parameters_.empty() ? at::kCPU : parameters_.begin()->second.device());
@@ -194,7 +194,10 @@ class NamedOptimizer {
       if (!saved.defined()) continue;
       if (!same_dtype_and_shape(saved, parameter))
         field.mismatch(dtype_and_shape(saved), dtype_and_shape(parameter));
-      if (reader.applies()) *tensor = at::empty_like(parameter.detach()).copy_(saved);
+      if (!reader.applies()) continue;
+      *tensor = reader.values(saved);
+      if (!parameter.is_cpu() || tensor->strides() != parameter.strides())
+        *tensor = at::empty_like(parameter.detach()).copy_(*tensor);
     }
     return state;
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <lockstep/detail/base/named_texts.hpp>
+#include <lockstep/detail/base/range.hpp>
 #include <lockstep/detail/base/require.hpp>
 #include <lockstep/detail/state/objects.hpp>
 #include <lockstep/detail/state/saveable_traits.hpp>
@@ -12,15 +13,20 @@
 #include <torch/nn/module.h>
 
 #include <concepts>
+#include <cstdint>
 #include <functional>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
 
 namespace lockstep::detail {
 
+class RemoteReads;
 class ResumeChanges;
 struct SavedState;
+
+enum class PartsOf { work, ranks };
 
 /// The objects that a checkpoint holds, in the order in which they are restored.
 class StateRegistry {
@@ -37,6 +43,8 @@ class StateRegistry {
     bool restored_last = false;
     /// Replaces `write` in a checkpoint.
     std::function<void(const StateWriter&)> write_saved{};
+    /// Each rank writes fields of its own, and a checkpoint has those of all.
+    bool spread = false;
   };
 
   explicit StateRegistry(bool omit_frozen = false) : omit_frozen_(omit_frozen) {}
@@ -61,6 +69,17 @@ class StateRegistry {
   void add_model(const std::string& name, const ModelRef& model, bool compare_weights);
   void add(const std::string& name, const ModelRef& model, const Optimizers& optimizers);
 
+  /// `own` are this rank's of `count` parts, from `first` on, and must stay valid.
+  template <class T>
+  void add_parts(const std::string& name, std::int64_t count, std::int64_t first, std::span<T> own,
+                 PartsOf kind) {
+    add_parts(
+        name, count, {first, first + std::ssize(own)}, kind,
+        [=](const StateWriter& writer, std::int64_t index) { write_state(writer, own[index - first]); },
+        [=](const StateReader& reader, std::int64_t index) { read_state(reader, own[index - first]); });
+  }
+
+  bool has_spread_state() const;
   void require_new_name(const std::string& name) const;
 
   void note_start() const;
@@ -70,15 +89,16 @@ class StateRegistry {
   NamedTexts checksums() const;
   /// For a checkpoint. Copies from a GPU go to pinned memory, which is faster, and which LibTorch keeps for
   /// the next.
-  SavedState capture(bool copy_tensors) const;
-  /// A copy of everything, for `roll_back`.
+  SavedState capture(bool copy_tensors, bool only_spread = false) const;
+  /// A copy of everything but modules' weights, for `roll_back`.
   SavedState snapshot() const;
 
-  /// The part of the registry that can be restored, which is all but some that may change. Throws an
-  /// OptionError if any other does not fit. Changes no object.
-  StateRegistry check(const SavedState& state, ResumeChanges& changes) const;
+  /// Collective. The part of the registry that can be restored, which is all but some that may change. Throws
+  /// an OptionError if any other does not fit. Changes no object.
+  StateRegistry check(const SavedState& state, RemoteReads& reads, ResumeChanges& changes) const;
 
-  void restore(const SavedState& state, c10::Device device, ResumeChanges& changes) const;
+  /// Collective.
+  void restore(const SavedState& state, RemoteReads& reads, c10::Device device, ResumeChanges& changes) const;
 
   /// Goes on past an object that fails, so that as much as possible is put back.
   void roll_back(const SavedState& before, c10::Device device) const;
@@ -86,6 +106,9 @@ class StateRegistry {
  private:
   bool contains(const std::string& name) const;
   void add(Entry entry);
+  void add_parts(const std::string& name, std::int64_t count, Range own, PartsOf kind,
+                 const std::function<void(const StateWriter&, std::int64_t)>& write,
+                 const std::function<void(const StateReader&, std::int64_t)>& read);
 
   bool omit_frozen_;
   std::vector<Entry> entries_;

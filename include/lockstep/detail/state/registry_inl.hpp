@@ -1,6 +1,7 @@
 #pragma once
 
 #include <lockstep/core/error.hpp>
+#include <lockstep/detail/base/counts.hpp>
 #include <lockstep/detail/base/crc32c.hpp>
 #include <lockstep/detail/base/inline.hpp>
 #include <lockstep/detail/base/lists.hpp>
@@ -18,6 +19,7 @@
 #include <lockstep/detail/state/registry.hpp>
 #include <lockstep/detail/state/saved_state.hpp>
 #include <lockstep/detail/state/state_io.hpp>
+#include <lockstep/detail/transport/remote_reads.hpp>
 #include <lockstep/train/model_ref.hpp>
 #include <lockstep/train/optimizers.hpp>
 
@@ -110,6 +112,28 @@ LOCKSTEP_INLINE void StateRegistry::add(const std::string& name, const ModelRef&
   add({.name = name, .write = write, .read = read, .note_start = note_start});
 }
 
+LOCKSTEP_INLINE void StateRegistry::add_parts(
+    const std::string& name, std::int64_t count, Range own, PartsOf kind,
+    const std::function<void(const StateWriter&, std::int64_t)>& write,
+    const std::function<void(const StateReader&, std::int64_t)>& read) {
+  const char* counted = kind == PartsOf::ranks ? "ranks" : "parts";
+  const auto write_own = [=](const StateWriter& writer) {
+    writer.field(counted).integer(count);
+    for (auto index = own.begin; index < own.end; ++index) write(writer.field(std::to_string(index)), index);
+  };
+  const auto read_own = [=](const StateReader& reader) {
+    const auto saved = reader.field(counted).integer(1, max_count);
+    require(saved == count, "{} was saved for {} {}, and here there are {}{}", reader.path(), saved, counted,
+            count, kind == PartsOf::ranks ? " (state that add_parts holds resumes on any number)" : "");
+    for (auto index = own.begin; index < own.end; ++index) read(reader.field(std::to_string(index)), index);
+  };
+  add({.name = name, .write = write_own, .read = read_own, .spread = true});
+}
+
+LOCKSTEP_INLINE bool StateRegistry::has_spread_state() const {
+  return std::ranges::any_of(entries_, &Entry::spread);
+}
+
 LOCKSTEP_INLINE void StateRegistry::require_new_name(const std::string& name) const {
   require(!name.empty(), "Checkpointer: an object's name is empty; give it one");
   require_utf8_name(name, "Checkpointer");
@@ -143,31 +167,35 @@ LOCKSTEP_INLINE NamedTexts StateRegistry::checksums() const {
   return all;
 }
 
-LOCKSTEP_INLINE SavedState StateRegistry::capture(bool copy_tensors) const {
+LOCKSTEP_INLINE SavedState StateRegistry::capture(bool copy_tensors, bool only_spread) const {
   SavedState state;
   state.copies_are_pinned = true;
   const StateWriter writer(state, copy_tensors);
-  for (const auto& entry : entries_)
-    (entry.write_saved ? entry.write_saved : entry.write)(writer.field(entry.name));
+  for (const auto& entry : entries_) {
+    if (entry.spread || !only_spread)
+      (entry.write_saved ? entry.write_saved : entry.write)(writer.field(entry.name));
+  }
   for (const auto& device : state.copying_from) wait_for_device(device);
   return state;
 }
 
 LOCKSTEP_INLINE SavedState StateRegistry::snapshot() const {
   SavedState state;
+  state.shares_weights = true;
   const StateWriter writer(state, /*copy_tensors=*/true);
   for (const auto& entry : entries_) entry.write(writer.field(entry.name));
   return state;
 }
 
-LOCKSTEP_INLINE StateRegistry StateRegistry::check(const SavedState& state, ResumeChanges& changes) const {
+LOCKSTEP_INLINE StateRegistry StateRegistry::check(const SavedState& state, RemoteReads& reads,
+                                                   ResumeChanges& changes) const {
   const StateReader reader(state, at::kCPU, /*apply=*/false);
 
   StateRegistry fitting;
   std::vector<std::string> problems, names;
   for (const auto& entry : entries_) {
     try {
-      entry.read(reader.field(entry.name));
+      reads.during([&] { entry.read(reader.field(entry.name)); });
       fitting.entries_.push_back(entry);
     } catch (const OptionError& error) {
       if (changes.allows(entry.name)) {
@@ -194,12 +222,12 @@ LOCKSTEP_INLINE StateRegistry StateRegistry::check(const SavedState& state, Resu
        first_few(problems, "; "), first_few(names, "', '"));
 }
 
-LOCKSTEP_INLINE void StateRegistry::restore(const SavedState& state, c10::Device device,
+LOCKSTEP_INLINE void StateRegistry::restore(const SavedState& state, RemoteReads& reads, c10::Device device,
                                             ResumeChanges& changes) const {
   const StateReader reader(state, device, /*apply=*/true, &changes);
   for (const auto& entry : entries_) {
     try {
-      entry.read(reader.field(entry.name));
+      reads.during([&] { entry.read(reader.field(entry.name)); });
     } catch (const OptionError& error) {
       fail("'{}' refuses its state: {}", entry.name, error.what());
     }

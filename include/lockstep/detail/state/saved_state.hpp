@@ -10,6 +10,7 @@
 #include <nlohmann/json.hpp>
 
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <string_view>
 #include <unordered_set>
@@ -22,6 +23,12 @@ struct SavedState {
   Safetensors file{};
   bool copies_are_pinned = false;
   std::unordered_set<c10::Device> copying_from{};  ///< Devices to wait for before pinned copies are read.
+  /// Modules' weights are not copied, even where other tensors are.
+  bool shares_weights = false;
+  /// Gives the values of a placeholder, a tensor on the meta device.
+  std::function<at::Tensor(const at::Tensor&)> load{};
+  /// Is called before a module's weight is overwritten with values on the CPU.
+  std::function<void(const at::Tensor& weight, const at::Tensor& values)> before_overwriting{};
 };
 
 /// Joins with '/', and escapes so that different paths never get the same text.

@@ -35,6 +35,8 @@ class StateWriter {
   void number(double value) const;
   void text(const std::string& value) const;
   void tensor(const at::Tensor& value) const;
+  /// A module's.
+  void weight(const at::Tensor& value) const;
   /// Refers to a tensor that is already there.
   void tensor_at(const std::string& path) const;
 
@@ -81,8 +83,11 @@ class StateReader {
   double number() const;
   std::string text() const;
 
-  /// On the CPU. Undefined if it was when it was saved.
+  /// Undefined if it was when it was saved. It may be a placeholder, with only a shape and a type.
   at::Tensor tensor() const;
+  /// Of what `tensor` gave, on the CPU.
+  at::Tensor values(const at::Tensor& saved) const;
+  void restore_weight(const at::Tensor& target, const at::Tensor& saved) const;
 
   /// A tensor that has elements keeps its storage, and so must match. Any other becomes what was saved.
   void restore_tensor(at::Tensor& target) const;

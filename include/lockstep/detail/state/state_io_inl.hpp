@@ -61,6 +61,12 @@ LOCKSTEP_INLINE void StateWriter::tensor(const at::Tensor& value) const {
   if (!value.is_cpu()) (*node_)["on_device"] = true;
 }
 
+LOCKSTEP_INLINE void StateWriter::weight(const at::Tensor& value) const {
+  auto writer = *this;
+  writer.copy_tensors_ = copy_tensors_ && !state_->shares_weights;
+  writer.tensor(value);
+}
+
 LOCKSTEP_INLINE void StateWriter::tensor_at(const std::string& path) const { (*node_)["tensor"] = path; }
 
 LOCKSTEP_INLINE StateWriter StateWriter::at(nlohmann::json& node, std::string path) const {
@@ -176,16 +182,27 @@ LOCKSTEP_INLINE at::Tensor StateReader::tensor() const {
   return found->second;
 }
 
+LOCKSTEP_INLINE at::Tensor StateReader::values(const at::Tensor& saved) const {
+  return saved.is_meta() ? state_->load(saved) : saved;
+}
+
+LOCKSTEP_INLINE void StateReader::restore_weight(const at::Tensor& target, const at::Tensor& saved) const {
+  if (target.is_same(saved)) return;
+  const auto loaded = values(saved);
+  if (state_->before_overwriting) state_->before_overwriting(target, loaded);
+  copy_into(target, loaded);
+}
+
 LOCKSTEP_INLINE void StateReader::restore_tensor(at::Tensor& target) const {
   const auto saved = tensor();
   if (in_place_ && saved.defined() && target.defined() && target.numel() > 0) {
     if (saved.dtype() != target.dtype() || saved.sizes() != target.sizes()) {
       mismatch(dtype_and_shape(saved), dtype_and_shape(target));
     }
-    if (apply_) copy_into(target, saved);
+    if (apply_) copy_into(target, values(saved));
   } else if (apply_) {
     const auto device = target.defined() ? target.device() : has("on_device") ? device_ : at::kCPU;
-    target = saved.defined() ? saved.to(device) : saved;
+    target = saved.defined() ? values(saved).to(device) : saved;
   }
 }
 

@@ -13,6 +13,7 @@
 #include <torch/nn/module.h>
 
 #include <cstring>
+#include <functional>
 #include <map>
 #include <set>
 #include <string>
@@ -34,6 +35,12 @@ inline NamedTensors state_dict(const torch::nn::Module& module) {
   return weights;
 }
 
+/// Both are contiguous and on the CPU.
+inline bool same_bytes(const at::Tensor& a, const at::Tensor& b) {
+  if (a.dtype() != b.dtype() || a.nbytes() != b.nbytes()) return false;
+  return a.nbytes() == 0 || std::memcmp(a.const_data_ptr(), b.const_data_ptr(), a.nbytes()) == 0;
+}
+
 /// How saved tensors fit a module's weights. Nothing changes until apply().
 struct WeightMatch {
   std::vector<std::string> missing;     ///< In the module only.
@@ -41,9 +48,10 @@ struct WeightMatch {
   std::vector<std::string> conflicts;   ///< A sentence each.
   std::vector<std::pair<at::Tensor, at::Tensor>> copies;
 
-  /// `settled` are weights that need no source.
+  /// `settled` are weights that need no source. `values` gives those of a saved tensor.
   WeightMatch(const torch::nn::Module& module, const NamedTensors& saved, bool convert_dtype,
-              const std::set<std::string>& settled = {}) {
+              const std::set<std::string>& settled = {},
+              const std::function<at::Tensor(const at::Tensor&)>& values = std::identity()) {
     const auto weights = state_dict(module);
     std::map<const void*, std::string> source_names;
     for (const auto& [name, source] : saved) {
@@ -60,7 +68,8 @@ struct WeightMatch {
                                         dtype_and_shape(target)));
       } else if (is_first) {
         copies.emplace_back(target, source);
-      } else if (!same_bytes(source, saved.at(first->second))) {
+      } else if (const auto& other = saved.at(first->second);
+                 !source.is_same(other) && !same_bytes(values(source), values(other))) {
         conflicts.push_back(
             fmt::format("{} and {} differ in the file and are tied here", first->second, name));
       }
@@ -82,13 +91,6 @@ struct WeightMatch {
 
   void apply() const {
     for (const auto& [target, source] : copies) copy_into(target, source);
-  }
-
- private:
-  static bool same_bytes(const at::Tensor& a, const at::Tensor& b) {
-    if (a.dtype() != b.dtype() || a.nbytes() != b.nbytes()) return false;
-    return a.is_same(b) || a.nbytes() == 0 ||
-           std::memcmp(a.const_data_ptr(), b.const_data_ptr(), a.nbytes()) == 0;
   }
 };
 

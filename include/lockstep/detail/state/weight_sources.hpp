@@ -40,7 +40,7 @@ inline NamedTensors read_wanted(const std::filesystem::path& path, IsWanted want
   const auto take = [&](const std::string& name) {
     return wanted(name) || !passed_over.try_emplace(name).second;
   };
-  auto tensors = read_safetensors(File(path), take, [](const void*, std::size_t) {}).tensors;
+  auto tensors = read_safetensors(File(path), take).tensors;
   tensors.merge(passed_over);
   return tensors;
 }

@@ -12,7 +12,9 @@ namespace lockstep::detail {
 /// This rank's reasons to interrupt a run: its time limit, and signals while a loop runs.
 class InterruptWatch {
  public:
-  explicit InterruptWatch(StopOptions options) : options_(std::move(options)) {}
+  InterruptWatch(StopOptions options, bool host_keeps_signals) : options_(std::move(options)) {
+    if (host_keeps_signals && options_.signals == StopOptions().signals) options_.signals.clear();
+  }
 
   void catch_signals() { signals_.emplace(options_.signals); }
   void release_signals() noexcept { signals_.reset(); }

@@ -65,10 +65,23 @@ class RunLoop {
     checkpointer().add(name, object);
   }
 
+  /// Collective.
+  void prepare_for_parts(const std::string& name, std::int64_t count);
+
+  /// Collective. Calls `make` for each index of this rank's share, and returns the first. Keeps `parts`
+  /// alive.
+  std::int64_t make_parts(const std::string& name, std::int64_t count, std::shared_ptr<void> parts,
+                          c10::function_ref<void(std::int64_t)> make);
+  StateRegistry& registry();
+  void require_end_without_data() const;
+
   /// Collective. The first call restores the newest checkpoint.
   void start(const StepOrder& order, c10::function_ref<DataSummary()> summarise_data);
 
   void enter_loop();
+
+  /// Collective. Ends the step that is under way, if any. False at the end of the run.
+  bool end_step();
 
   /// Collective. Ends the step that is under way, if any, and begins the one that `read` gives. False at the
   /// end.
@@ -112,6 +125,7 @@ class RunLoop {
   const RunOptions options_;
   RunStep step_;
   RunState state_;
+  std::vector<std::shared_ptr<void>> parts_;
   std::unique_ptr<RunSaves> saves_;
   std::unique_ptr<RunReports> reports_;
   std::vector<ModelRef> models_;

@@ -7,6 +7,7 @@
 #include <lockstep/core/seed.hpp>
 #include <lockstep/core/units.hpp>
 #include <lockstep/data/batch_options.hpp>
+#include <lockstep/detail/base/crc32c.hpp>
 #include <lockstep/detail/base/inline.hpp>
 #include <lockstep/detail/base/named_texts.hpp>
 #include <lockstep/detail/base/require.hpp>
@@ -43,6 +44,7 @@
 
 #include <ATen/Parallel.h>
 #include <c10/util/FunctionRef.h>
+#include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
@@ -122,6 +124,43 @@ LOCKSTEP_INLINE void RunLoop::add_model(const std::string& name, const ModelRef&
   models_.push_back(model);
 }
 
+LOCKSTEP_INLINE void RunLoop::prepare_for_parts(const std::string& name, std::int64_t count) {
+  require_not_started(name);
+  saves_->require_new_name(name);
+  require(count >= 1 && count <= SumTree::most_leaves, "Run: \"{}\" has {} parts; give 1 to {}", name, count,
+          SumTree::most_leaves);
+  require_agreement(group_, {{"the count of " + name, std::to_string(count)}});
+  step_.note_parts();
+}
+
+LOCKSTEP_INLINE std::int64_t RunLoop::make_parts(const std::string& name, std::int64_t count,
+                                                 std::shared_ptr<void> parts,
+                                                 c10::function_ref<void(std::int64_t)> make) {
+  prepare_for_parts(name, count);
+  const auto own = share_of(count, group_.rank(), group_.size());
+  const auto generators = generator_state(group_.device());
+  const auto afterwards = c10::make_scope_exit([&] { restore_generator_state(generators); });
+  succeed_together(group_, [&] {
+    for (auto index = own.begin; index < own.end; ++index) {
+      rekey_default_generators(
+          derive_seed(options_.seed, Purpose::part, crc32c(name.data(), name.size()), index),
+          group_.device());
+      make(index);
+    }
+  });
+  parts_.push_back(std::move(parts));
+  return own.begin;
+}
+
+LOCKSTEP_INLINE StateRegistry& RunLoop::registry() { return saves_->registry(); }
+
+LOCKSTEP_INLINE void RunLoop::require_end_without_data() const {
+  require(!options_.length || options_.length->unit != Unit::epochs || options_.max_steps_per_epoch,
+          "Run: length is {}, but with no dataset an epoch never ends; give it in steps, or set "
+          "max_steps_per_epoch",
+          text_of(options_.length));
+}
+
 LOCKSTEP_INLINE void RunLoop::start(const StepOrder& order, c10::function_ref<DataSummary()> summarise_data) {
   step_.state().require_outside_loop();
   const auto identity = order.identity();
@@ -152,7 +191,10 @@ LOCKSTEP_INLINE void RunLoop::enter_loop() {
   loop_time_.emplace(seconds_in_loops_);
 }
 
-LOCKSTEP_INLINE bool RunLoop::next_step(c10::function_ref<std::optional<StepShare>()> read) {
+LOCKSTEP_INLINE bool RunLoop::end_step() {
+  require<UsageError>(step_.state().in_loop(),
+                      "Run: end_step() is called with no step under way; call next() first");
+  if (ending_ != Ending::none) return false;
   if (step_.state().in_step()) {
     step_.require_complete();
     count_step();
@@ -167,7 +209,11 @@ LOCKSTEP_INLINE bool RunLoop::next_step(c10::function_ref<std::optional<StepShar
     return false;
   }
   if (saves_->is_due()) save();
+  return true;
+}
 
+LOCKSTEP_INLINE bool RunLoop::next_step(c10::function_ref<std::optional<StepShare>()> read) {
+  if (!end_step()) return false;
   std::optional<StepShare> share;
   step_.wait_for_data([&] { share = read(); });
   if (!share) {
@@ -203,7 +249,7 @@ LOCKSTEP_INLINE void RunLoop::request_checkpoint(std::optional<double> score) {
   require<UsageError>(has_started(), "Run: checkpoint() comes after steps(), which restores the run");
   if (saves_->enabled()) {
     saves_->request(score);
-    if (!step_.state().in_loop()) save_now();
+    if (!step_.state().in_step()) save_now();
     return;
   }
   step_.state().require_not_broken();

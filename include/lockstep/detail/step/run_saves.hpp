@@ -28,6 +28,7 @@ class RunSaves {
 
   bool enabled() const { return checkpointer_.enabled(); }
   Checkpointer& checkpointer() { return checkpointer_; }
+  StateRegistry& registry() { return checkpointer_.registry_; }
   const std::optional<std::int64_t>& saved_step() const { return saved_step_; }
 
   void require_new_name(const std::string& name) const { checkpointer_.registry_.require_new_name(name); }

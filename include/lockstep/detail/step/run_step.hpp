@@ -5,6 +5,7 @@
 #include <lockstep/detail/step/control_message.hpp>
 #include <lockstep/report/record.hpp>
 #include <lockstep/run/options.hpp>
+#include <lockstep/run/step_totals.hpp>
 #include <lockstep/train/autocast.hpp>
 #include <lockstep/train/model_ref.hpp>
 #include <lockstep/train/number.hpp>
@@ -41,6 +42,7 @@ class RunStep {
 
   void add_trained(std::shared_ptr<TrainedModel> model);
   void add_untrained(const ModelRef& model);
+  void note_parts();
   void enter_loop();
   void leave_loop() noexcept;
 
@@ -54,6 +56,8 @@ class RunStep {
   StepRecord end();
 
   void begin_pass();
+  /// The next pass has the last one's generators.
+  void repeat_pass();
 
   /// Calls `load(k)` for this rank's k-th micro-batch, which is the next. False if the pass is complete.
   bool next_micro_batch(c10::function_ref<void(std::int64_t)> load);
@@ -64,6 +68,8 @@ class RunStep {
   std::int64_t micro_batch_index() const;
   void backward(TrainedModel* model, Aggregation aggregation, const at::Tensor& loss, const Number& weight);
   void add_metric(std::string_view name, Aggregation aggregation, const Number& value, const Number& weight);
+  void gather(std::string_view name, const at::Tensor& rows);
+  StepTotals totals();
   void log(std::string_view name, double value);
   void request_skip();
   void request_stop();

@@ -41,7 +41,7 @@ LOCKSTEP_INLINE RunStep::RunStep(const Group& group, const RunOptions& options)
     : group_(group),
       options_(options),
       state_(std::make_unique<StepState>(group, options.seed)),
-      interrupts_(std::make_unique<InterruptWatch>(options.stop)) {}
+      interrupts_(std::make_unique<InterruptWatch>(options.stop, state_of(group).host_keeps_signals)) {}
 
 LOCKSTEP_INLINE RunStep::~RunStep() = default;
 
@@ -152,6 +152,16 @@ LOCKSTEP_INLINE void RunStep::add_metric(std::string_view name, Aggregation aggr
                                          const Number& weight) {
   state_->add_metric(name, aggregation, value, weight);
 }
+
+LOCKSTEP_INLINE void RunStep::repeat_pass() { state_->repeat_pass(); }
+
+LOCKSTEP_INLINE void RunStep::note_parts() { state_->note_parts(); }
+
+LOCKSTEP_INLINE void RunStep::gather(std::string_view name, const at::Tensor& rows) {
+  state_->gather(name, rows);
+}
+
+LOCKSTEP_INLINE StepTotals RunStep::totals() { return state_->totals(); }
 
 LOCKSTEP_INLINE void RunStep::log(std::string_view name, double value) { state_->log(name, value); }
 

@@ -8,8 +8,10 @@
 #include <lockstep/detail/random/generators.hpp>
 #include <lockstep/detail/step/control_collective.hpp>
 #include <lockstep/detail/step/control_message.hpp>
+#include <lockstep/detail/step/pass_results.hpp>
 #include <lockstep/detail/transport/group_access.hpp>
 #include <lockstep/detail/watchdog/activity.hpp>
+#include <lockstep/run/step_totals.hpp>
 #include <lockstep/train/number.hpp>
 
 #include <ATen/core/Tensor.h>
@@ -53,7 +55,7 @@ class StepState {
  public:
   /// With a `seed`, the default generators are keyed by step, pass and micro-batch.
   StepState(const Group& group, std::optional<std::uint64_t> seed)
-      : group_(group), seed_(seed), control_(group, ControlCollective::Via::step_channel) {}
+      : group_(group), seed_(seed), control_(group, ControlCollective::Via::step_channel), results_(group) {}
 
   Phase phase() const { return phase_; }
   bool in_loop() const { return phase_ != Phase::outside_loop && phase_ != Phase::broken; }
@@ -76,17 +78,23 @@ class StepState {
 
   /// A step that is still open is dropped, which is sound only if it has changed nothing.
   void leave_loop() noexcept {
-    const bool changed = in_step() && (updates_ > 0 || phase_ == Phase::in_optimizer);
+    const bool changed =
+        in_step() && (updates_ > 0 || phase_ == Phase::in_optimizer || (has_parts_ && passes_ > 0));
     if (in_step()) requested_.skip = skip_before_step_;
     phase_ = changed ? Phase::broken : Phase::outside_loop;
   }
 
+  /// Any pass may change them.
+  void note_parts() { has_parts_ = true; }
+
   void require_not_broken() const {
-    require<UsageError>(phase_ != Phase::broken,
-                        "Run: an exception left step {} after its update began, so the weights are ahead of "
-                        "the run's progress and the step would be applied twice; make a new Run, which "
-                        "resumes from the last checkpoint",
-                        info_.number);
+    require<UsageError>(
+        phase_ != Phase::broken,
+        "Run: {} are ahead of the run's progress and the step would be applied twice; make a new Run, which "
+        "resumes from the last checkpoint",
+        has_parts_ && updates_ == 0
+            ? fmt::format("step {} was left after a pass had begun, so its parts", info_.number)
+            : fmt::format("an exception left step {} after its update began, so the weights", info_.number));
   }
 
   void begin_step(const StepInfo& info) {
@@ -94,7 +102,8 @@ class StepState {
     phase_ = Phase::between_passes;
     passes_ = updates_ = 0;
     skip_before_step_ = requested_.skip;
-    metrics_.clear();
+    results_.clear();
+    repeats_ = false;
     logged_.clear();
     note_step(group_, info.number);
     rekey(Purpose::step, 0);
@@ -106,7 +115,10 @@ class StepState {
                         "Run: step {} ended with no update; call step.update() after the loop over its "
                         "micro-batches, even in a step that you skip with step.skip_update()",
                         info_.number);
-    require<UsageError>(metrics_.empty(),
+    require<UsageError>(!results_.has_rows(),
+                        "Run: step {} gathered rows that nothing took; call step.totals() after the pass",
+                        info_.number);
+    require<UsageError>(!results_.has_metrics(),
                         "Run: step {} added metrics after its last update, which would have "
                         "carried them; add them before it, or use step.log",
                         info_.number);
@@ -121,13 +133,21 @@ class StepState {
     require<UsageError>(in_step(), "Run: step {} has ended; iterate a step inside the loop over the steps",
                         info_.number);
     phase_ = Phase::in_pass;
+    if (!std::exchange(repeats_, false)) keyed_pass_ = passes_;
     ++passes_;
+    results_.begin_pass();
+  }
+
+  void repeat_pass() {
+    require<UsageError>(passes_ > 0 && phase_ != Phase::in_pass,
+                        "Run: step {} has no pass to repeat; iterate it to its end first", info_.number);
+    repeats_ = true;
   }
 
   /// `index` counts the micro-batches of all ranks.
   void begin_micro_batch(std::int64_t index) {
     micro_batch_ = index;
-    rekey(Purpose::micro_batch, passes_ - 1, index);
+    rekey(Purpose::micro_batch, keyed_pass_, index);
   }
 
   std::int64_t micro_batch(std::string_view call) const {
@@ -138,12 +158,26 @@ class StepState {
 
   void end_pass(bool whole) {
     phase_ = whole ? Phase::between_passes : Phase::pass_left_early;
+    if (!whole) results_.drop_pass();
     rekey(Purpose::step, passes_);
   }
 
   void add_metric(std::string_view name, Aggregation aggregation, const Number& value, const Number& weight) {
     require_weight(weight.value());
-    metrics_.push_back({metric_name(name), {micro_batch("adding a metric"), aggregation, value, weight}});
+    results_.add({metric_name(name), {micro_batch("adding a metric"), aggregation, value, weight}});
+  }
+
+  void gather(std::string_view name, const at::Tensor& rows) {
+    results_.gather(name, micro_batch("gather"), rows);
+  }
+
+  /// Collective.
+  StepTotals totals() {
+    require_whole_pass();
+    const ActivityScope activity(group_, "the totals of a pass");
+    auto totals = results_.total(info_.number);
+    for (const auto& [name, value] : totals.metrics) log(name, value);
+    return totals;
   }
 
   /// Values for the step's record, in the order in which they came. Of two with one name, the later counts.
@@ -175,9 +209,10 @@ class StepState {
 
   void require_whole_pass() const {
     require_no_failed_update();
-    require<UsageError>(phase_ != Phase::in_pass,
-                        "Run: update and reduce come once, after the loop over a step's micro-batches; "
-                        "move the call out of that loop");
+    require<UsageError>(
+        phase_ != Phase::in_pass,
+        "Run: update, reduce and totals come once, after the loop over a step's micro-batches; "
+        "move the call out of that loop");
     require<UsageError>(phase_ != Phase::pass_left_early,
                         "Run: the loop over the micro-batches of step {} was left early, which would drop "
                         "different samples on each layout; use continue to leave one out",
@@ -197,7 +232,7 @@ class StepState {
     message.update = updates_;
     message.pass = passes_;
     message.requests = std::exchange(requested_, {});
-    message.metrics = std::exchange(metrics_, {});
+    message.metrics = results_.take_metrics();
     start_gradients();
     control_.start(std::move(message));
     const auto squared_norm = finish_gradients();
@@ -236,6 +271,8 @@ class StepState {
   Group group_;
   std::optional<std::uint64_t> seed_;
   ControlCollective control_;
+  PassResults results_;
+  bool has_parts_ = false;
   Phase phase_ = Phase::outside_loop;
   Requests requested_;
   Requests agreed_;
@@ -247,7 +284,8 @@ class StepState {
   std::int64_t passes_ = 0;
   std::int64_t updates_ = 0;
   std::int64_t micro_batch_ = 0;
-  std::vector<MetricTerm> metrics_;
+  std::int64_t keyed_pass_ = 0;  ///< Whose generators this pass has.
+  bool repeats_ = false;
   std::vector<std::pair<std::string, double>> logged_;
 };
 

@@ -183,7 +183,8 @@ class TrainedModel {
     });
     scale_.count(result);
     step.count_update();
-    if (warnings_) warnings_->check_skip(step.info().number, result);
+    if (warnings_ && !(result.skip == Skip::no_weight && was_asked_to_skip_))
+      warnings_->check_skip(step.info().number, result);
     return result;
   }
 
@@ -313,6 +314,7 @@ class TrainedModel {
           return squared_norm;
         });
     reducer_->give_gradients(totals.used_parameters);
+    was_asked_to_skip_ = totals.requests.skip;
 
     UpdateResult result{.lr = scheduler_ ? scheduler_->lr() : 0, .metrics = std::move(totals.metrics)};
     if (totals.loss.weight == 0) {
@@ -364,6 +366,7 @@ class TrainedModel {
   std::vector<torch::optim::Optimizer*> optimizers_;
   std::shared_ptr<AnyScheduler> scheduler_;
   bool isolated_ = false;
+  bool was_asked_to_skip_ = false;  ///< In the latest reduction.
   std::optional<UpdateWarnings> warnings_;
   std::vector<std::size_t> trainable_;  ///< Those of the update under way.
 

@@ -13,9 +13,11 @@
 #include <lockstep/detail/base/resume_changes.hpp>
 #include <lockstep/detail/formats/json.hpp>
 #include <lockstep/detail/formats/safetensors_io.hpp>
-#include <lockstep/detail/state/broadcast_tensors.hpp>
 #include <lockstep/detail/state/registry.hpp>
+#include <lockstep/detail/state/rollback.hpp>
 #include <lockstep/detail/state/saved_state.hpp>
+#include <lockstep/detail/state/spread_state.hpp>
+#include <lockstep/detail/state/streamed_state.hpp>
 #include <lockstep/detail/store/folders.hpp>
 #include <lockstep/detail/store/manifest.hpp>
 #include <lockstep/detail/store/setting_changes.hpp>
@@ -54,15 +56,6 @@ inline void require_distinct_names(const NamedTexts& settings) {
     require_utf8_name(name, "Checkpointer");
     require(names.insert(name).second, "Checkpointer: two settings are named '{}'; rename one", name);
   }
-}
-
-inline Safetensors read_checked(const File& file, const FileChecksum& expected) {
-  FileChecksum found;
-  auto contents = read_safetensors(
-      file, [](const std::string&) { return true; },
-      [&](const void* data, std::size_t size) { found.add(data, size); });
-  require_checksum(file, found, expected);
-  return contents;
 }
 
 }  // namespace detail
@@ -107,24 +100,34 @@ LOCKSTEP_INLINE void Checkpointer::save(std::int64_t step, std::optional<double>
   const detail::ActivityScope activity(group_, "checkpoint");
   detail::require_sound_results(group_);
   warn_of_unequal_ranks();
-  on_main([&] {
-    finish_writing();
-    auto write = [store = store_, state = registry_.capture(/*copy_tensors=*/options_.background),
-                  manifest =
-                      detail::Manifest{.step = step, .score = score, .settings = settings_}]() mutable {
-      // Moved out, so that the copy is freed as soon as it is written.
-      const auto file = std::move(state.file);
-      manifest.objects = std::move(state.objects);
-      store->save(std::move(manifest), [&](const detail::ByteSink& sink) {
-        detail::stream_safetensors(file, "Checkpointer", sink);
-      });
-    };
-    if (options_.background) {
-      writing_ = std::async(std::launch::async, std::move(write));
-    } else {
-      write();
-    }
-  });
+  if (!registry_.has_spread_state()) return on_main([&] { write(step, score, nullptr); });
+  detail::SpreadState others(group_,
+                             [&] { return registry_.capture(/*copy_tensors=*/false, /*only_spread=*/true); });
+  others.on_main([&] { write(step, score, &others); });
+}
+
+LOCKSTEP_INLINE void Checkpointer::write(std::int64_t step, std::optional<double> score,
+                                         detail::SpreadState* others) {
+  finish_writing();
+  auto state = registry_.capture(/*copy_tensors=*/options_.background);
+  if (others != nullptr) others->add_to(state);
+  if (others != nullptr && options_.background) std::exchange(others, nullptr)->fetch_all(state);
+  auto task = [store = store_, state = std::move(state), others,
+               manifest = detail::Manifest{.step = step, .score = score, .settings = settings_}]() mutable {
+    // Moved out, so that the copy is freed as soon as it is written.
+    const auto file = std::move(state.file);
+    manifest.objects = std::move(state.objects);
+    store->save(std::move(manifest), [&](const detail::ByteSink& sink) {
+      if (others == nullptr) return detail::stream_safetensors(file, "Checkpointer", sink);
+      detail::stream_safetensors(file, "Checkpointer", sink,
+                                 [&](const std::string& name) { others->stream(name, sink); });
+    });
+  };
+  if (options_.background) {
+    writing_ = std::async(std::launch::async, std::move(task));
+  } else {
+    task();
+  }
 }
 
 LOCKSTEP_INLINE void Checkpointer::wait() {
@@ -152,12 +155,14 @@ LOCKSTEP_INLINE void Checkpointer::require_not_resumed(const std::string& name) 
 LOCKSTEP_INLINE std::optional<std::int64_t> Checkpointer::restore_newest(const RunSettings& settings) {
   const detail::ActivityScope activity(group_, "resume");
   detail::Manifest manifest;
-  detail::SavedState state;
+  std::optional<detail::File> tensors;
   std::string path;
   on_main([&] {
     finish_writing();
     const auto newest = store_->open_newest([&](const std::filesystem::path& folder, const auto& found) {
-      state.file = detail::read_checked(detail::File(folder / detail::tensors_file_name), found.tensors);
+      detail::verify_file(tensors.emplace(folder / detail::tensors_file_name), found.tensors);
+      detail::parse_safetensors_header(detail::read_safetensors_header(*tensors), tensors->size(),
+                                       tensors->path().string());
       manifest = found;
     });
     if (newest) path = newest->path.string();
@@ -167,9 +172,8 @@ LOCKSTEP_INLINE std::optional<std::int64_t> Checkpointer::restore_newest(const R
   if (path.empty()) return std::nullopt;
   if (group_.size() > 1) {
     manifest = detail::parse_manifest(group_.broadcast(detail::encode_manifest(manifest, path)), path);
-    detail::broadcast_tensors(group_, state.file);
   }
-  state.objects = std::move(manifest.objects);
+  detail::StreamedState state(group_, std::move(manifest.objects), std::move(tensors));
   try {
     restore(state, manifest.settings, settings);
   } catch (const OptionError& error) {
@@ -179,21 +183,22 @@ LOCKSTEP_INLINE std::optional<std::int64_t> Checkpointer::restore_newest(const R
   return manifest.step;
 }
 
-LOCKSTEP_INLINE void Checkpointer::restore(const detail::SavedState& state, const RunSettings& saved,
+LOCKSTEP_INLINE void Checkpointer::restore(detail::StreamedState& streamed, const RunSettings& saved,
                                            const RunSettings& current) const {
   detail::ResumeChanges changes(options_.allow_changes);
-  detail::StateRegistry fitting;
-  detail::SavedState before;
   detail::succeed_together(group_, [&] {
     detail::compare_settings(saved, current, changes);
     changes.throw_if_refused();
-    fitting = registry_.check(state, changes);
-    before = fitting.snapshot();
   });
+  auto& state = streamed.state();
+  detail::StateRegistry fitting = registry_.check(state, streamed.reads(), changes);
+  std::optional<detail::Rollback> rollback;
+  detail::succeed_together(group_, [&] { rollback.emplace(fitting); });
+  state.before_overwriting = std::bind_front(&detail::Rollback::before_overwriting, &*rollback);
   try {
-    detail::succeed_together(group_, [&] { fitting.restore(state, group_.device(), changes); });
+    fitting.restore(state, streamed.reads(), group_.device(), changes);
   } catch (...) {
-    fitting.roll_back(before, group_.device());
+    rollback->undo(group_.device());
     throw;
   }
   if (group_.is_main()) changes.tell();

@@ -37,8 +37,9 @@ class BackendChannel final : public Channel {
   std::int64_t begun() const override { return begun_; }
 
   void require_sound() const override {
-    require<UsageError>(watchdog_ != nullptr,
-                        "Group: the job is over; use a group only inside launch's body");
+    require<UsageError>(
+        watchdog_ != nullptr,
+        "Group: the job is over; use a group only inside launch's body, or while its connection is open");
     watchdog_->throw_if_failed();
   }
 

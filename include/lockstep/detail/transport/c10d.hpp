@@ -43,7 +43,9 @@ inline StorePtr open_store(Endpoint& endpoint, bool serve, std::chrono::millisec
     endpoint.port = socket.port;
   }
   options.port = static_cast<std::uint16_t>(endpoint.port);
-  return c10::make_intrusive<c10d::TCPStore>(endpoint.host, options);
+  auto store = c10::make_intrusive<c10d::TCPStore>(endpoint.host, options);
+  endpoint.port = store->getPort();
+  return store;
 }
 
 inline StorePtr with_prefix(const std::string& prefix, const StorePtr& store) {
@@ -78,6 +80,7 @@ inline GlooDevice open_gloo_device(const Endpoint& endpoint, const std::string& 
   const WithoutPreemption for_its_thread;
   if (endpoint.one_host) return Gloo::createDeviceForHostname(loopback_address);
   if (!network_interface.empty()) return Gloo::createDeviceForInterface(network_interface);
+  if (is_loopback(endpoint.host)) return Gloo::createDefaultDevice();
   const auto address = own_address_towards(endpoint.host, endpoint.port);
   return address ? Gloo::createDeviceForHostname(*address) : Gloo::createDefaultDevice();
 }

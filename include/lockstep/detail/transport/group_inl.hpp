@@ -15,12 +15,14 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 #include <c10/core/Device.h>
+#include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cstddef>
 #include <cstdio>
+#include <limits>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -28,6 +30,17 @@
 #include <vector>
 
 namespace lockstep {
+
+namespace detail {
+
+/// The backends have no arithmetic for some types.
+inline at::ScalarType reducible_type(at::ScalarType type) {
+  if (type == at::kBool || type == at::kShort || type == at::kUInt16) return at::kInt;
+  if (type == at::kUInt32 || type == at::kUInt64) return at::kLong;
+  return c10::isFloat8Type(type) ? at::kFloat : type;
+}
+
+}  // namespace detail
 
 LOCKSTEP_INLINE Group Group::single(c10::Device device) {
   auto state = std::make_shared<detail::GroupState>();
@@ -43,11 +56,16 @@ LOCKSTEP_INLINE void Group::all_reduce(const at::Tensor& tensor, Reduce reduce) 
   require_dense(tensor, "all_reduce");
   if (size() == 1) return;
   gather_payloads(fmt::format("all_reduce({}) of {}", name(reduce), describe(tensor)));
-  // The backends have no arithmetic for these two types.
-  const bool widen = tensor.scalar_type() == at::kBool || tensor.scalar_type() == at::kShort;
-  const auto values = flat(widen ? tensor.to(at::kInt) : tensor);
+  const auto type = tensor.scalar_type();
+  const auto wide = detail::reducible_type(type);
+  auto values = flat(type == at::kUInt64 ? tensor.view(wide) : tensor.to(wide));
+  // With the top bit flipped, signed integers have the order of unsigned ones.
+  const bool flips = type == at::kUInt64 && reduce != Reduce::sum;
+  constexpr auto top_bit = std::numeric_limits<std::int64_t>::min();
+  if (flips) values = values.bitwise_xor(top_bit);
   channel_for(tensor).all_reduce(values, reduce).wait();
-  write_back(values, tensor);
+  if (flips) values.bitwise_xor_(top_bit);
+  write_back(type == at::kUInt64 ? values.view(type) : values, tensor);
 }
 
 LOCKSTEP_INLINE void Group::broadcast(const at::Tensor& tensor, int root) const {
@@ -114,6 +132,18 @@ LOCKSTEP_INLINE void Group::require_dense(const at::Tensor& tensor, std::string_
 
 LOCKSTEP_INLINE void Group::require_root(int root) const {
   detail::require(root >= 0 && root < size(), "Group::broadcast: root is {}; give 0 to {}", root, size() - 1);
+}
+
+LOCKSTEP_INLINE void Group::change_turns() const {
+  auto& waits = state_->activity->waits_for_turn;
+  waits = true;
+  const auto afterwards = c10::make_scope_exit([&] { waits = false; });
+  barrier();
+}
+
+LOCKSTEP_INLINE std::string Group::broadcast_payload(std::string_view call, std::string_view payload,
+                                                     int root) const {
+  return detail::broadcast_checked(*state_, call, payload, root);
 }
 
 LOCKSTEP_INLINE detail::Channel& Group::channel_for(const at::Tensor& tensor) const {

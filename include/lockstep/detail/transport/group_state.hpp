@@ -23,6 +23,7 @@ struct GroupState {
   c10::Device device = c10::kCPU;
   std::shared_ptr<Activity> activity = std::make_shared<Activity>();
   std::atomic<bool> interrupted = false;
+  bool host_keeps_signals = false;
   std::atomic<int> data_parallels = 0;  ///< Those that are alive, and so share the step channel.
   /// Of the step channel, by steps that were dropped. If ranks differ in this, later ones would pair wrongly.
   std::atomic<std::int64_t> abandoned_collectives = 0;

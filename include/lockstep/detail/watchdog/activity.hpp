@@ -19,6 +19,7 @@ inline constexpr const char* nccl_start_activity = "the start of NCCL";
 struct Activity {
   std::atomic<const char*> label{""};
   std::atomic<std::int64_t> step{-1};
+  std::atomic<bool> waits_for_turn{false};  ///< In `main_first`.
 };
 
 inline std::string describe_activity(std::string_view label, std::int64_t step) {

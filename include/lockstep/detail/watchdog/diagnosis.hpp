@@ -35,25 +35,21 @@ inline std::optional<std::string> find_deadlock(const JobStore& store, const Mem
 }
 
 /// Says who has not begun collective `number` of a channel, and who is frozen. Takes `observation` to tell.
-inline std::string list_missing_ranks(const JobStore& store, const Membership& member, ChannelId channel,
-                                      std::int64_t number, std::chrono::milliseconds observation) {
-  std::vector<std::int64_t> heartbeats;
-  heartbeats.reserve(member.size);
-  for (int rank = 0; rank < member.size; ++rank) heartbeats.push_back(store.status(rank).heartbeats);
-  // This rank's own heartbeat must go on meanwhile, since others may be asking the same.
-  auto mine = store.status(member.rank);
-  for (int beat = 0; beat < 4; ++beat) {
-    std::this_thread::sleep_for(observation / 4);
-    ++mine.heartbeats;
-    store.publish(member.rank, mine);
-  }
+/// Nothing if another rank is doing that: all who wait would ask at once, about everyone.
+inline std::optional<std::string> list_missing_ranks(const JobStore& store, const Membership& member,
+                                                     ChannelId channel, std::int64_t number,
+                                                     std::chrono::milliseconds observation) {
+  if (!store.elect(member.rank)) return std::nullopt;
+  const auto before = store.all_statuses(member.size);
+  std::this_thread::sleep_for(observation);
+  const auto after = store.all_statuses(member.size);
 
   std::vector<int> missing;
   std::vector<std::string> notes(member.size);
   for (int rank = 0; rank < member.size; ++rank) {
-    const auto seen = store.status(rank);
+    const auto& seen = after[rank];
     const bool behind = seen.begun(channel) < number;
-    const bool silent = seen.heartbeats == heartbeats[rank];
+    const bool silent = seen.heartbeats == before[rank].heartbeats;
     if (rank == member.rank || !(behind || silent)) continue;
     missing.push_back(rank);
     notes[rank] = fmt::format("last seen {}{}", seen.activity, silent ? ", and no longer answering" : "");

@@ -14,6 +14,7 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <random>
 #include <sstream>
@@ -53,25 +54,38 @@ class JobStore {
   /// Collective. Returns once all ranks have joined. torchrun keeps its store over restarts,
   /// and its restart count differs between hosts, so rank 0 numbers the starts and admits each process
   /// by a token that no earlier start can have seen.
+  /// `tell` gets the missing ranks, once, if that takes longer than `patience`.
   static JobStore rendezvous(const StorePtr& store, const Membership& member,
-                             std::chrono::milliseconds timeout) {
-    const auto deadline = std::chrono::steady_clock::now() + timeout;
+                             std::chrono::milliseconds timeout, std::chrono::milliseconds patience,
+                             const std::function<void(const std::string&)>& tell) {
+    const auto start = std::chrono::steady_clock::now();
     std::random_device entropy;
     const auto token = fmt::format("{} {:x}{:x}", member.size, entropy(), entropy());
-    std::vector<std::string> everyone;
-    everyone.reserve(member.size);
-    for (int rank = 0; rank < member.size; ++rank) everyone.push_back(fmt::format("joined/{}", rank));
+    const auto everyone = keys_of("joined", member.size);
+    // All ranks ask one server.
+    const std::chrono::milliseconds longest_pause(std::max(50, member.size));
 
     if (member.rank == 0) store->add(starts_key, 1);
+    auto next_count = patience;
     for (std::chrono::milliseconds pause(2);; pause = std::min(pause * 2, longest_pause)) {
       JobStore job(store);
+      job.publish(member.rank, {});
       job.keys_->set(everyone[member.rank], token);
       if (member.rank == 0 && job.keys_->check(everyone)) {
         job.admit(everyone);
         return job;
       }
       if (job.keys_->check({"admitted/" + token})) return job;
-      if (std::chrono::steady_clock::now() > deadline) job.fail_rendezvous(everyone, timeout);
+      const auto waited = std::chrono::steady_clock::now() - start;
+      if (waited > std::min(timeout, next_count)) {
+        const auto missing = job.find_missing(member, everyone);
+        require<GroupError>(waited <= timeout,
+                            "{} did not come within {:g} s; check that all were started, each with a rank of "
+                            "its own, or raise start_timeout",
+                            missing, std::chrono::duration<double>(timeout).count());
+        if (next_count == patience && (member.rank == 0 || !job.keys_->check({everyone[0]}))) tell(missing);
+        next_count += patience;
+      }
       std::this_thread::sleep_for(pause);
     }
   }
@@ -85,15 +99,22 @@ class JobStore {
   }
 
   RankStatus status(int rank) const {
-    RankStatus status;
-    if (const auto entry = read(fmt::format("status/{}", rank))) {
-      std::istringstream text(*entry);
-      text >> status.heartbeats;
-      for (auto& count : status.collectives) text >> count;
-      text >> status.update_waits_for;
-      std::getline(text >> std::ws, status.activity);
-    }
-    return status;
+    const auto entry = read(fmt::format("status/{}", rank));
+    return entry ? parse_status(*entry) : RankStatus();
+  }
+
+  /// In one request, once all ranks have joined.
+  std::vector<RankStatus> all_statuses(int ranks) const {
+    std::vector<RankStatus> statuses;
+    for (const auto& entry : keys_->multiGet(keys_of("status", ranks)))
+      statuses.push_back(parse_status({entry.begin(), entry.end()}));
+    return statuses;
+  }
+
+  /// True for one rank of the job.
+  bool elect(int rank) const {
+    const auto own = std::to_string(rank);
+    return keys_->compareSet("elected", "", own) == own;
   }
 
   /// Only the first proposal of a job is kept.
@@ -116,10 +137,26 @@ class JobStore {
 
  private:
   static constexpr const char* starts_key = "lockstep/starts";
-  static constexpr std::chrono::milliseconds longest_pause{50};
 
   JobStore(const StorePtr& store, std::int64_t start)
       : keys_(with_prefix(fmt::format("lockstep/{}", start), store)) {}
+
+  static std::vector<std::string> keys_of(const char* kind, int ranks) {
+    std::vector<std::string> keys;
+    keys.reserve(ranks);
+    for (int rank = 0; rank < ranks; ++rank) keys.push_back(fmt::format("{}/{}", kind, rank));
+    return keys;
+  }
+
+  static RankStatus parse_status(const std::string& entry) {
+    RankStatus status;
+    std::istringstream text(entry);
+    text >> status.heartbeats;
+    for (auto& count : status.collectives) text >> count;
+    text >> status.update_waits_for;
+    std::getline(text >> std::ws, status.activity);
+    return status;
+  }
 
   std::optional<std::string> read(const std::string& key) const {
     return keys_->check({key}) ? std::optional(keys_->get_to_str(key)) : std::nullopt;
@@ -135,15 +172,16 @@ class JobStore {
     }
   }
 
-  [[noreturn]] void fail_rendezvous(const std::vector<std::string>& everyone,
-                                    std::chrono::milliseconds timeout) const {
+  /// Only rank 0 counts. The others read what it last found.
+  std::string find_missing(const Membership& member, const std::vector<std::string>& everyone) const {
+    if (member.rank != 0) return read("missing").value_or("rank 0");
     std::vector<int> missing;
-    for (std::size_t rank = 0; rank < everyone.size(); ++rank) {
-      if (!keys_->check({everyone[rank]})) missing.push_back(static_cast<int>(rank));
+    for (int rank = 0; rank < member.size; ++rank) {
+      if (!keys_->check({everyone[rank]})) missing.push_back(rank);
     }
-    require<GroupError>(!missing.empty(), "rank 0 did not answer; check that no two processes have one rank");
-    fail<GroupError>("{} did not come within {:g} s; check that all were started, or raise start_timeout",
-                     describe_ranks(missing), std::chrono::duration<double>(timeout).count());
+    auto text = missing.empty() ? "the last rank" : describe_ranks(missing);
+    keys_->set("missing", text);
+    return text;
   }
 
   StorePtr keys_;

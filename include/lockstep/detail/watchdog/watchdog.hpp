@@ -11,6 +11,7 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 #include <condition_variable>
 #include <cstddef>
@@ -34,19 +35,26 @@ namespace lockstep::detail {
 /// - a disconnect thread waits for a peer's connection to close, which tells a dead rank from a slow one;
 /// - the polling thread asks the backends which collectives have ended, or failed;
 /// - the timer thread detects timeouts. It uses neither the store nor a backend, so nothing can block it.
-/// Once the failure is known, collectives throw it. A process that does not exit soon after is ended.
+/// Once the failure is known, collectives throw it. A process that does not exit soon after is ended, if it
+/// may be.
 class Watchdog : public std::enable_shared_from_this<Watchdog> {
  public:
   using Milliseconds = std::chrono::milliseconds;
 
-  Watchdog(JobStore store, const Membership& member, Endpoint endpoint,
-           std::shared_ptr<const Activity> activity, Milliseconds timeout, Milliseconds start_timeout)
+  struct Options {
+    Milliseconds timeout;
+    Milliseconds start_timeout;
+    Milliseconds main_first_timeout;
+    bool may_exit;  ///< Otherwise it neither ends the process nor prints.
+  };
+
+  Watchdog(JobStore store, Membership member, Endpoint endpoint, std::shared_ptr<const Activity> activity,
+           const Options& options)
       : store_(std::move(store)),
-        member_(member),
+        member_(std::move(member)),
         endpoint_(std::move(endpoint)),
         activity_(std::move(activity)),
-        timeout_(timeout),
-        start_timeout_(start_timeout) {}
+        options_(options) {}
 
   /// Each rank watches the next, and also the one that serves the store.
   void start(const BackendPtr& gloo) {
@@ -127,10 +135,14 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   /// For the store to answer, and then for the process to exit.
   static constexpr Milliseconds grace_period{3000};
 
-  /// A failure that this rank has seen. `details` adds what must be read from the store.
+  /// For the rank that looks for the cause of a stall.
+  static constexpr int beats_to_diagnose = 40;
+
+  /// A failure that this rank has seen. `details` adds what must be read from the store, or gives nothing if
+  /// another rank will.
   struct Proposal {
     JobFailure failure{};
-    std::function<std::string()> details{};
+    std::function<std::optional<std::string>()> details{};
   };
 
   std::string here() const { return describe_activity(activity_->label.load(), activity_->step); }
@@ -145,7 +157,7 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   /// The local launcher prints what is in the store itself, once for the whole job.
   void announce(const JobFailure& failure, bool in_store) {
     if (std::exchange(announced_, true) || (in_store && member_.launcher == Launcher::local)) return;
-    print_failure(failure.text);
+    if (options_.may_exit) print_failure(failure.text);
   }
 
   void set_failure(const JobFailure& failure) {
@@ -203,9 +215,13 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   }
 
   std::optional<JobFailure> heartbeat_until_failure() {
+    int beats_waited = 0;
     for (std::int64_t heartbeats = 1;; ++heartbeats) {
       std::unique_lock lock(mutex_);
-      if (heartbeats > 1) changed_.wait_for(lock, period, [&] { return stopping_ || proposal_ || failure_; });
+      store_silence_ = {};
+      if (heartbeats > 1)
+        changed_.wait_for(lock, period,
+                          [&] { return stopping_ || (proposal_ && beats_waited == 0) || failure_; });
       if (stopping_ || failure_) return std::nullopt;
       const auto [begun, pending] = collectives_.snapshot();
       const bool updating = std::string_view(activity_->label.load()) == update_activity;
@@ -222,7 +238,9 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
           proposal = Proposal{{member_.rank, false, *deadlock}};
       }
       if (proposal) {
-        if (proposal->details) proposal->failure.text += proposal->details();
+        const auto details = proposal->details ? proposal->details() : "";
+        if (!details && ++beats_waited < beats_to_diagnose) continue;
+        proposal->failure.text += details.value_or("the rank that was to find out why has stopped too");
         store_.propose(proposal->failure);
         return store_.failure();
       }
@@ -239,6 +257,7 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
     std::unique_lock lock(mutex_);
     announce(failure, true);
     proposal_ = Proposal{failure};
+    store_silence_ = {};
     lock.unlock();
     store_.count_informed(1);
     if (endpoint_.served_by_rank_0 && member_.rank == 0) {
@@ -253,8 +272,7 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
 
   /// Counts its own ticks instead of reading a clock, so a job that is suspended as a whole has not stalled.
   void run_timer() {
-    const bool parent_launched =
-        member_.launcher == Launcher::torchrun || member_.launcher == Launcher::open_mpi;
+    const bool parent_launched = member_.launcher == Launcher::torchrun || member_.launcher == Launcher::mpi;
     std::unique_lock lock(mutex_);
     Milliseconds proposal_age{0};
     while (!changed_.wait_for(lock, period, [&] { return released_ || failure_; })) {
@@ -264,21 +282,29 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
         propose({{member_.rank, false, fmt::format("the launcher of rank {} has died", member_.rank)}});
       }
       if (proposal_) proposal_age += period;
-      if (proposal_age > grace_period) fail_without_store();
+      store_silence_ += period;
+      if (std::min(proposal_age, store_silence_) > grace_period) fail_without_store();
     }
     if (released_) return;
     start_aborts(backends_);
-    if (!changed_.wait_for(lock, grace_period, [&] { return released_; })) std::_Exit(EXIT_FAILURE);
+    if (options_.may_exit && !changed_.wait_for(lock, grace_period, [&] { return released_; }))
+      std::_Exit(EXIT_FAILURE);
   }
 
   void propose_if_stalled(const PendingCollectives::Entry& collective) {
     const bool starting = std::string_view(activity_->label.load()) == nccl_start_activity;
-    const auto limit = starting ? start_timeout_ : timeout_;
+    // While the store answers, the rank that serves it is not frozen.
+    const bool waits_for_turn = activity_->waits_for_turn && store_silence_ < options_.timeout;
+    const auto limit = starting         ? options_.start_timeout
+                       : waits_for_turn ? std::max(options_.timeout, options_.main_first_timeout)
+                                        : options_.timeout;
     if (collective.age <= limit) return;
     const auto text = fmt::format(
         "rank {} timed out after {:g} s in a collective {}{}: ", member_.rank,
         std::chrono::duration<double>(limit).count(), here(),
-        starting ? " (name an interface in NCCL_SOCKET_IFNAME; NCCL_DEBUG=INFO shows what it tries)" : "");
+        starting         ? " (name an interface in NCCL_SOCKET_IFNAME; NCCL_DEBUG=INFO shows what it tries)"
+        : waits_for_turn ? " (waiting for its turn in main_first; see main_first_timeout)"
+                         : "");
     propose({{member_.rank, false, text}, [this, channel = collective.channel, number = collective.number] {
                return list_missing_ranks(store_, member_, channel, number, 4 * period);
              }});
@@ -288,8 +314,7 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   const Membership member_;
   const Endpoint endpoint_;
   const std::shared_ptr<const Activity> activity_;
-  const Milliseconds timeout_;
-  const Milliseconds start_timeout_;
+  const Options options_;
   const pid_t parent_ = ::getppid();
   PendingCollectives collectives_;
 
@@ -298,6 +323,7 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   std::vector<BackendPtr> backends_;  ///< The disconnect threads wait on the first.
 
   std::string rank_0_seen_ = RankStatus().activity;
+  Milliseconds store_silence_{0};  ///< Since its last answer.
   std::optional<Proposal> proposal_;
   std::optional<JobFailure> failure_;
   bool announced_ = false, stopping_ = false, heartbeats_ended_ = false, released_ = false;

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <lockstep/detail/formats/safetensors_io.hpp>
+#include <lockstep/detail/state/registry.hpp>
+#include <lockstep/detail/state/saved_state.hpp>
+#include <lockstep/detail/state/weight_match.hpp>
+
+#include <ATen/core/Tensor.h>
+#include <malloc.h>
+
+#include <utility>
+#include <vector>
+
+namespace lockstep::detail {
+
+/// What it takes to undo a restore. A weight is copied only once other values are about to replace it, so a
+/// frozen base that the program has loaded costs nothing.
+class Rollback {
+ public:
+  explicit Rollback(const StateRegistry& registry) : registry_(registry), before_(registry.snapshot()) {}
+  Rollback(const Rollback&) = delete;
+  Rollback& operator=(const Rollback&) = delete;
+
+  /// Gradients will need that room, and not in these sizes.
+  ~Rollback() {
+    weights_.clear();
+    before_ = {};
+#ifdef __GLIBC__
+    ::malloc_trim(0);
+#endif
+  }
+
+  void before_overwriting(const at::Tensor& weight, const at::Tensor& values) {
+    const auto old = host_view_or_copy(weight);
+    if (!same_bytes(old, values))
+      weights_.emplace_back(weight, old.is_same(weight) ? host_copy(weight) : old);
+  }
+
+  void undo(c10::Device device) const {
+    for (auto entry = weights_.rbegin(); entry != weights_.rend(); ++entry)
+      copy_into(entry->first, entry->second);
+    registry_.roll_back(before_, device);
+  }
+
+ private:
+  const StateRegistry& registry_;
+  SavedState before_;
+  std::vector<std::pair<at::Tensor, at::Tensor>> weights_;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <lockstep/core/error.hpp>
+#include <lockstep/detail/base/range.hpp>
+#include <lockstep/detail/base/require.hpp>
+
+#include <cstdint>
+#include <memory>
+#include <utility>
+#include <vector>
+
+namespace lockstep {
+
+/// A fixed number of environments, subdomains or the like, shared among the ranks in consecutive runs. A
+/// cheap handle, which `Run::add_parts` returns. Iterating it gives this rank's, of which there may be none.
+template <class Part>
+class Parts {
+ public:
+  /// In the whole job.
+  std::int64_t count() const { return count_; }
+  /// The index of this rank's first.
+  std::int64_t first() const { return first_; }
+
+  int rank_of(std::int64_t index) const {
+    detail::require(index >= 0 && index < count_, "Parts: the index is {}; give 0 to {}", index, count_ - 1);
+    return static_cast<int>(((index + 1) * ranks_ - 1) / count_);
+  }
+
+  /// One of this rank's, by its index in the job.
+  Part& operator[](std::int64_t index) const {
+    if (index < first_ || index - first_ >= std::ssize(*own_))
+      detail::fail<UsageError>("Parts: part {} is on rank {}; use it only there", index, rank_of(index));
+    return (*own_)[static_cast<std::size_t>(index - first_)];
+  }
+
+  auto begin() const { return own_->begin(); }
+  auto end() const { return own_->end(); }
+
+ private:
+  friend class Run;
+
+  Parts(std::int64_t count, std::int64_t first, int ranks, std::shared_ptr<std::vector<Part>> own)
+      : count_(count), first_(first), ranks_(ranks), own_(std::move(own)) {}
+
+  std::int64_t count_;
+  std::int64_t first_;
+  int ranks_;
+  std::shared_ptr<std::vector<Part>> own_;
+};
+
+}  // namespace lockstep
