@@ -8,11 +8,11 @@
 namespace {
 
 constexpr std::int64_t worlds_in_job = 8, carts_in_world = 8, updates_in_round = 8;
-constexpr double discount = 0.98, trace_decay = 0.9, clip = 0.2;
+constexpr double discount = 0.99, trace_decay = 0.95, clip = 0.2;
 
 torch::nn::Sequential network(std::int64_t outputs) {
   using namespace torch::nn;
-  return Sequential(Linear(4, 64), Tanh(), Linear(64, 64), Tanh(), Linear(64, outputs));
+  return Sequential(Linear(4, 32), Tanh(), Linear(32, 32), Tanh(), Linear(32, outputs));
 }
 
 struct Agent : torch::nn::Module {
@@ -101,8 +101,9 @@ void train(const lockstep::Group& group, const lockstep::Flags& flags) {
   lockstep::Run run(group, flags.run);
   Agent agent;
   agent.to(group.device());
-  lockstep::FusedAdamW optimizer(agent.parameters(), torch::optim::AdamWOptions(1e-3).weight_decay(0));
-  run.attach("agent", agent, optimizer, lockstep::constant(), {.max_grad_norm = 0.5});
+  lockstep::FusedAdamW optimizer(agent.parameters(), torch::optim::AdamWOptions(1e-2).weight_decay(0));
+  const auto last_update = lockstep::updates(flags.run.length->count * updates_in_round);
+  run.attach("agent", agent, optimizer, lockstep::linear({.end = last_update}), {.max_grad_norm = 0.5});
   const auto moves = std::max<std::int64_t>(flags.run.micro_batch / carts_in_world, 1);
   auto worlds = run.add_parts("worlds", worlds_in_job, [](std::int64_t /*index*/) { return World(); });
 

@@ -3,6 +3,7 @@
 #include <lockstep/detail/watchdog/diagnosis.hpp>
 
 #include <atomic>
+#include <latch>
 #include <thread>
 
 #include "support/errors.hpp"
@@ -41,26 +42,26 @@ TEST_CASE("when 1024 clients of the real store stall, the cause takes a few read
   Endpoint endpoint{.host = loopback_address, .one_host = true};
   const auto server = open_store(endpoint, true, 60s);
   std::atomic<std::size_t> keys_read = 0;
-  std::vector<JobStore> stores;
-  for (int rank = 0; rank < ranks; ++rank) {
-    stores.emplace_back(c10::make_intrusive<CountingStore>(open_store(endpoint, false, 60s), keys_read));
-    stores.back().publish(rank, {.collectives = {rank == frozen ? 6 : 7}, .activity = "in its loop"});
-  }
+  std::latch connected(ranks);
 
   std::atomic<int> diagnoses = 0;
   std::string cause;
   {
     std::vector<std::jthread> clients;
     for (int rank = 0; rank < ranks; ++rank) {
-      if (rank == frozen) continue;
       clients.emplace_back([&, rank] {
+        auto own = endpoint;
+        const JobStore store(c10::make_intrusive<CountingStore>(open_store(own, false, 60s), keys_read));
+        store.publish(rank, {.collectives = {rank == frozen ? 6 : 7}, .activity = "in its loop"});
+        connected.arrive_and_wait();
+        if (rank == frozen) return;
         if (const auto found =
-                list_missing_ranks(stores[rank], {.rank = rank, .size = ranks}, ChannelId::host, 7, 3s)) {
+                list_missing_ranks(store, {.rank = rank, .size = ranks}, ChannelId::host, 7, 3s)) {
           cause = *found;
           ++diagnoses;
         }
         for (std::int64_t beat = 1; diagnoses == 0; ++beat) {
-          stores[rank].publish(rank, {.heartbeats = beat, .collectives = {7}});
+          store.publish(rank, {.heartbeats = beat, .collectives = {7}});
           std::this_thread::sleep_for(250ms);
         }
       });

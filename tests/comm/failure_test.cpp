@@ -97,7 +97,7 @@ TEST_CASE("with no launcher to help, every rank ends within 10 seconds and leads
   const auto port = support::free_port();
   std::deque<Process> ranks;
   for (int rank = 0; rank < 3; ++rank) {
-    ranks.emplace_back(troubled.command({{"trouble", trouble}, {"culprit", culprit}}),
+    ranks.emplace_back(troubled.command({{"trouble", trouble}, {"culprit", culprit}, {"ranks", 3}}),
                        support::slurm_task(rank, 3, port));
   }
   REQUIRE(says(ranks[culprit], "trouble begins"));
