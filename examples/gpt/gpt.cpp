@@ -89,6 +89,12 @@ void add_model_flags(CLI::App& app, Options& options) {
       ->check(CLI::IsMember({16, 32, 64}));
   app.add_option("--sample-length", options.sample_length, "Tokens to generate")
       ->check(CLI::Range(0, 1 << 20));
+  app.add_option("--max-ranks", options.flags.run.max_ranks,
+                 "The most that the run will use; saves memory under --full-determinism")
+      ->check(positive);
+  app.add_flag("--shard-optimizer", options.flags.run.shard_optimizer,
+               "Each rank keeps a share of AdamW's state");
+  app.add_flag("--recompute", options.model.recompute, "Keep only each block's input for backward");
   app.callback([&model = options.model] {
     if (model.width % model.heads == 0) return;
     throw CLI::ValidationError(

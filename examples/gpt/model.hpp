@@ -1,5 +1,7 @@
 #pragma once
 
+#include <lockstep/train/recompute.hpp>
+
 #include <torch/torch.h>
 
 #include <cstdint>
@@ -13,6 +15,7 @@ struct GptOptions {
   std::int64_t layers = 2;
   std::int64_t heads = 4;
   double dropout = 0.05;
+  bool recompute = false;
 };
 
 /// On a batch of sequences, `Linear::forward` adds the bias in a second pass; this operator takes one.
@@ -57,7 +60,8 @@ TORCH_MODULE(Block);
 /// A decoder-only transformer whose output layer shares the token embedding.
 struct GptImpl : torch::nn::Module {
   explicit GptImpl(const GptOptions& options)
-      : tokens(register_module("tokens", torch::nn::Embedding(options.vocabulary, options.width))),
+      : recomputes(options.recompute),
+        tokens(register_module("tokens", torch::nn::Embedding(options.vocabulary, options.width))),
         positions(register_parameter("positions", 0.02 * torch::randn({options.context, options.width}))),
         blocks(register_module("blocks", torch::nn::Sequential())),
         norm(register_module("norm", torch::nn::LayerNorm(std::vector{options.width}))) {
@@ -67,8 +71,14 @@ struct GptImpl : torch::nn::Module {
 
   /// From tokens [batch, time] to the next token's logits [batch, time, vocabulary].
   torch::Tensor forward(const torch::Tensor& input) {
-    const auto x = tokens(input) + positions.slice(0, 0, input.size(1));
-    return torch::linear(norm(blocks->forward(x)), tokens->weight);
+    auto x = tokens(input) + positions.slice(0, 0, input.size(1));
+    for (std::size_t layer = 0; layer < blocks->size(); ++layer) {
+      const auto block = blocks->ptr<BlockImpl>(layer);
+      x = recomputes ? lockstep::recompute(
+                           block, [block](const auto& h) { return block->forward(h); }, x)
+                     : block->forward(x);
+    }
+    return torch::linear(norm(x), tokens->weight);
   }
 
   /// The mean loss of predicting each token of `windows` [batch, time + 1] from those before it.
@@ -77,6 +87,7 @@ struct GptImpl : torch::nn::Module {
     return torch::cross_entropy_loss(logits.flatten(0, 1), windows.slice(1, 1).flatten());
   }
 
+  bool recomputes;
   torch::nn::Embedding tokens;
   torch::Tensor positions;
   torch::nn::Sequential blocks;

@@ -1,6 +1,7 @@
 // What will my run do? Takes the training examples' flags, and needs no LibTorch and no data:
 //   plan --dataset-size 60000 --steps 2000 --batch 256 --rampup 32:32:50000 --micro-batch 16 --nproc 3
 #include <lockstep/plan/describe.hpp>
+#include <lockstep/plan/memory.hpp>
 #include <lockstep/run/number_flags.hpp>
 
 #include <CLI/CLI.hpp>
@@ -37,6 +38,26 @@ LrSchedule make_schedule(const std::string& name, Amount warmup, double min_fact
   return cosine({.warmup = warmup, .min_factor = min_factor});
 }
 
+void add_memory_flags(CLI::App& app, MemoryOptions& memory) {
+  app.add_option("--parameters", memory.parameters, "Of the model, as in 82M; prints the memory of a rank");
+  app.add_flag("--full-determinism", memory.full_determinism, "The same bits on any number of ranks");
+  app.add_option("--max-ranks", memory.max_ranks, "The most ranks that the run will use");
+  app.add_flag("--shard-optimizer", memory.shard_optimizer, "Each rank keeps a share of AdamW's state");
+  app.add_flag("--master-weights", memory.master_weights, "16-bit weights with fp32 copies");
+}
+
+void print_memory(MemoryOptions options, const DescribeOptions& run) {
+  options.world_size = run.world_size;
+  RankMemory most;
+  for (const auto& stage : run.plan.batch.stages()) {
+    options.micro_batches = (stage.size + *run.micro_batch - 1) / *run.micro_batch;
+    if (const auto memory = estimate_memory(options); memory.total() > most.total()) most = memory;
+  }
+  fmt::print(
+      "\nMemory of a rank, besides activations and LibTorch: {} MiB (weights {}, gradients {}, AdamW {})\n",
+      most.total() >> 20, most.weights >> 20, most.gradients >> 20, most.optimizer >> 20);
+}
+
 /// So that a training command can be pasted whole.
 void accept_flags_that_change_no_plan(CLI::App& app) {
   for (const auto* name : {"--seed", "--workers", "--threads", "--device", "--backend", "--timeout",
@@ -44,7 +65,7 @@ void accept_flags_that_change_no_plan(CLI::App& app) {
                            "--time-limit", "--allow-change", "--log", "--tensorboard", "--export"}) {
     app.add_option(name)->group("");
   }
-  for (const auto* name : {"--full-determinism", "--checkpoint-in-background"}) app.add_flag(name)->group("");
+  for (const auto* name : {"--recompute", "--checkpoint-in-background"}) app.add_flag(name)->group("");
 }
 
 }  // namespace
@@ -80,6 +101,8 @@ int main(int argc, char** argv) {
       ->check(CLI::IsMember({"constant", "linear", "cosine", "inverse-sqrt", "wsd", "one-cycle"}));
   app.add_option("--warmup", warmup, "200 (updates), 5%, 4096:samples, 1e6:tokens or 1:epochs");
   app.add_option("--min-factor", min_factor, "The last rate over the peak");
+  MemoryOptions memory;
+  add_memory_flags(app, memory);
   accept_flags_that_change_no_plan(app);
   read_numbers_in_decimal(app);
   CLI11_PARSE(app, argc, argv);
@@ -97,6 +120,7 @@ int main(int argc, char** argv) {
     run.plan.epoch_end = epoch_ends.at(epoch_end);
     run.schedule = make_schedule(schedule, parse_warmup(warmup), min_factor);
     fmt::print("{}", describe_run(run));
+    if (memory.parameters != 0) print_memory(memory, run);
   } catch (const Error& error) {
     fmt::print(stderr, "plan: {}\n", error.what());
     return 1;

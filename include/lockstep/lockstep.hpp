@@ -47,6 +47,7 @@
 #include <lockstep/plan/describe.hpp>
 #include <lockstep/plan/iterable_shard.hpp>
 #include <lockstep/plan/lr_schedule.hpp>
+#include <lockstep/plan/memory.hpp>
 #include <lockstep/plan/order.hpp>
 #include <lockstep/plan/permutation.hpp>
 #include <lockstep/plan/plateau.hpp>
@@ -87,6 +88,7 @@
 #include <lockstep/train/number.hpp>
 #include <lockstep/train/optimizers.hpp>
 #include <lockstep/train/precision.hpp>
+#include <lockstep/train/recompute.hpp>
 #include <lockstep/train/reduction_options.hpp>
 #include <lockstep/train/scheduler.hpp>
 #include <lockstep/train/scheduler_state.hpp>

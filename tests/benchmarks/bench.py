@@ -21,7 +21,7 @@ import torch
 from compile_times import COMPILED, PLAIN, compile_times
 from gpt import Gpt, loss_and_tokens, random_walks
 from safetensors.torch import load_file, save_file
-from sides import PEERS, TIME_LIMIT, BenchmarkError, Job, Side, Spread, peak_memory, running, take_turns
+from sides import PEERS, TIME_LIMIT, BenchmarkError, Job, Side, Spread, running, take_turns
 
 Series = dict[str, list[float]]
 
@@ -39,6 +39,11 @@ GOALS = {
     "sampler_vs_torch": (">=", 50),
     "rss_vs_ddp": ("<=", 0.6),
     "compile_time": ("<=", 1.4),
+    "sharded_bytes_a_parameter": ("<=", 11),
+    "sharded_rss_vs_zero": ("<=", 0.75),
+    "sharded_vs_whole": ("<=", 1),
+    "checkpoint_peak": ("<=", 1.05),
+    "recomputed_activations": ("<=", 0.35),
 }
 # Rounding may move two right runs apart over hundreds of steps. The warm-up is allowed a thousandth of it.
 LOSS_DRIFT = 0.02
@@ -58,6 +63,7 @@ class Size:
 SMALL = Size("small", width=32, layers=2, micro_batch=2, context=16, burst=20)
 MEDIUM = Size("medium", width=64, layers=4, micro_batch=4, context=32, burst=5)
 LARGE = Size("large", width=256, layers=4, micro_batch=4, context=64, burst=1)
+HUGE = Size("50M", width=512, layers=16, micro_batch=1, context=8, burst=1, micro_batches=32)
 TENFOLD = [
     replace(SMALL, name="10x parameters", width=112, burst=4),
     replace(SMALL, name="10x tensors", width=12, layers=23, burst=2),
@@ -182,10 +188,71 @@ class Benchmark:
                 with running({name: side}) as (alone,):
                     alone.work(1)
                     seconds.setdefault(name, []).append(time.perf_counter() - alone.started)
-                    memory.setdefault(name, []).append(peak_memory(alone.work(1 if self.smoke else 30)))
+                    alone.work(1 if self.smoke else 30)
+                    memory.setdefault(name, []).append(alone.peak_memory())
         show(f"{description}: seconds from the launch to the end of the first step", seconds)
-        show(f"{description}: peak resident MiB of rank 0", memory, 2**-20)
+        show(f"{description}: peak resident MiB of a rank", memory, 2**-20)
         self.results["rss_vs_ddp"] = show_ratio(memory, "lockstep", "ddp")
+
+    def peak(self, size: Size, side: str = "exact", steps: int = 2, **options: object) -> float:
+        """Of a rank, in bytes. No file of weights is read, since that would leave its mark on the heap."""
+        job = self.training_job(replace(size, width=32) if self.smoke else size)[1] | options
+        del job["weights"]
+        with running(self.trainers(job, [side])) as (alone,):
+            alone.work(steps)
+            return alone.peak_memory()
+
+    def sharded_memory(self) -> None:
+        lean: Job = {"ranks": 4, "max_ranks": 4, "shard_optimizer": True}
+        saving = {**lean, "checkpoints": str(self.folder / "huge")}
+        peaks = {
+            "without full_determinism": self.peak(HUGE, "lockstep", ranks=4),
+            "exact": self.peak(HUGE, ranks=4),
+            "exact, max_ranks": self.peak(HUGE, ranks=4, max_ranks=4),
+            "sharded": self.peak(HUGE, **lean),
+            "sharded, half the layers": self.peak(replace(HUGE, layers=HUGE.layers // 2), **lean),
+            "sharded, with a save": self.peak(HUGE, **saving),
+            "sharded, resumed": self.peak(HUGE, **saving),
+            "ZeroRedundancyOptimizer": self.peak(HUGE, "ddp", **lean),
+        }
+        show(
+            "50M GPT on 4 ranks: peak resident MiB of a rank",
+            {name: [each] for name, each in peaks.items()},
+            2**-20,
+        )
+        parameters = (
+            HUGE.layers // 2 * sum(each.numel() for each in Gpt(1, HUGE.width, 1).blocks.parameters())
+        )
+        ours = peaks["sharded"]
+        self.results["sharded_bytes_a_parameter"] = Spread.of(
+            [(ours - peaks["sharded, half the layers"]) / parameters]
+        )
+        self.results["sharded_rss_vs_zero"] = Spread.of([ours / peaks["ZeroRedundancyOptimizer"]])
+        self.results["checkpoint_peak"] = Spread.of(
+            [max(peaks["sharded, with a save"], peaks["sharded, resumed"]) / ours]
+        )
+
+    def sharded_time(self) -> None:
+        description, job = self.training_job(
+            replace(HUGE, micro_batches=2, width=32 if self.smoke else HUGE.width)
+        )
+        sides = {
+            "sharded": self.trainers(job | {"shard_optimizer": True}, ["exact"])["exact"],
+            **self.trainers(job, ["lockstep", "exact"]),
+        }
+        times = take_turns(sides, 1, self.pairs, 2, LOSS_DRIFT)
+        show(f"{description}, one short sample for each rank: ms a step", times, 1000)
+        self.results["sharded_vs_whole"] = show_ratio(times, "sharded", "exact")
+
+    def activations(self) -> None:
+        size = Size("12-layer", width=256, layers=12, micro_batch=8, context=256, burst=1, micro_batches=1)
+        rest = self.peak(replace(size, micro_batch=1, context=2), ranks=1)
+        peaks = {
+            name: [self.peak(size, ranks=1, recompute=name == "recomputed") - rest]
+            for name in ("kept", "recomputed")
+        }
+        show("12-layer GPT, 8 samples of 256 tokens: MiB of activations", peaks, 2**-20)
+        self.results["recomputed_activations"] = show_ratio(peaks, "recomputed", "kept")
 
     def loader(self) -> None:
         job: Job = {"work": "loader", "samples": 1000 if self.smoke else 30_000, "batch": 128}
@@ -264,6 +331,9 @@ MEASURES: dict[Callable[[Benchmark], None], list[str]] = {
     + ["small_vs_ddp", "medium_vs_ddp", "large_vs_ddp"],
     Benchmark.overhead: ["overhead_vs_bare"],
     Benchmark.start_and_memory: ["rss_vs_ddp", "first_step"],
+    Benchmark.sharded_memory: ["sharded_bytes_a_parameter", "sharded_rss_vs_zero", "checkpoint_peak"],
+    Benchmark.sharded_time: ["sharded_vs_whole"],
+    Benchmark.activations: ["recomputed_activations"],
     Benchmark.loader: ["loader_vs_torch"],
     Benchmark.sampler: ["sampler_vs_torch"],
     Benchmark.resume: ["resume"],

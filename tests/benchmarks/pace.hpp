@@ -1,6 +1,5 @@
 #pragma once
 
-#include <unistd.h>
 #include <nlohmann/json.hpp>
 
 #include <chrono>
@@ -43,7 +42,7 @@ class Pace {
  private:
   void answer(Json reply) const {
     reply["seconds"] = seconds_since(start_);
-    reply["pid"] = ::getpid();
+
     if (replies_) std::cout << reply << '\n' << std::flush;
   }
 

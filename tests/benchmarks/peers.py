@@ -40,13 +40,20 @@ class Training:
         dist.init_process_group(job["backend"], init_method=store, rank=RANK, world_size=ranks)
 
         self.model = Gpt(job["context"], job["width"], job["layers"])
-        self.model.load_state_dict(load_file(job["weights"]))
+        if "weights" in job:
+            self.model.load_state_dict(load_file(job["weights"]))
         self.parameters = list(self.model.to(device).parameters())
         groups = [
             {"params": [each for each in self.parameters if each.dim() >= 2]},
             {"params": [each for each in self.parameters if each.dim() < 2], "weight_decay": 0},
         ]
-        self.optimizer = torch.optim.AdamW(groups, job["lr"], weight_decay=job["weight_decay"], fused=True)
+        options = {"lr": job["lr"], "weight_decay": job["weight_decay"], "fused": True}
+        if job.get("shard_optimizer"):
+            from torch.distributed.optim import ZeroRedundancyOptimizer
+
+            self.optimizer: Any = ZeroRedundancyOptimizer(groups, torch.optim.AdamW, **options)
+        else:
+            self.optimizer = torch.optim.AdamW(groups, **options)
 
         windows = load_file(job["data"])["windows"].to(device)
         steps = windows.view(-1, ranks, total // ranks, job["micro_batch"], windows.size(1))
@@ -160,7 +167,7 @@ def main() -> None:
                 check = next(work)
             if job.get("device") == "cuda":
                 torch.cuda.synchronize()
-            reply = {"seconds": time.perf_counter() - start, "check": check(), "pid": os.getpid()}
+            reply = {"seconds": time.perf_counter() - start, "check": check()}
             if RANK == 0:
                 print(json.dumps(reply), flush=True)
     if dist.is_initialized():

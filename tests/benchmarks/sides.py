@@ -2,12 +2,13 @@
 
 A side is a program that gets its job as JSON. Each of its ranks reads numbers from the named pipe
 `<job["requests"]>/<rank>` and does that many units of work, and rank 0 answers with a line of JSON: the
-"seconds" that took, its "pid", and a "check" value, such as the loss, on which all sides must agree.
+"seconds" that took, and a "check" value, such as the loss, on which all sides must agree.
 """
 
 import json
 import math
 import os
+import re
 import select
 import statistics
 import subprocess
@@ -92,6 +93,16 @@ class Running:
                 return reply
         raise BenchmarkError(f"{self.name} gave no answer. It said:\n{self.errors.read_text()[-4000:]}")
 
+    def peak_memory(self) -> float:
+        """In bytes, of the rank that has needed most."""
+        ids = "|".join(str(process.pid) for process in self.processes)
+        statuses = []
+        for path in Path("/proc").glob("[0-9]*/status"):
+            with suppress(OSError):  # Another process may just have ended.
+                if re.search(rf"^P?Pid:\s+({ids})$", text := path.read_text(), re.MULTILINE):
+                    statuses.append(text)
+        return 1024 * max(float(status.partition("VmHWM:")[2].split()[0]) for status in statuses)
+
     def stop(self) -> None:
         for requests in self.requests:
             os.close(requests)
@@ -133,12 +144,6 @@ def take_turns(
                 values[name].append(reply[field] / units if field == "seconds" else reply[field])
             order.append(order.pop(0))
     return values
-
-
-def peak_memory(reply: Reply) -> float:
-    """In bytes, of the process that gave the reply and is still running."""
-    status = Path(f"/proc/{reply['pid']}/status").read_text()
-    return 1024 * float(status.partition("VmHWM:")[2].split()[0])
 
 
 @dataclass(frozen=True)

@@ -25,9 +25,12 @@ struct Training {
                                                     .weight_decay(job.at("weight_decay").get<double>()))) {}
 
   static Gpt load_model(const Json& job, c10::Device device) {
-    Gpt model(GptOptions{
-        .context = job.at("context"), .width = job.at("width"), .layers = job.at("layers"), .dropout = 0});
-    lockstep::load_weights(model, job.at("weights").get<std::string>());
+    Gpt model(GptOptions{.context = job.at("context"),
+                         .width = job.at("width"),
+                         .layers = job.at("layers"),
+                         .dropout = 0,
+                         .recompute = job.value("recompute", false)});
+    if (job.contains("weights")) lockstep::load_weights(model, job.at("weights").get<std::string>());
     model->to(device);
     return model;
   }
@@ -54,13 +57,15 @@ struct Training {
 void train_with_run(const Json& job, const lockstep::Group& group) {
   const auto checkpoints = job.value("checkpoints", std::string());
   const std::int64_t micro_batch = job.at("micro_batch");
-  lockstep::Run run(group,
-                    {.batch = micro_batch * job.at("micro_batches").get<std::int64_t>(),
-                     .micro_batch = micro_batch,
-                     .full_determinism = job.value("full_determinism", false),
-                     .threads = 1,
-                     .checkpoints = {.directory = checkpoints, .background = job.value("background", false)},
-                     .loader = {.shuffle = false}});
+  lockstep::Run run(
+      group, {.batch = micro_batch * job.at("micro_batches").get<std::int64_t>(),
+              .micro_batch = micro_batch,
+              .full_determinism = job.value("full_determinism", false),
+              .threads = 1,
+              .checkpoints = {.directory = checkpoints, .background = job.value("background", false)},
+              .loader = {.shuffle = false},
+              .max_ranks = job.contains("max_ranks") ? std::optional<int>(job["max_ranks"]) : std::nullopt,
+              .shard_optimizer = job.value("shard_optimizer", false)});
   Training training(job, group.device());
   lockstep::InMemory dataset(training.windows);
   run.attach("gpt", training.trained(), training.optimizer, lockstep::constant(),

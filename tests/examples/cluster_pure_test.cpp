@@ -258,7 +258,8 @@ void disturb(const Training& training, std::mt19937_64& random) {
   const bool during_start = random() % 4 == 0;
   const std::chrono::milliseconds delay(random() % (during_start ? 1500 : 100));
   const auto victim_choice = random();
-  const auto flags = fmt::format("--nproc {} --timeout 5 --checkpoint-every {} {}", ranks, 1 + random() % 7,
+  const auto flags = fmt::format("--nproc {} --timeout 5 --checkpoint-every {} {} {}", ranks,
+                                 1 + random() % 7, victim_choice % 5 < 3 ? "--shard-optimizer" : "",
                                  victim_choice % 3 == 0 ? "--checkpoint-in-background" : "");
   CAPTURE(flags, event, during_start, delay.count());
 

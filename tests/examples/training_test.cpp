@@ -103,6 +103,24 @@ TEST_CASE("gpt exports the same bytes on any number of ranks, and across stops a
   CHECK(course_of(log) == course_of(folder / "unbroken"));
 }
 
+TEST_CASE("gpt exports the same bytes with and without sharding, and across resumes between them",
+          "[examples]") {
+  const auto command =
+      small_gpt() + Arguments{"--full-determinism", "--steps", "12", "--batch", "76", "--max-ranks", "8"};
+  const Arguments lean{"--shard-optimizer", "--recompute"};
+  const auto expected = exported_by(command);
+  const TempDir folder;
+  const auto resumable = command + Arguments{"--checkpoint-dir", folder.path()};
+  for (int stop = 0; const int ranks : {1, 2, 3, 4, 7}) {
+    CAPTURE(ranks);
+    CHECK((exported_by(command + lean + on(ranks)) == expected));
+    CHECK((exported_by(command + on(ranks)) == expected));
+    run_ok(resumable + on(ranks) + (ranks == 3 ? Arguments() : lean) +
+           Arguments{"--stop-after", std::to_string(stop += 2)});
+  }
+  CHECK((exported_by(resumable + on(2)) == expected));
+}
+
 TEST_CASE("gpt learns in half precision, with the same bytes on any number of ranks", "[examples]") {
   const TempDir folder;
   const std::string precision = GENERATE("bf16", "fp16");

@@ -27,6 +27,21 @@ TEST_CASE("gpt has the same bits on 1 to 4 ranks, and across a resume", "[gpu][o
   CHECK(digest_in(run_ok(gpt({"--nproc", "3", "--checkpoint-dir", folder.path()}))) == alone);
 }
 
+TEST_CASE("gpt has the same bits with sharding and recomputing, and across resumes between them",
+          "[gpu][one-gpu]") {
+  const Arguments plain{"--max-ranks", "8",       "--batch", "18",        "--micro-batch",
+                        "2",           "--width", "16",      "--context", "8"};
+  const auto lean = plain + Arguments{"--shard-optimizer", "--recompute"};
+  const auto expected = digest_in(run_ok(gpt(plain)));
+  const TempDir folder;
+  const Arguments saving{"--checkpoint-dir", folder.path()};
+  for (int stop = 0; const int ranks : {1, 2, 3, 4, 7}) {
+    run_ok(gpt(lean + saving +
+               Arguments{"--nproc", std::to_string(ranks), "--stop-after", std::to_string(++stop)}));
+  }
+  CHECK(digest_in(run_ok(gpt(plain + saving + Arguments{"--nproc", "3"}))) == expected);
+}
+
 TEST_CASE("gpt has those bits over NCCL on one GPU, if each rank passes for a host", "[one-gpu]") {
   const auto port = free_port();
   std::deque<Process> ranks;

@@ -1,5 +1,6 @@
 #include <lockstep/detail/base/range.hpp>
-#include <lockstep/detail/gradients/sum_tree.hpp>
+#include <lockstep/detail/order/step_chains.hpp>
+#include <lockstep/detail/order/sum_tree.hpp>
 
 #include <catch2/catch_test_macros.hpp>
 
@@ -56,6 +57,40 @@ TEST_CASE("any number of ranks adds the micro-batches in the same order", "[trai
 TEST_CASE("the largest tree does not overflow", "[train]") {
   const auto leaves = SumTree::most_leaves;
   CHECK(SumTree(leaves).merges_after({leaves - 1, leaves}) == 30);
+}
+
+TEST_CASE("with max_ranks, any number of ranks adds in one order, in few buffers", "[train]") {
+  const auto added = [](std::int64_t micro_batches, int max_ranks, int ranks, std::size_t& deepest) {
+    const StepChains chains(micro_batches, max_ranks);
+    const SumTree tree(chains.count());
+    std::vector<std::string> whole;
+    for (int rank = 0; rank < ranks; ++rank) {
+      const auto share = chains.share(rank, ranks);
+      std::vector<std::string> own;
+      for (auto index = share.begin; index < share.end; ++index) {
+        REQUIRE(chains.rank_of(index, ranks) == rank);
+        push(own, std::to_string(index), chains.merges_after(index, share.begin));
+        deepest = std::max(deepest, own.size());
+      }
+      const auto nodes = tree.nodes_in(share_of(chains.count(), rank, ranks));
+      REQUIRE(nodes.size() == own.size());
+      for (std::size_t node = 0; node < nodes.size(); ++node)
+        push(whole, own[node], tree.merges_after(nodes[node]));
+    }
+    return whole.at(0);
+  };
+  std::size_t unused = 0;
+  CHECK(added(7, 2, 1, unused) == "(((0+1)+2)+(((3+4)+5)+6))");
+  for (const std::int64_t micro_batches : {1, 5, 8, 13, 100}) {
+    CHECK(added(micro_batches, 100, 3, unused) == written_out(micro_batches));
+    for (const int max_ranks : {1, 6, 8}) {
+      for (int ranks = 1; ranks <= 9; ++ranks) {
+        std::size_t deepest = 0;
+        CHECK(added(micro_batches, max_ranks, ranks, deepest) == added(micro_batches, max_ranks, 1, unused));
+        if (max_ranks == 8 && 8 % ranks == 0) CHECK(deepest <= std::bit_width(8U / ranks));
+      }
+    }
+  }
 }
 
 }  // namespace sum_tree_test

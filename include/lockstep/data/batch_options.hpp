@@ -17,6 +17,7 @@ struct BatchOptions {
   EpochEnd epoch_end = EpochEnd::short_step;
   std::optional<std::int64_t> max_steps_per_epoch{};
   LoaderOptions loader{};
+  std::optional<int> max_ranks{};
 };
 
 }  // namespace lockstep

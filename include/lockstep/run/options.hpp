@@ -57,6 +57,11 @@ struct RunOptions {
   RunSettings settings{};
   /// Steps in a row that may add nothing to a length in updates or tokens before the run gives up. 0: any.
   std::int64_t max_idle_steps = 1000;
+  /// The most ranks that the run will use. Under full determinism it bounds the memory for gradients, and
+  /// decides the bits.
+  std::optional<int> max_ranks{};
+  /// Each parameter's optimizer state is kept, and stepped, by one rank. It may change at a resume.
+  bool shard_optimizer = false;
 };
 
 }  // namespace lockstep

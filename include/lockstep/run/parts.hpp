@@ -1,11 +1,13 @@
 #pragma once
 
 #include <lockstep/core/error.hpp>
-#include <lockstep/detail/base/range.hpp>
+#include <lockstep/detail/order/step_chains.hpp>
+
 #include <lockstep/detail/base/require.hpp>
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -23,7 +25,7 @@ class Parts {
 
   int rank_of(std::int64_t index) const {
     detail::require(index >= 0 && index < count_, "Parts: the index is {}; give 0 to {}", index, count_ - 1);
-    return static_cast<int>(((index + 1) * ranks_ - 1) / count_);
+    return detail::StepChains(count_, max_ranks_).rank_of(index, ranks_);
   }
 
   /// One of this rank's, by its index in the job.
@@ -39,12 +41,14 @@ class Parts {
  private:
   friend class Run;
 
-  Parts(std::int64_t count, std::int64_t first, int ranks, std::shared_ptr<std::vector<Part>> own)
-      : count_(count), first_(first), ranks_(ranks), own_(std::move(own)) {}
+  Parts(std::int64_t count, std::int64_t first, int ranks, std::optional<int> max_ranks,
+        std::shared_ptr<std::vector<Part>> own)
+      : count_(count), first_(first), ranks_(ranks), max_ranks_(max_ranks), own_(std::move(own)) {}
 
   std::int64_t count_;
   std::int64_t first_;
   int ranks_;
+  std::optional<int> max_ranks_;
   std::shared_ptr<std::vector<Part>> own_;
 };
 

@@ -94,7 +94,7 @@ class Run {
     const auto first =
         loop_.make_parts(name, count, own, [&](std::int64_t index) { own->push_back(make(index)); });
     loop_.registry().add_parts(name, count, first, std::span(*own), detail::PartsOf::work);
-    return {count, first, loop_.group().size(), own};
+    return {count, first, loop_.group().size(), loop_.options().max_ranks, own};
   }
 
   /// Saves and restores an object that each rank has for itself. The run then resumes only on as many ranks.

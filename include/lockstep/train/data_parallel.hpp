@@ -6,6 +6,7 @@
 #include <lockstep/train/data_parallel_options.hpp>
 #include <lockstep/train/model_ref.hpp>
 #include <lockstep/train/number.hpp>
+#include <lockstep/train/optimizers.hpp>
 #include <lockstep/train/update.hpp>
 
 #include <ATen/core/Tensor.h>
@@ -31,6 +32,10 @@ class DataParallel {
 
   /// Collective. Gives every rank the main rank's weights.
   DataParallel(const Group& group, const ModelRef& model, const DataParallelOptions& options = {});
+  /// The same for a loop that calls `update`. The optimizers must outlive it, and it must outlive their last
+  /// save.
+  DataParallel(const Group& group, const ModelRef& model, const Optimizers& optimizers,
+               const DataParallelOptions& options = {});
   DataParallel(const DataParallel&) = delete;
   DataParallel& operator=(const DataParallel&) = delete;
   ~DataParallel();
@@ -57,6 +62,10 @@ class DataParallel {
   /// skipped, or no rank used a parameter, there is no gradient, and an optimizer leaves the parameter alone.
   UpdateResult reduce();
 
+  /// Collective. In place of `reduce`, if the constructor had optimizers: also steps those, and clears the
+  /// gradients.
+  UpdateResult update();
+
   /// 1 unless there is a `loss_scaler`.
   double loss_scale() const;
 
@@ -68,6 +77,10 @@ class DataParallel {
   void restore(const State& state);
 
  private:
+  DataParallel(const Group& group, const ModelRef& model, const DataParallelOptions& options,
+               const Optimizers* optimizers);
+
+  UpdateResult end_step();
   void require_between_steps(std::string_view call) const;
   void open_step(std::int64_t steps_done, std::optional<std::int64_t> micro_batches);
 

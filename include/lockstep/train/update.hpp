@@ -16,6 +16,8 @@ struct UpdateOptions {
   std::int64_t max_non_finite = 10;
   /// Used in fp16 only.
   LossScalerOptions loss_scaler{};
+  /// The optimizers step fp32 copies of 16-bit parameters, so that small updates are not rounded away.
+  bool master_weights = false;
 };
 
 /// What the updates of one model remember from step to step.

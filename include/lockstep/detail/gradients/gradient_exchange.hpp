@@ -3,13 +3,17 @@
 #include <lockstep/comm/group.hpp>
 #include <lockstep/detail/base/range.hpp>
 #include <lockstep/detail/gradients/gradient_stack.hpp>
-#include <lockstep/detail/gradients/sum_tree.hpp>
+#include <lockstep/detail/gradients/owned_chunks.hpp>
+#include <lockstep/detail/gradients/stretches.hpp>
 #include <lockstep/detail/gradients/tree_adder.hpp>
+#include <lockstep/detail/order/sum_tree.hpp>
 #include <lockstep/detail/transport/channel.hpp>
 #include <lockstep/detail/transport/group_access.hpp>
 
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/_foreach_add.h>
 #include <ATen/ops/stack.h>
+#include <ATen/ops/tensor.h>
 
 #include <algorithm>
 #include <array>
@@ -23,14 +27,19 @@ namespace lockstep::detail {
 /// Adds up the ranks' gradient stacks into the bottom level of each, bucket by bucket.
 ///
 /// Every rank issues the same collectives in the same order, however early or late its buckets become
-/// ready. With `swap` and `slices` no collective does arithmetic, so the backend's algorithm cannot matter.
+/// ready. But for `all_reduce`, no collective does arithmetic, so the backend's algorithm cannot matter.
 class GradientExchange {
  public:
+  /// With `owners`, one for each parameter, a rank is left with the sums of its own only.
   GradientExchange(const Group& group, const GradientStack& stack, std::int64_t bucket_bytes,
-                   bool full_determinism)
-      : group_(group), stack_(stack), algorithm_(choose_algorithm(group, full_determinism)) {
+                   bool full_determinism, const std::vector<int>& owners)
+      : group_(group),
+        stack_(stack),
+        exact_(full_determinism),
+        algorithm_(owners.empty() ? choose_algorithm(group, full_determinism) : Algorithm::to_owners) {
     if (group.size() == 1) return;
-    for (std::size_t arena = 0; arena < stack.arenas().size(); ++arena) cut_into_buckets(arena, bucket_bytes);
+    for (std::size_t arena = 0; arena < stack.arenas().size(); ++arena)
+      owners.empty() ? cut_into_buckets(arena, bucket_bytes) : cut_by_owners(arena, bucket_bytes, owners);
     std::ranges::stable_sort(buckets_, {}, &Bucket::parameters_needed);
   }
 
@@ -41,17 +50,18 @@ class GradientExchange {
     state_of(group_).abandoned_collectives += static_cast<std::int64_t>(started_ + added_);
   }
 
-  void begin(std::int64_t micro_batches) {
+  void begin(std::int64_t leaves) {
     // NCCL connects within a first call, which would make a backward wait for the other ranks. And a kernel
     // that an idle rank answers only in its update can block whatever this rank does until then.
-    starts_early_ = !is_nccl() || (has_finished_once_ && micro_batches >= group_.size());
-    if (algorithm_ != Algorithm::slices || micro_batches == micro_batches_) return;
-    micro_batches_ = micro_batches;
-    const SumTree tree(micro_batches);
+    starts_early_ = !is_nccl() || (has_finished_once_ && leaves >= group_.size());
+    if (!exact_) leaves = group_.size();
+    if (algorithm_ == Algorithm::all_reduce || algorithm_ == Algorithm::swap || leaves == leaves_) return;
+    leaves_ = leaves;
+    const SumTree tree(leaves);
     node_counts_.clear();
     std::vector<int> merges;
     for (int rank = 0; rank < group_.size(); ++rank) {
-      const auto nodes = tree.nodes_in(share_of(micro_batches, rank, group_.size()));
+      const auto nodes = tree.nodes_in(share_of(leaves, rank, group_.size()));
       node_counts_.push_back(std::ssize(nodes));
       for (const auto& node : nodes) merges.push_back(tree.merges_after(node));
     }
@@ -69,12 +79,17 @@ class GradientExchange {
 
   void start_all_buckets() { advance(stack_.parameters().size(), true); }
 
-  /// Once all buckets are started.
-  void finish() {
+  /// Once all buckets are started. Returns the squared norm of the whole sum, on the device.
+  at::Tensor finish() {
     if (algorithm_ != Algorithm::all_reduce && !buckets_.empty()) add_received(buckets_.size() - 1);
     for (auto& bucket : buckets_) bucket.pending.wait();
     started_ = added_ = 0;
     has_finished_once_ = true;
+    if (algorithm_ != Algorithm::to_owners) return stack_.squared_norm();
+    // Each norm is added to zeros only.
+    return stack_.squared_norm([&](std::size_t arena, const at::Tensor& norms) {
+      step_channel(group_).all_reduce(norms.masked_fill_(counted_elsewhere_[arena], 0)).wait();
+    });
   }
 
   bool is_under_way() const { return started_ > 0; }
@@ -87,12 +102,15 @@ class GradientExchange {
     swap,
     /// Each rank gets one slice of every tree node and finishes the tree for it; an all-gather follows.
     slices,
+    /// Each rank gets every tree node of its own parameters, and finishes the tree for them.
+    to_owners,
   };
 
   struct Bucket {
     std::size_t arena;
     Range range;
     std::size_t parameters_needed;
+    OwnedStretches owned{};  ///< In place of the range, for `to_owners`.
     Pending pending{};
   };
   struct Scratch {
@@ -106,7 +124,7 @@ class GradientExchange {
     return full_determinism ? Algorithm::slices : Algorithm::all_reduce;
   }
 
-  /// Starts the buckets that are ready, in order. `swap` and `slices` must add what they receive, and do so
+  /// Starts the buckets that are ready, in order. All but `all_reduce` must add what they receive, and do so
   /// one bucket behind: send 0, send 1, add 0, send 2, add 1, and so on. Two scratch buffers alternate, so
   /// bucket i cannot start until bucket i - 2 is complete. Unless `may_wait`, this returns where it would
   /// have to wait.
@@ -128,7 +146,9 @@ class GradientExchange {
       }
       if (!can_start() || (started_ >= 2 && blocks(started_ - 2))) return;
       if (started_ >= 2) buckets_[started_ - 2].pending.wait();
-      algorithm_ == Algorithm::swap ? swap(started_) : scatter(started_);
+      if (algorithm_ == Algorithm::swap) swap(started_);
+      if (algorithm_ == Algorithm::slices) scatter(started_);
+      if (algorithm_ == Algorithm::to_owners) send_to_owners(started_);
       ++started_;
     }
   }
@@ -146,6 +166,26 @@ class GradientExchange {
         if (slots[next].arena == arena) needed = next + 1;
       }
       buckets_.push_back({arena, {begin, end}, needed});
+    }
+  }
+
+  void cut_by_owners(std::size_t arena, std::int64_t bucket_bytes, const std::vector<int>& owners) {
+    const auto& flat = stack_.arenas()[arena];
+    const OwnedChunks chunks(stack_, arena, owners, group_.size());
+    counted_elsewhere_.push_back(at::tensor(chunks.counted_by, at::kInt).ne(group_.rank()).to(flat.device()));
+    auto rounds = cut_into_rounds(chunks.alone, divide_up(bucket_bytes, flat.element_size() * group_.size()));
+    // In one bucket, or a rank's sum would replace what it has yet to send to another.
+    if (!std::ranges::all_of(chunks.shared, &std::vector<Stretch>::empty)) rounds.push_back(chunks.shared);
+    std::size_t needed = 0;
+    for (std::size_t next = 0; auto& round : rounds) {
+      std::int64_t end = 0;
+      for (const auto& stretches : round)
+        end = std::max(end, stretches.empty() ? 0 : stretches.back().range.end);
+      for (const auto& slots = stack_.slots();
+           next < slots.size() && (slots[next].arena != arena || slots[next].range.begin < end); ++next) {
+        if (slots[next].arena == arena) needed = next + 1;
+      }
+      buckets_.push_back({arena, {}, needed, std::move(round)});
     }
   }
 
@@ -191,10 +231,39 @@ class GradientExchange {
                                                      std::vector(group_.size(), own_nodes * slice));
   }
 
+  /// Of two ranks, each has one node or none, and adds the other's to its own.
+  void send_to_owners(std::size_t index) {
+    auto& bucket = buckets_[index];
+    const bool is_pair = group_.size() == 2;
+    std::vector<at::Tensor> views;
+    std::vector<std::int64_t> to_each(node_counts_.size()), from_each(node_counts_.size());
+    std::int64_t incoming = 0;
+    for (int rank = 0; rank < group_.size(); ++rank) {
+      if (is_pair && rank == group_.rank()) continue;
+      const auto own_nodes = is_pair ? 1 : node_counts_[group_.rank()];
+      for (int level = 0; level < own_nodes; ++level)
+        append_views(views, stack_.arenas(level), bucket.owned[rank]);
+      to_each[rank] = own_nodes * total_size(bucket.owned[rank]);
+      incoming += from_each[rank] =
+          (is_pair ? 1 : node_counts_[rank]) * total_size(bucket.owned[group_.rank()]);
+    }
+    auto& sent = scratch_[index % 2].sent;
+    sent.reset();
+    sent = joined(views, stack_.arenas()[bucket.arena]);
+    bucket.pending = step_channel(group_).all_to_all(receive_buffer(index, incoming), sent,
+                                                     std::move(from_each), std::move(to_each));
+  }
+
   void add_received(std::size_t index) {
     auto& bucket = buckets_[index];
     bucket.pending.wait();
     auto& [sent, received, adder] = scratch_[index % 2];
+    if (algorithm_ == Algorithm::to_owners) {
+      const auto own = views_of(stack_.arenas(), bucket.owned[group_.rank()]);
+      if (own.empty()) return;
+      if (group_.size() == 2) return at::_foreach_add_(own, split_like(received, own));
+      return at::_foreach_copy_(own, split_like(adder.add(received), own));
+    }
     if (algorithm_ == Algorithm::swap) {
       sent.add_(received);
       return;
@@ -204,14 +273,16 @@ class GradientExchange {
 
   Group group_;
   const GradientStack& stack_;
+  bool exact_;
   Algorithm algorithm_;
   std::vector<Bucket> buckets_;
   std::size_t started_ = 0;
   std::size_t added_ = 0;
   bool starts_early_ = false;
   bool has_finished_once_ = false;
-  std::int64_t micro_batches_ = 0;
-  std::vector<std::int64_t> node_counts_;  ///< By rank.
+  std::int64_t leaves_ = 0;
+  std::vector<at::Tensor> counted_elsewhere_;  ///< For each arena, which chunks' norms other ranks give.
+  std::vector<std::int64_t> node_counts_;      ///< By rank.
 
   std::array<Scratch, 2> scratch_;
 };

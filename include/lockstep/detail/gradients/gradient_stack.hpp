@@ -11,6 +11,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <functional>
 #include <utility>
 #include <vector>
 
@@ -22,6 +23,8 @@ namespace lockstep::detail {
 /// tail does.
 class GradientStack {
  public:
+  static constexpr std::int64_t norm_chunk = 1024;
+
   /// Where a parameter's gradient lies, in real numbers.
   struct Slot {
     std::size_t arena;
@@ -86,13 +89,16 @@ class GradientStack {
   }
 
   /// Of the bottom level, as a double on the device. One single-precision norm of 50M values is 0.4% off,
-  /// so it is taken in fixed chunks.
-  at::Tensor squared_norm() const {
+  /// so it is taken in fixed chunks. `complete` may mend the norms of an arena's chunks.
+  at::Tensor squared_norm(
+      const std::function<void(std::size_t arena, const at::Tensor& norms)>& complete = {}) const {
     at::Tensor total;
     for (std::size_t index = 0; index < arenas_.size(); ++index) {
       const auto chunks =
           arenas()[index].as_strided({arenas_[index].size / norm_chunk, norm_chunk}, {norm_chunk, 1});
-      const auto norms = at::linalg_vector_norm(chunks, 2, {1}, false).to(at::kDouble);
+      auto norms = at::linalg_vector_norm(chunks, 2, {1}, false);
+      if (complete) complete(index, norms);
+      norms = norms.to(at::kDouble);
       total = total.defined() ? total.add(norms.dot(norms)) : norms.dot(norms);
     }
     return total;
@@ -106,7 +112,7 @@ class GradientStack {
 
  private:
   static constexpr std::int64_t alignment = 16;
-  static constexpr std::int64_t norm_chunk = 1024;
+
   /// Below this many values, calling an operator costs more than the arithmetic.
   static constexpr std::int64_t small_tensor = 8192;
 

@@ -10,7 +10,9 @@
 #include <lockstep/detail/gradients/gradient_exchange.hpp>
 #include <lockstep/detail/gradients/gradient_hook.hpp>
 #include <lockstep/detail/gradients/gradient_stack.hpp>
-#include <lockstep/detail/gradients/sum_tree.hpp>
+#include <lockstep/detail/gradients/stretches.hpp>
+#include <lockstep/detail/order/step_chains.hpp>
+
 #include <lockstep/detail/step/buffer_copy.hpp>
 #include <lockstep/train/reduction_options.hpp>
 
@@ -29,22 +31,25 @@
 
 namespace lockstep::detail {
 
+struct ReducerOptions : ReductionOptions {
+  bool full_determinism = false;
+  std::optional<int> max_ranks{};
+  std::vector<int> owners{};  ///< For each parameter, the one rank that needs its sum. Empty: all do.
+};
+
 /// Sums the gradients of a step's micro-batches, first on this rank and then across ranks.
 class Reducer {
  public:
   /// `parameters` are distinct, need gradients, and come in the order in which backward should reach them.
-  Reducer(const Group& group, std::vector<at::Tensor> parameters, const ReductionOptions& options,
-          bool full_determinism)
+  Reducer(const Group& group, std::vector<at::Tensor> parameters, const ReducerOptions& options)
       : group_(group),
-        full_determinism_(full_determinism),
-        overlap_(options.overlap),
-        batch_bytes_(options.bucket_bytes),
+        options_(options),
         stack_(std::move(parameters), group.size()),
-        exchange_(group, stack_, options.bucket_bytes, full_determinism) {
+        exchange_(group, stack_, options.bucket_bytes, options.full_determinism, options.owners),
+        gradients_(size()) {
     for (std::size_t index = 0; index < size(); ++index) {
-      const auto& sum = stack_.sum(index);
-      const auto type = parameter(index).scalar_type();
-      gradients_.push_back(type == sum.scalar_type() ? sum : at::empty_like(sum, type));
+      types_.push_back(parameter(index).scalar_type());
+      if (types_.back() == sum(index).scalar_type()) gradients_[index] = sum(index);
       // Each gradient is taken as soon as it is complete, while it is still in the cache.
       if (options.overlap) hooks_.emplace_back(parameter(index), [this, index] { on_gradient(index); });
     }
@@ -54,14 +59,16 @@ class Reducer {
 
   const std::vector<at::Tensor>& parameters() const { return stack_.parameters(); }
 
+  /// In fp32 for a 16-bit parameter.
+  const at::Tensor& sum(std::size_t index) const { return stack_.sum(index); }
+
   /// Whether it was made for these parameters, with their present types and shapes.
   bool fits(const std::vector<at::Tensor>& tensors) const {
     if (tensors.size() != size()) return false;
     for (std::size_t index = 0; index < size(); ++index) {
       const auto& tensor = tensors[index];
-      const auto& gradient = gradients_[index];
-      if (!tensor.is_same(parameter(index)) || tensor.dtype() != gradient.dtype() ||
-          tensor.sizes() != gradient.sizes())
+      if (!tensor.is_same(parameter(index)) || tensor.scalar_type() != types_[index] ||
+          tensor.sizes() != sum(index).sizes())
         return false;
     }
     return true;
@@ -71,13 +78,14 @@ class Reducer {
   /// that sum is its one leaf of the tree. No bucket can then start early, since no backward is known to be
   /// the last.
   void begin(std::optional<std::int64_t> micro_batches) {
-    tree_.reset();
-    if (micro_batches && full_determinism_) tree_.emplace(*micro_batches);
-    share_ = micro_batches ? share_of(*micro_batches, group_.rank(), group_.size()) : Range{0, max_count};
+    const StepChains chains(micro_batches.value_or(group_.size()),
+                            micro_batches ? options_.max_ranks : std::nullopt);
+    chains_ = micro_batches && options_.full_determinism ? std::optional(chains) : std::nullopt;
+    share_ = micro_batches ? chains.share(group_.rank(), group_.size()) : Range{0, max_count};
     next_ = share_.begin;
     depth_ = 0;
 
-    exchange_.begin(micro_batches.value_or(group_.size()));
+    exchange_.begin(chains.count());
   }
 
   /// Adds the gradients that `backward` leaves on the parameters, also if it throws. Micro-batches come in
@@ -101,7 +109,7 @@ class Reducer {
   /// After this rank's last micro-batch. On NCCL, all ranks that had a backward have then launched the same
   /// collectives, so that none is left waiting on the device.
   void end_pass() {
-    if (!overlap_ || !exchange_.is_nccl() || share_.end == max_count) return;
+    if (!options_.overlap || !exchange_.is_nccl() || share_.end == max_count) return;
     skip_to(share_.end);
     exchange_.start_ready_buckets(size());
   }
@@ -116,51 +124,54 @@ class Reducer {
   }
 
   /// Collective. Completes the step's sum, and returns its squared norm, on the device.
-  at::Tensor finish_exchange() {
-    exchange_.finish();
-    return stack_.squared_norm();
+  at::Tensor finish_exchange() { return exchange_.finish(); }
+
+  /// Collective. Gives every rank the sums that only their owners have.
+  void share_sums() const {
+    if (options_.owners.empty()) return;
+    std::vector<at::Tensor> sums(size());
+    for (std::size_t index = 0; index < size(); ++index) sums[index] = sum(index);
+    share_from_owners(group_, sums, options_.owners, options_.bucket_bytes);
   }
 
-  /// Gives each parameter that is `used` a gradient, which holds the sum once `scale` is called. It stays in
-  /// this object's memory.
-  void give_gradients(const std::vector<bool>& used) const {
+  /// Makes its sum the gradient of a parameter, in this object's memory. A 16-bit one is rounded only here.
+  void give_gradients(const std::vector<bool>& wanted) {
+    std::vector<at::Tensor> rounded, sums;
     for (std::size_t index = 0; index < size(); ++index) {
-      if (used[index]) parameter(index).mutable_grad() = gradients_[index];
+      if (!wanted[index]) continue;
+      auto& gradient = gradients_[index];
+      if (!gradient.defined()) gradient = at::empty_like(sum(index), types_[index]);
+      parameter(index).mutable_grad() = gradient;
+      if (gradient.is_same(sum(index))) continue;
+      rounded.push_back(gradient);
+      sums.push_back(sum(index));
     }
+    copy_all(rounded, sums);
   }
 
   void take_back_gradients() const {
     for (std::size_t index = 0; index < size(); ++index) {
       auto& gradient = parameter(index).mutable_grad();
       // `zero_grad(false)` keeps the memory, in another tensor.
-      if (gradient.defined() && gradient.is_alias_of(gradients_[index])) gradient.reset();
+      if (gradient.defined() && gradients_[index].defined() && gradient.is_alias_of(gradients_[index]))
+        gradient.reset();
     }
   }
 
-  /// Takes in gradients that the user has changed, replaced or removed, and returns the new squared norm.
-  at::Tensor reread_gradients() {
+  /// Takes back the gradients, which the user may have changed, replaced or removed. Notes in `present` which
+  /// there were, and returns the new squared norm.
+  at::Tensor reread_gradients(std::vector<bool>& present) {
     const at::NoGradGuard no_grad;
     for (std::size_t index = 0; index < size(); ++index) {
-      auto& gradient = parameter(index).mutable_grad();
-      if (gradient.is_same(stack_.sum(index))) continue;
-      put(index, gradient, 0, 0);
-      if (gradient.defined()) gradient = gradients_[index];
+      const auto gradient = std::exchange(parameter(index).mutable_grad(), at::Tensor());
+      present[index] = gradient.defined();
+      if (!gradient.is_same(sum(index))) put(index, gradient, 0, 0);
     }
     batch_.push(stack_, 0, 0, {});
     return stack_.squared_norm();
   }
 
-  /// A 16-bit gradient is rounded only here, after the scaling.
-  void scale(double factor) {
-    stack_.scale(factor);
-    std::vector<at::Tensor> rounded, sums;
-    for (std::size_t index = 0; index < size(); ++index) {
-      if (gradients_[index].is_same(stack_.sum(index))) continue;
-      rounded.push_back(gradients_[index]);
-      sums.push_back(stack_.sum(index));
-    }
-    copy_all(rounded, sums);
-  }
+  void scale(double factor) { stack_.scale(factor); }
 
   /// Whether it has sent buckets that the other ranks have yet to answer.
   bool is_exchanging() const { return exchange_.is_under_way(); }
@@ -187,7 +198,7 @@ class Reducer {
   }
 
   void open_leaf(const at::Tensor& zero_weight) {
-    const int merges = tree_ ? tree_->merges_after({next_, next_ + 1}, share_.begin) : depth_;
+    const int merges = chains_ ? chains_->merges_after(next_, share_.begin) : depth_;
     if (merges == 0) stack_.reserve(depth_ + 1);
     leaf_ = Leaf{.merges = merges,
                  .zero_weight = zero_weight,
@@ -211,7 +222,7 @@ class Reducer {
     leaf_->used[index] = gradient.defined();
     put(index, gradient, depth_, leaf_->merges);
     leaf_->taken[index] = true;
-    if (batch_.bytes() >= batch_bytes_) push_batch();
+    if (batch_.bytes() >= options_.bucket_bytes) push_batch();
   }
 
   /// On a GPU, it waits in the batch.
@@ -246,15 +257,14 @@ class Reducer {
   }
 
   Group group_;
-  bool full_determinism_;
-  bool overlap_;
-  std::int64_t batch_bytes_;
+  ReducerOptions options_;
   GradientStack stack_;
   GradientExchange exchange_;
-  std::vector<at::Tensor> gradients_;  ///< The sums, in their parameters' types.
+  std::vector<at::Tensor> gradients_;  ///< The sums in their parameters' types, once they are needed.
+  std::vector<at::ScalarType> types_;
   std::deque<GradientHook> hooks_;
 
-  std::optional<SumTree> tree_;  ///< None: this rank adds in sequence.
+  std::optional<StepChains> chains_;  ///< None: this rank adds in sequence.
   Range share_;
   std::int64_t next_ = 0;  ///< The micro-batch to add next.
   int depth_ = 0;          ///< Levels of the stack that are in use.

@@ -60,7 +60,7 @@ class IndexReader : public StepReader<std::int64_t> {
   std::optional<ReadStep<std::int64_t>> read() override {
     const auto planned = plan_.next(progress_);
     progress_ = planned.after;
-    auto [step, own] = cut_step(planned, micro_batch_of(options_, layout_), layout_);
+    auto [step, own] = cut_step(planned, options_, layout_);
     step.left_unused = planned.after.position - planned.before.position - planned.size;
     const auto first = planned.before.position + own.begin;
     std::vector<std::int64_t> indices(static_cast<std::size_t>(own.size()));

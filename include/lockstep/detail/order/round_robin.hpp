@@ -43,6 +43,9 @@ inline SampleKeys per_rank_keys(std::uint64_t seed, const Progress& before, cons
 
 inline NamedTexts per_rank_identity(const BatchOptions& options, const Layout& layout) {
   require_keyed_order(options, "read by each rank on its own");
+  require(options.max_ranks.value_or(0) % layout.replicas() == 0,
+          "Loader: max_ranks is {}, but {} ranks each read their own data; give a multiple of that",
+          options.max_ranks.value_or(0), layout.replicas());
   for (const auto& stage : options.batch.stages()) {
     require(stage.size >= layout.replicas(),
             "Loader: a batch of {} cannot take a sample from each of {} ranks that read on their own; give a "

@@ -7,11 +7,13 @@
 #include <lockstep/detail/base/range.hpp>
 #include <lockstep/detail/base/require.hpp>
 #include <lockstep/detail/order/round.hpp>
+#include <lockstep/detail/order/step_chains.hpp>
 #include <lockstep/detail/order/step_order.hpp>
 #include <lockstep/detail/order/step_share.hpp>
 #include <lockstep/plan/order.hpp>
 #include <lockstep/plan/step_plan.hpp>
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <string_view>
@@ -62,6 +64,8 @@ inline void validate_batch_options(const BatchOptions& options) {
           options.micro_batch.value_or(1));
   require(options.max_steps_per_epoch.value_or(1) >= 1, "Loader: max_steps_per_epoch is {}; give 1 or more",
           options.max_steps_per_epoch.value_or(1));
+  require(options.max_ranks.value_or(1) >= 1, "Loader: max_ranks is {}; give 1 or more",
+          options.max_ranks.value_or(1));
   require(loader.workers >= 0, "LoaderOptions: workers is {}; give 0 or more", loader.workers);
   require(loader.prefetch >= 1, "LoaderOptions: prefetch is {}; give 1 or more", loader.prefetch);
   require(loader.shuffle_buffer >= 0, "LoaderOptions: shuffle_buffer is {}; give 0 or more",
@@ -77,11 +81,13 @@ inline void require_keyed_order(const BatchOptions& options, std::string_view so
 }
 
 /// A step cut into micro-batches, and which of its samples are this rank's.
-inline std::pair<StepShare, Range> cut_step(const PlannedStep& plan, std::int64_t micro_batch,
+inline std::pair<StepShare, Range> cut_step(const PlannedStep& plan, const BatchOptions& options,
                                             const Layout& layout) {
+  const auto micro_batch = micro_batch_of(options, layout);
   const auto count = divide_up(plan.size, micro_batch);
-  const auto share = share_of(count, layout.replica(), layout.replicas());
-  const auto own = samples_of_replica(plan.size, micro_batch, layout);
+  const auto share = StepChains(count, options.max_ranks).share(layout.replica(), layout.replicas());
+  const Range own{std::min(share.begin * micro_batch, plan.size),
+                  std::min(share.end * micro_batch, plan.size)};
   return {{.plan = plan,
            .micro_batches = count,
            .own = share,

@@ -83,7 +83,7 @@ class StreamReader : public StepReader<SourceItem<S>> {
     const auto left = gather(wanted, items);
     if (progress_.epoch == before.epoch && reaches_cap(options_, before)) end_epoch();
     const auto planned = step_from(before, std::ssize(items), progress_.epoch, progress_.position);
-    auto [step, own] = cut_step(planned, micro_batch_of(options_, layout_), layout_);
+    auto [step, own] = cut_step(planned, options_, layout_);
     step.left_unused = left;
     progress_ = planned.after;
 

@@ -2,8 +2,8 @@
 
 #include <lockstep/detail/base/resume_changes.hpp>
 #include <lockstep/detail/state/objects.hpp>
-#include <lockstep/detail/state/optimizer_fields.hpp>
 #include <lockstep/detail/state/state_io.hpp>
+#include <lockstep/detail/step/optimizer_fields.hpp>
 
 #include <c10/util/Exception.h>
 #include <fmt/format.h>
@@ -13,6 +13,13 @@
 #include <string>
 
 namespace lockstep::detail {
+
+inline void write_fields(const StateWriter& writer, const OptimizerFields& fields) {
+  for (const auto& [name, number] : fields.numbers) writer.field(name).number(*number);
+  for (const auto& [name, flag] : fields.flags) writer.field(name).boolean(*flag);
+  for (const auto& [name, tensor] : fields.tensors) writer.field(name).tensor(*tensor);
+  if (fields.step != nullptr) writer.field("step").integer(*fields.step);
+}
 
 /// The options of one parameter group, by name. A flag is 0 or 1.
 using GroupOptions = std::map<std::string, double>;

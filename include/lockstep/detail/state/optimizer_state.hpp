@@ -5,9 +5,10 @@
 #include <lockstep/detail/base/require.hpp>
 #include <lockstep/detail/formats/safetensors_io.hpp>
 #include <lockstep/detail/state/group_options.hpp>
-#include <lockstep/detail/state/optimizer_fields.hpp>
 #include <lockstep/detail/state/state_io.hpp>
 #include <lockstep/detail/state/weight_match.hpp>
+#include <lockstep/detail/step/model_optimizers.hpp>
+#include <lockstep/detail/step/optimizer_fields.hpp>
 
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
@@ -25,9 +26,11 @@
 #include <limits>
 #include <map>
 #include <memory>
+#include <optional>
 #include <sstream>
 #include <string>
 #include <string_view>
+#include <type_traits>
 #include <typeinfo>
 #include <utility>
 #include <vector>
@@ -39,9 +42,15 @@ namespace lockstep::detail {
 class NamedOptimizer {
  public:
   /// `asked` is what the program asked for at its start, by group. It is filled for groups that are new.
+  /// `stepped_by` is null if the program steps it.
   NamedOptimizer(const torch::nn::Module& module, torch::optim::Optimizer& optimizer, std::string_view name,
-                 std::vector<GroupOptions>& asked)
-      : optimizer_(optimizer), asked_(asked), kind_(kind_of(optimizer)), stock_(is_stock(optimizer, kind_)) {
+                 std::vector<GroupOptions>& asked, std::shared_ptr<ModelOptimizers> stepped_by, int rank)
+      : optimizer_(optimizer),
+        stepped_by_(std::move(stepped_by)),
+        rank_(rank),
+        asked_(asked),
+        kind_(kind_of(optimizer)),
+        stock_(is_stock(optimizer, kind_)) {
     std::map<const void*, std::string> names;
     for (const auto& [key, tensor] : state_dict(module)) names.emplace(tensor.unsafeGetTensorImpl(), key);
     for (auto& group : optimizer.param_groups()) {
@@ -77,7 +86,16 @@ class NamedOptimizer {
       if (named) write_fields(state, kind_->state_fields(*found->second));
       all_named = all_named && named;
     }
-    if (!stock_) write_archive(writer.field("archive"), all_named);
+    if (!stock_)
+      write_archive(
+          is_sharded() ? writer.field("archives").field(std::to_string(rank_)) : writer.field("archive"),
+          all_named);
+    std::optional<StateWriter> masters;
+    for (const auto& [name, parameter] : parameters_) {
+      if (!needs_master(parameter) || !stepped_by_->master_of(parameter).defined()) continue;
+      if (!masters) masters = writer.field("masters");
+      masters->field(name).tensor(stepped_by_->master_of(parameter));
+    }
   }
 
   void read(const StateReader& reader) const {
@@ -86,7 +104,8 @@ class NamedOptimizer {
     const auto groups = reader.field("groups");
     groups.require_item_count(groups_.size());
     for (std::size_t i = 0; i < groups_.size(); ++i) require_members(groups.item(i).field("parameters"), i);
-    if (!stock_) read_archive(reader.field("archive"));
+    if (!stock_) read_archives(reader);
+    read_masters(reader);
     for (std::size_t i = 0; i < groups_.size(); ++i)
       read_options(groups.item(i), options(i), kind_, asked_[i], &optimizer_);
     read_states(reader.field("state"));
@@ -94,6 +113,14 @@ class NamedOptimizer {
   }
 
  private:
+  bool is_sharded() const { return stepped_by_ && stepped_by_->is_sharded(); }
+  bool keeps_state_of(const at::Tensor& parameter) const {
+    return !stepped_by_ || stepped_by_->keeps_state_of(parameter);
+  }
+  bool needs_master(const at::Tensor& parameter) const {
+    return stepped_by_ && stepped_by_->needs_master(parameter);
+  }
+
   torch::optim::OptimizerOptions& options(std::size_t group) const {
     return optimizer_.param_groups().at(group).options();
   }
@@ -106,13 +133,62 @@ class NamedOptimizer {
   bool is_nameable(torch::optim::OptimizerParamState& state, const at::Tensor& parameter) const {
     if (kind_ == nullptr || typeid(state) != *kind_->state_type) return false;
     for (const auto& [name, tensor] : kind_->state_fields(state).tensors) {
-      if (!stock_ && tensor->defined() && !same_dtype_and_shape(*tensor, parameter)) return false;
+      if (!stock_ && tensor->defined() && !fits(*tensor, parameter)) return false;
     }
     return true;
   }
 
-  static bool same_dtype_and_shape(const at::Tensor& a, const at::Tensor& b) {
-    return a.dtype() == b.dtype() && a.sizes() == b.sizes();
+  bool fits(const at::Tensor& state, const at::Tensor& parameter) const {
+    return state.sizes() == parameter.sizes() &&
+           (state.dtype() == parameter.dtype() ||
+            (needs_master(parameter) && state.scalar_type() == at::kFloat));
+  }
+
+  at::Tensor read_like(const StateReader& reader, const at::Tensor& parameter) const {
+    const auto saved = reader.tensor();
+    if (!saved.defined()) return {};
+    if (!fits(saved, parameter)) reader.mismatch(dtype_and_shape(saved), dtype_and_shape(parameter));
+    if (!reader.applies() || !keeps_state_of(parameter)) return {};
+    auto values = reader.values(saved);
+    const auto type = state_type(parameter);
+    if (parameter.is_cpu() && values.strides() == parameter.strides() && values.scalar_type() == type)
+      return values;
+    return at::empty_like(parameter.detach(), type).copy_(values);
+  }
+
+  at::ScalarType state_type(const at::Tensor& parameter) const {
+    return needs_master(parameter) ? at::kFloat : parameter.scalar_type();
+  }
+
+  void read_masters(const StateReader& reader) const {
+    const auto saved = reader.has("masters") ? std::optional(reader.field("masters")) : std::nullopt;
+    for (const auto& [name, parameter] : parameters_) {
+      const bool is_saved = saved && saved->has(name);
+      if (!needs_master(parameter)) {
+        if (is_saved) saved->field(name).mismatch("present", "absent, as master_weights is off");
+        continue;
+      }
+      const auto master = is_saved ? read_like(saved->field(name), parameter) : at::Tensor();
+      if (reader.applies()) stepped_by_->master_of(parameter) = master;
+    }
+  }
+
+  /// Each rank that had a shard wrote an archive. This one keeps its own parameters' state from each.
+  void read_archives(const StateReader& reader) const {
+    if (!reader.has("archives")) return read_archive(reader.field("archive"));
+    const auto archives = reader.field("archives");
+    std::remove_reference_t<decltype(optimizer_.state())> kept;
+    for (const auto& rank : archives.field_names()) {
+      if (reader.applies()) optimizer_.state().clear();
+      read_archive(archives.field(rank));
+      if (!reader.applies()) continue;
+      for (const auto& [name, parameter] : parameters_) {
+        const auto found = optimizer_.state().find(parameter.unsafeGetTensorImpl());
+        if (found != optimizer_.state().end() && keeps_state_of(parameter))
+          kept[found->first] = std::move(found->second);
+      }
+    }
+    if (reader.applies()) optimizer_.state() = std::move(kept);
   }
 
   void write_group(const StateWriter& writer, std::size_t index) const {
@@ -178,6 +254,8 @@ class NamedOptimizer {
         auto state = read_parameter_state(saved, parameter);
         if (reader.applies()) optimizer_.state()[parameter.unsafeGetTensorImpl()] = std::move(state);
       }
+      if (reader.applies() && !keeps_state_of(parameter))
+        optimizer_.state().erase(parameter.unsafeGetTensorImpl());
     }
   }
 
@@ -188,17 +266,7 @@ class NamedOptimizer {
     if (fields.step != nullptr) {
       *fields.step = reader.field("step").integer(0, std::numeric_limits<std::int64_t>::max() / 2);
     }
-    for (const auto& [name, tensor] : fields.tensors) {
-      const auto field = reader.field(name);
-      const auto saved = field.tensor();
-      if (!saved.defined()) continue;
-      if (!same_dtype_and_shape(saved, parameter))
-        field.mismatch(dtype_and_shape(saved), dtype_and_shape(parameter));
-      if (!reader.applies()) continue;
-      *tensor = reader.values(saved);
-      if (!parameter.is_cpu() || tensor->strides() != parameter.strides())
-        *tensor = at::empty_like(parameter.detach()).copy_(*tensor);
-    }
+    for (const auto& [name, tensor] : fields.tensors) *tensor = read_like(reader.field(name), parameter);
     return state;
   }
 
@@ -214,13 +282,15 @@ class NamedOptimizer {
         for (const auto& [name, moment] : kind_->state_fields(*found->second).tensors) {
           const auto option = option_of_moment.find(name);
           if (!moment->defined() && option != option_of_moment.end() && values[option->second] != 0)
-            *moment = at::zeros_like(parameter.detach());
+            *moment = at::zeros_like(parameter.detach(), state_type(parameter));
         }
       }
     }
   }
 
   torch::optim::Optimizer& optimizer_;
+  std::shared_ptr<ModelOptimizers> stepped_by_;
+  int rank_;
   std::vector<GroupOptions>& asked_;
   const OptimizerKind* kind_;
   bool stock_;

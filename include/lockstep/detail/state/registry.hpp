@@ -1,5 +1,6 @@
 #pragma once
 
+#include <lockstep/comm/group.hpp>
 #include <lockstep/detail/base/named_texts.hpp>
 #include <lockstep/detail/base/range.hpp>
 #include <lockstep/detail/base/require.hpp>
@@ -44,7 +45,7 @@ class StateRegistry {
     /// Replaces `write` in a checkpoint.
     std::function<void(const StateWriter&)> write_saved{};
     /// Each rank writes fields of its own, and a checkpoint has those of all.
-    bool spread = false;
+    std::function<bool()> is_spread = [] { return false; };
   };
 
   explicit StateRegistry(bool omit_frozen = false) : omit_frozen_(omit_frozen) {}
@@ -67,7 +68,7 @@ class StateRegistry {
   }
 
   void add_model(const std::string& name, const ModelRef& model, bool compare_weights);
-  void add(const std::string& name, const ModelRef& model, const Optimizers& optimizers);
+  void add(const std::string& name, const ModelRef& model, const Optimizers& optimizers, const Group& group);
 
   /// `own` are this rank's of `count` parts, from `first` on, and must stay valid.
   template <class T>

@@ -87,12 +87,14 @@ LOCKSTEP_INLINE void StateRegistry::add_model(const std::string& name, const Mod
 }
 
 LOCKSTEP_INLINE void StateRegistry::add(const std::string& name, const ModelRef& model,
-                                        const Optimizers& optimizers) {
+                                        const Optimizers& optimizers, const Group& group) {
   const auto asked = std::make_shared<std::map<const void*, std::vector<GroupOptions>>>();
   // Made anew for each use, as an optimizer may gain groups.
-  const auto named = [name, model, optimizers, asked] {
+  const auto named = [name, model, optimizers, asked, group] {
     std::vector<NamedOptimizer> all;
-    for (auto* optimizer : optimizers) all.emplace_back(*model, *optimizer, name, (*asked)[optimizer]);
+    for (auto* optimizer : optimizers)
+      all.emplace_back(*model, *optimizer, name, (*asked)[optimizer],
+                       state_of(group).model_optimizers[optimizer].lock(), group.rank());
     return all;
   };
   const auto count = named().size();
@@ -109,7 +111,9 @@ LOCKSTEP_INLINE void StateRegistry::add(const std::string& name, const ModelRef&
     asked->clear();
     named();
   };
-  add({.name = name, .write = write, .read = read, .note_start = note_start});
+  add({.name = name, .write = write, .read = read, .note_start = note_start, .is_spread = [group] {
+         return state_of(group).has_sharded_optimizers;
+       }});
 }
 
 LOCKSTEP_INLINE void StateRegistry::add_parts(
@@ -127,11 +131,11 @@ LOCKSTEP_INLINE void StateRegistry::add_parts(
             count, kind == PartsOf::ranks ? " (state that add_parts holds resumes on any number)" : "");
     for (auto index = own.begin; index < own.end; ++index) read(reader.field(std::to_string(index)), index);
   };
-  add({.name = name, .write = write_own, .read = read_own, .spread = true});
+  add({.name = name, .write = write_own, .read = read_own, .is_spread = [] { return true; }});
 }
 
 LOCKSTEP_INLINE bool StateRegistry::has_spread_state() const {
-  return std::ranges::any_of(entries_, &Entry::spread);
+  return std::ranges::any_of(entries_, [](const Entry& entry) { return entry.is_spread(); });
 }
 
 LOCKSTEP_INLINE void StateRegistry::require_new_name(const std::string& name) const {
@@ -172,7 +176,7 @@ LOCKSTEP_INLINE SavedState StateRegistry::capture(bool copy_tensors, bool only_s
   state.copies_are_pinned = true;
   const StateWriter writer(state, copy_tensors);
   for (const auto& entry : entries_) {
-    if (entry.spread || !only_spread)
+    if (entry.is_spread() || !only_spread)
       (entry.write_saved ? entry.write_saved : entry.write)(writer.field(entry.name));
   }
   for (const auto& device : state.copying_from) wait_for_device(device);

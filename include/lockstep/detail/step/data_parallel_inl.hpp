@@ -7,7 +7,7 @@
 #include <lockstep/detail/base/named_texts.hpp>
 #include <lockstep/detail/base/range.hpp>
 #include <lockstep/detail/base/require.hpp>
-#include <lockstep/detail/gradients/sum_tree.hpp>
+#include <lockstep/detail/order/sum_tree.hpp>
 #include <lockstep/detail/step/control_message.hpp>
 #include <lockstep/detail/step/replicas.hpp>
 #include <lockstep/detail/step/settings.hpp>
@@ -62,32 +62,58 @@ inline const DataParallelOptions& agreed_on(const Group& group, const DataParall
                                            scaler->backoff_factor, scaler->growth_interval, scaler->min_scale)
                              : "none"},
                      {"check_replicas_every", fmt::to_string(options.check_replicas_every)},
+                     {"max_ranks", text_of(options.max_ranks)},
+                     {"shard_optimizer", fmt::to_string(options.shard_optimizer)},
+                     {"master_weights", fmt::to_string(options.master_weights)},
                      {"expected_weight", fmt::to_string(options.expected_weight)},
                      {"reduction.bucket_bytes", fmt::to_string(options.reduction.bucket_bytes)}});
+  check_max_ranks("DataParallel", group, options.max_ranks, options.full_determinism);
   if (options.full_determinism) warn_of_unlike_devices(group);
   return options;
 }
 
-inline TrainedModelOptions trained_model_options(const DataParallelOptions& options) {
-  return {.update = {.max_grad_norm = options.max_grad_norm,
-                     .max_non_finite = options.max_non_finite,
-                     .loss_scaler = options.loss_scaler.value_or(LossScalerOptions{})},
-          .reduction = options.reduction,
-          .full_determinism = options.full_determinism,
-          .loss_scaling = options.loss_scaler.has_value(),
-          .expected_weight = options.expected_weight};
+/// Collective.
+inline std::unique_ptr<TrainedModel> make_trained_model(const Group& group, const ModelRef& model,
+                                                        const DataParallelOptions& options,
+                                                        const Optimizers* optimizers) {
+  const TrainedModelOptions trained{
+      .update = {.max_grad_norm = options.max_grad_norm,
+                 .max_non_finite = options.max_non_finite,
+                 .loss_scaler = options.loss_scaler.value_or(LossScalerOptions{}),
+                 .master_weights = options.master_weights},
+      .reduction = options.reduction,
+      .full_determinism = options.full_determinism,
+      .loss_scaling = options.loss_scaler.has_value(),
+      .expected_weight = options.expected_weight,
+      .max_ranks = options.max_ranks,
+      .shard_optimizer = options.shard_optimizer};
+  if (optimizers != nullptr)
+    return std::make_unique<TrainedModel>(group, "DataParallel", model, trained, *optimizers,
+                                          [] { return nullptr; });
+  require(
+      !options.shard_optimizer && !options.master_weights,
+      "DataParallel: {} is set, which needs the optimizers; give them to the constructor, and call update()",
+      options.shard_optimizer ? "shard_optimizer" : "master_weights");
+  return std::make_unique<TrainedModel>(group, "DataParallel", model, trained);
 }
 
 }  // namespace detail
 
 LOCKSTEP_INLINE DataParallel::DataParallel(const Group& group, const ModelRef& model,
                                            const DataParallelOptions& options)
+    : DataParallel(group, model, options, nullptr) {}
+
+LOCKSTEP_INLINE DataParallel::DataParallel(const Group& group, const ModelRef& model,
+                                           const Optimizers& optimizers, const DataParallelOptions& options)
+    : DataParallel(group, model, options, &optimizers) {}
+
+LOCKSTEP_INLINE DataParallel::DataParallel(const Group& group, const ModelRef& model,
+                                           const DataParallelOptions& options, const Optimizers* optimizers)
     : group_(group),
       options_(detail::agreed_on(group, options)),
       module_(model),
       step_(std::make_unique<detail::StepState>(group, options.seed)),
-      model_(std::make_unique<detail::TrainedModel>(group, "DataParallel", model,
-                                                    detail::trained_model_options(options))) {
+      model_(detail::make_trained_model(group, model, options, optimizers)) {
   if (options.full_determinism && !at::globalContext().deterministicAlgorithms()) {
     enable_full_determinism({.fill_uninitialized_memory = false});
   }
@@ -112,7 +138,7 @@ LOCKSTEP_INLINE std::ranges::iota_view<std::int64_t, std::int64_t> DataParallel:
   }
   model_->discard_gradients();
   model_->buffers().begin_pass();
-  own_ = detail::share_of(micro_batches, group_.rank(), group_.size());
+  own_ = detail::StepChains(micro_batches, options_.max_ranks).share(group_.rank(), group_.size());
   open_step(steps_done, micro_batches);
   return std::views::iota(own_.begin, own_.end);
 }
@@ -128,6 +154,20 @@ LOCKSTEP_INLINE void DataParallel::backward_sum(const at::Tensor& loss, const Nu
 LOCKSTEP_INLINE void DataParallel::skip_update() { step_->request_skip(); }
 
 LOCKSTEP_INLINE UpdateResult DataParallel::reduce() {
+  detail::require<UsageError>(
+      !model_->has_optimizers(),
+      "DataParallel: it was given the optimizers, so it steps them; call update() instead of reduce()");
+  return end_step();
+}
+
+LOCKSTEP_INLINE UpdateResult DataParallel::update() {
+  detail::require<UsageError>(
+      model_->has_optimizers(),
+      "DataParallel: it has no optimizer to step; give them to the constructor, or call reduce()");
+  return end_step();
+}
+
+LOCKSTEP_INLINE UpdateResult DataParallel::end_step() {
   open_uncounted_step();
   if (step_->info().micro_batches) {
     const auto done = step_->micro_batch("reduce") - own_.begin;

@@ -69,13 +69,13 @@ class ModelBuffers {
     note_versions();
   }
 
-  /// Collective. Fetches the kept buffers from the rank that had micro-batch 0, once a pass.
-  Pending start_broadcast(std::int64_t micro_batches) {
+  /// Collective. Fetches the kept buffers from `owner`, the rank that had micro-batch 0, once a pass.
+  Pending start_broadcast(int owner) {
     if (kept_state_ != Kept::on_owner) return {};
     kept_state_ = Kept::on_all_ranks;
     sums_due_ = has_sums();
     if (group_.size() == 1) return {};
-    const auto owner = static_cast<int>(divide_up(group_.size(), micro_batches) - 1);
+
     return step_channel(group_).broadcast(kept_.bytes, owner);
   }
 
@@ -87,8 +87,8 @@ class ModelBuffers {
   }
 
   /// Collective. For another model's update: the first after a pass decides, until this model has its own.
-  void follow(std::int64_t micro_batches, bool applied) {
-    start_broadcast(micro_batches).wait();
+  void follow(int owner, bool applied) {
+    start_broadcast(owner).wait();
     if (kept_state_ != Kept::on_all_ranks) return;
     if (applied) accept();
     kept_state_ = applied ? Kept::accepted : Kept::rejected;

@@ -9,6 +9,7 @@
 #include <torch/nn/module.h>
 #include <torch/optim/lbfgs.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -44,6 +45,14 @@ inline std::vector<NamedTensor> unique_weights(const torch::nn::Module& model) {
 inline std::uint32_t checksum_of(const at::Tensor& tensor) {
   const auto values = tensor.detach().cpu().contiguous();
   return crc32c(values.const_data_ptr(), values.nbytes());
+}
+
+inline bool has_gradient(const torch::optim::Optimizer* optimizer) {
+  return std::ranges::any_of(optimizer->param_groups(), [](const auto& group) {
+    return std::ranges::any_of(group.params(), [](const at::Tensor& parameter) {
+      return parameter.defined() && parameter.grad().defined();
+    });
+  });
 }
 
 /// Refuses optimizers that a run cannot step on this model.

@@ -3,7 +3,7 @@
 #include <lockstep/core/units.hpp>
 #include <lockstep/detail/base/range.hpp>
 #include <lockstep/detail/base/require.hpp>
-#include <lockstep/detail/gradients/sum_tree.hpp>
+#include <lockstep/detail/order/sum_tree.hpp>
 #include <lockstep/run/options.hpp>
 
 #include <cstdint>

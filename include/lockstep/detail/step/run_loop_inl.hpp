@@ -87,7 +87,8 @@ LOCKSTEP_INLINE BatchOptions RunLoop::batch_options() const {
           .micro_batch = options_.micro_batch,
           .epoch_end = options_.epoch_end,
           .max_steps_per_epoch = options_.max_steps_per_epoch,
-          .loader = options_.loader};
+          .loader = options_.loader,
+          .max_ranks = options_.max_ranks};
 }
 
 LOCKSTEP_INLINE std::shared_ptr<TrainedModel> RunLoop::attach(
@@ -99,7 +100,9 @@ LOCKSTEP_INLINE std::shared_ptr<TrainedModel> RunLoop::attach(
       .reduction = options_.reduction,
       .full_determinism = options_.full_determinism,
       .loss_scaling = options_.precision == Precision::fp16,
-      .expected_weight = static_cast<double>(options_.micro_batch * options_.tokens_per_sample.value_or(1))};
+      .expected_weight = static_cast<double>(options_.micro_batch * options_.tokens_per_sample.value_or(1)),
+      .max_ranks = options_.max_ranks,
+      .shard_optimizer = options_.shard_optimizer};
   for (const auto* part : {"", "/optimizer", "/update", "/scheduler"}) saves_->require_new_name(name + part);
   const auto settings = update_settings(name, update, options_);
   require_agreement(group_, settings);
@@ -137,7 +140,7 @@ LOCKSTEP_INLINE std::int64_t RunLoop::make_parts(const std::string& name, std::i
                                                  std::shared_ptr<void> parts,
                                                  c10::function_ref<void(std::int64_t)> make) {
   prepare_for_parts(name, count);
-  const auto own = share_of(count, group_.rank(), group_.size());
+  const auto own = StepChains(count, options_.max_ranks).share(group_.rank(), group_.size());
   const auto generators = generator_state(group_.device());
   const auto afterwards = c10::make_scope_exit([&] { restore_generator_state(generators); });
   succeed_together(group_, [&] {

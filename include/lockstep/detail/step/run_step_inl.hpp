@@ -179,7 +179,9 @@ LOCKSTEP_INLINE UpdateResult RunStep::update(TrainedModel* model) {
   if (interrupts_->is_due()) state_->request_interrupt();
   auto result = trained.update(*state_);
   const ActivityScope activity(group_, update_activity);
-  for (auto* buffers : buffers_) buffers->follow(share_.micro_batches, result.applied());
+  for (auto* buffers : buffers_)
+    buffers->follow(StepChains(share_.micro_batches, options_.max_ranks).rank_of(0, group_.size()),
+                    result.applied());
   record_update(trained, result);
   return result;
 }

@@ -25,13 +25,15 @@ namespace lockstep::detail {
 /// What decides which samples a step has and what is computed from them.
 inline NamedTexts deciding_settings(const RunOptions& options) {
   constexpr const char* epoch_ends[] = {"short_step", "drop", "carry"};
-  return {{"seed", fmt::to_string(options.seed)},
-          {"batch", options.batch.describe()},
-          {"micro_batch", fmt::to_string(options.micro_batch)},
-          {"tokens_per_sample", text_of(options.tokens_per_sample)},
-          {"epoch_end", epoch_ends[static_cast<int>(options.epoch_end)]},
-          {"max_steps_per_epoch", text_of(options.max_steps_per_epoch)},
-          {"precision", std::string(to_string(options.precision))}};
+  NamedTexts settings{{"seed", fmt::to_string(options.seed)},
+                      {"batch", options.batch.describe()},
+                      {"micro_batch", fmt::to_string(options.micro_batch)},
+                      {"tokens_per_sample", text_of(options.tokens_per_sample)},
+                      {"epoch_end", epoch_ends[static_cast<int>(options.epoch_end)]},
+                      {"max_steps_per_epoch", text_of(options.max_steps_per_epoch)},
+                      {"precision", std::string(to_string(options.precision))}};
+  if (options.max_ranks) settings.emplace_back("max_ranks", fmt::to_string(*options.max_ranks));
+  return settings;
 }
 
 /// What may change the rounding, and nothing else.
@@ -47,6 +49,7 @@ inline NamedTexts update_settings(const std::string& name, const UpdateOptions& 
                                   const RunOptions& options) {
   NamedTexts settings{{name + "/max_grad_norm", text_of(update.max_grad_norm)},
                       {name + "/max_non_finite", fmt::to_string(update.max_non_finite)}};
+  if (update.master_weights) settings.emplace_back(name + "/master_weights", "true");
   if (options.precision != Precision::fp16) return settings;
   const auto& scaler = update.loss_scaler;
   settings.emplace_back(
@@ -68,6 +71,7 @@ inline NamedTexts shared_settings(const RunOptions& options) {
        {"checkpoints.every", text_of(options.checkpoints.every)},
        {"stop.after_steps", text_of(options.stop.after_steps)},
        {"reduction.bucket_bytes", fmt::to_string(options.reduction.bucket_bytes)},
+       {"shard_optimizer", fmt::to_string(options.shard_optimizer)},
        {"max_idle_steps", fmt::to_string(options.max_idle_steps)},
        {"check_replicas_every", fmt::to_string(options.check_replicas_every)}});
   return settings;
@@ -83,12 +87,28 @@ inline void warn_of_unlike_devices(const Group& group) {
       list_by_rank(models));
 }
 
+inline void check_max_ranks(const char* who, const Group& group, std::optional<int> max_ranks,
+                            bool full_determinism) {
+  if (!max_ranks) return;
+  require(*max_ranks >= 1, "{}: max_ranks is {}; give 1 or more", who, *max_ranks);
+  if (!group.is_main()) return;
+  if (!full_determinism)
+    warn("{}: max_ranks is {}, which saves memory only under full_determinism; leave it out", who,
+         *max_ranks);
+  if (group.size() > *max_ranks)
+    warn(
+        "{}: max_ranks is {}, so {} of the {} ranks get no samples; use fewer, or raise it, which changes "
+        "the bits",
+        who, *max_ranks, group.size() - *max_ranks, group.size());
+}
+
 /// Collective.
 inline const RunOptions& agreed_options(const Group& group, const RunOptions& options) {
   require(group.layout().ranks_per_replica == 1,
           "Run: a replica has {} ranks, but Run is data parallel only; use the samplers and shards alone",
           group.layout().ranks_per_replica);
   require_agreement(group, shared_settings(options));
+  check_max_ranks("Run", group, options.max_ranks, options.full_determinism);
   if (options.full_determinism) warn_of_unlike_devices(group);
   return options;
 }

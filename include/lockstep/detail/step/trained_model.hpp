@@ -11,6 +11,7 @@
 #include <lockstep/detail/step/control_message.hpp>
 #include <lockstep/detail/step/gradient_scale.hpp>
 #include <lockstep/detail/step/model_buffers.hpp>
+#include <lockstep/detail/step/model_optimizers.hpp>
 #include <lockstep/detail/step/model_tensors.hpp>
 #include <lockstep/detail/step/step_state.hpp>
 #include <lockstep/detail/step/update_warnings.hpp>
@@ -45,6 +46,8 @@ struct TrainedModelOptions {
   bool full_determinism = false;
   bool loss_scaling = false;
   double expected_weight = 1;  ///< Of a micro-batch.
+  std::optional<int> max_ranks{};
+  bool shard_optimizer = false;
 };
 
 /// Owns one model's way from losses to new weights: backward, reduction, scaling, clipping, buffers, and its
@@ -74,9 +77,13 @@ class TrainedModel {
                const Optimizers& optimizers, MakeScheduler make_scheduler)
       : TrainedModel(std::move(group), std::move(name), model, options) {
     require_usable_optimizers(name_, parameters_, optimizers);
-    optimizers_.assign(optimizers.begin(), optimizers.end());
     scheduler_ = make_scheduler();
-    if (warnings_) warnings_.emplace(name_, options.loss_scaling, true);
+    optimizers_ = std::make_shared<ModelOptimizers>(group_, name_, parameters_, optimizers,
+                                                    options.shard_optimizer, options.update.master_weights);
+    auto& shared = state_of(group_);
+    for (auto* optimizer : optimizers) shared.model_optimizers[optimizer] = optimizers_;
+    shared.has_sharded_optimizers |= optimizers_->is_sharded();
+    if (warnings_) warnings_.emplace(name_, options.loss_scaling, scheduler_ != nullptr);
   }
 
   const std::string& name() const { return name_; }
@@ -89,6 +96,7 @@ class TrainedModel {
 
   /// Whether it holds gradients that no update has taken.
   bool has_gradients() const { return gradients_.has_value(); }
+  bool has_optimizers() const { return optimizers_ != nullptr; }
 
   /// Whether those include this micro-batch's, in whole or in part.
   bool has_counted(std::int64_t micro_batch) const {
@@ -161,7 +169,10 @@ class TrainedModel {
   UpdateResult reduce(StepState& step) {
     if (!gradients_ || !gradients_->reduced) {
       const auto result = sum_gradients(step);
+      const ActivityScope activity(group_, update_activity);
+      reducer_->share_sums();
       reducer_->scale(std::exchange(gradients_->factor, 1.0));
+      reducer_->give_gradients(gradients_->used);
       gradients_->reduced = result;
     }
     return *gradients_->reduced;
@@ -170,15 +181,14 @@ class TrainedModel {
   /// Collective. Reduces and clips; then steps the optimizers and the schedule, and keeps the pass's buffers.
   UpdateResult update(StepState& step) {
     const auto result = gradients_ && gradients_->reduced ? recheck_gradients(step) : sum_gradients(step);
-    const double factor = gradients_->factor;
-    gradients_.reset();
+    const auto gradients = *std::exchange(gradients_, std::nullopt);
     last_updated_pass_ = step.passes();
     step.change_weights([&] {
-      if (result.applied()) apply(step.info(), result, factor);
-      if (!result.applied() || !optimizers_.empty()) discard_gradients();
+      const ActivityScope activity(group_, update_activity);
+      if (result.applied()) apply(step.info(), result, gradients);
+      if (!result.applied() || optimizers_) discard_gradients();
       // A step that was not announced has no earlier buffers to go back to, and the ranks must still end up
       // equal.
-      const ActivityScope activity(group_, update_activity);
       buffers_.commit(result.applied() || !step.info().micro_batches);
     });
     scale_.count(result);
@@ -209,7 +219,7 @@ class TrainedModel {
       fail<UsageError>(
           "{}: {} has a gradient that would not be reduced; call backward_mean or backward_sum instead of "
           "loss.backward(){}",
-          name_, name, optimizers_.empty() ? ", and zero_grad() after replacing a gradient" : "");
+          name_, name, optimizers_ ? "" : ", and zero_grad() after replacing a gradient");
     }
   }
 
@@ -219,6 +229,7 @@ class TrainedModel {
     std::int64_t pass = 0;
     std::vector<Term> losses{};
     std::vector<std::vector<bool>> used_sets{};  ///< As in a ControlMessage.
+    std::vector<bool> used{};                    ///< By any rank, once they are summed.
     bool backward_failed = false;
     double factor = 1;                      ///< What their sum still has to be multiplied by.
     std::optional<UpdateResult> reduced{};  ///< Set once `reduce` has shown them to the user.
@@ -264,10 +275,11 @@ class TrainedModel {
     tensors.reserve(trainable_.size());
     for (const auto index : trainable_) tensors.push_back(parameters_[index].tensor);
     if (!reducer_ || !reducer_->fits(tensors)) {
-      auto reduction = options_.reduction;
+      ReducerOptions reduction{options_.reduction, options_.full_determinism, options_.max_ranks};
       reduction.overlap = reduction.overlap && !isolated_;
+      if (optimizers_) reduction.owners = optimizers_->owners_of(tensors);
       reducer_.reset();
-      reducer_ = std::make_unique<Reducer>(group_, std::move(tensors), reduction, options_.full_determinism);
+      reducer_ = std::make_unique<Reducer>(group_, std::move(tensors), reduction);
     }
     reducer_->begin(micro_batches);
     return gradients_.emplace(Gradients{.pass = pass, .used_sets = {std::vector<bool>(trainable_.size())}});
@@ -293,7 +305,7 @@ class TrainedModel {
         device_weight.defined() ? device_weight == 0 : at::Tensor());
   }
 
-  /// Collective. Gives each parameter that some rank used its summed gradient, not yet scaled.
+  /// Collective. The sums are not yet scaled.
   UpdateResult sum_gradients(StepState& step) {
     step.require_whole_pass();
     require<UsageError>(step.passes() > last_updated_pass_,
@@ -308,12 +320,15 @@ class TrainedModel {
          .losses = std::move(gradients.losses)},
         [&] { reducer_->start_exchange(); },
         [&] {
-          auto buffers = buffers_.start_broadcast(micro_batches);
+          auto buffers = buffers_.start_broadcast(
+              step.info().micro_batches
+                  ? StepChains(micro_batches, options_.max_ranks).rank_of(0, group_.size())
+                  : 0);
           auto squared_norm = reducer_->finish_exchange();
           buffers.wait();
           return squared_norm;
         });
-    reducer_->give_gradients(totals.used_parameters);
+    gradients.used = std::move(totals.used_parameters);
     was_asked_to_skip_ = totals.requests.skip;
 
     UpdateResult result{.lr = scheduler_ ? scheduler_->lr() : 0, .metrics = std::move(totals.metrics)};
@@ -333,7 +348,7 @@ class TrainedModel {
   UpdateResult recheck_gradients(StepState& step) {
     step.require_whole_pass();
     auto result = *gradients_->reduced;
-    decide(result, step.reduce({}, [] {}, [&] { return reducer_->reread_gradients(); }));
+    decide(result, step.reduce({}, [] {}, [&] { return reducer_->reread_gradients(gradients_->used); }));
     return result;
   }
 
@@ -344,13 +359,23 @@ class TrainedModel {
     if (result.applied() && totals.backward_failed) result.skip = Skip::backward_failed;
   }
 
-  void apply(const StepInfo& step, const UpdateResult& result, double factor) {
+  void apply(const StepInfo& step, const UpdateResult& result, const Gradients& gradients) {
     // The small term is that of LibTorch's clip_grad_norm_.
     const double clip =
         std::min(1.0, options_.update.max_grad_norm.value_or(INFINITY) / (result.grad_norm + 1e-6));
-    reducer_->scale(factor * clip);
-    if (warnings_) warnings_->check_gradients(step.number, parameters_, optimizers_);
-    for (auto* optimizer : optimizers_) optimizer->step();
+    reducer_->scale(gradients.factor * clip);
+    if (warnings_) {
+      std::vector<std::size_t> used;
+      for (std::size_t index = 0; index < trainable_.size(); ++index) {
+        if (gradients.used[index]) used.push_back(trainable_[index]);
+      }
+      std::ranges::reverse(used);
+      warnings_->check_gradients(step.number, parameters_, used,
+                                 optimizers_ ? optimizers_->all() : std::vector<torch::optim::Optimizer*>(),
+                                 options_.update.master_weights);
+    }
+    if (!optimizers_) return reducer_->give_gradients(gradients.used);
+    optimizers_->step(*reducer_, gradients.used, options_.reduction.bucket_bytes);
     if (!scheduler_) return;
     const auto before = scheduler_->applied().updates;
     scheduler_->step({.updates = 1, .samples = step.samples, .tokens = tokens_of(step, result)});
@@ -363,7 +388,7 @@ class TrainedModel {
   TrainedModelOptions options_;
   GradientScale scale_;
   ModelBuffers buffers_;
-  std::vector<torch::optim::Optimizer*> optimizers_;
+  std::shared_ptr<ModelOptimizers> optimizers_;  ///< Null if the program steps its own.
   std::shared_ptr<AnyScheduler> scheduler_;
   bool isolated_ = false;
   bool was_asked_to_skip_ = false;  ///< In the latest reduction.

@@ -39,20 +39,29 @@ class UpdateWarnings {
     }
   }
 
-  /// Before the optimizers step, while the gradients are on the parameters.
+  /// `used` are the parameters that have a gradient, as indices.
   void check_gradients(std::int64_t step, const std::vector<NamedTensor>& parameters,
-                       const std::vector<torch::optim::Optimizer*>& optimizers) {
-    for (const auto& [name, tensor] : parameters) {
-      if (tensor.element_size() > 2 || !tensor.grad().defined() || std::exchange(warned_of_rounding_, true))
-        continue;
+                       const std::vector<std::size_t>& used,
+                       const std::vector<torch::optim::Optimizer*>& optimizers, bool master_weights) {
+    for (const auto index : used) {
+      const auto& [name, tensor] = parameters[index];
+      if (tensor.element_size() > 2 || master_weights || std::exchange(warned_of_rounding_, true)) continue;
       warn(
-          "{}: {} is {}, so an update below 1/{} of a weight is rounded away; keep the parameters in fp32, "
+          "{}: {} is {}, so an update below 1/{} of a weight is rounded away; set master_weights, or keep "
+          "the parameters in fp32 "
           "and get 16-bit arithmetic from precision or Autocast",
           name_, name, c10::toString(tensor.scalar_type()), tensor.scalar_type() == at::kHalf ? 4096 : 512);
     }
-    if (optimizers.empty() || std::ranges::any_of(optimizers, has_gradient) ||
-        std::exchange(warned_of_idle_, true))
-      return;
+    const auto is_stepped = [&](std::size_t index) {
+      const auto is_this = [&](const at::Tensor& other) { return other.is_same(parameters[index].tensor); };
+      return std::ranges::any_of(optimizers, [&](const auto* optimizer) {
+        return std::ranges::any_of(optimizer->param_groups(), [&](const auto& group) {
+          return std::ranges::any_of(group.params(), is_this);
+        });
+      });
+    };
+    if (optimizers.empty() || warned_of_idle_ || std::ranges::any_of(used, is_stepped)) return;
+    warned_of_idle_ = true;
     warn(
         "{}: in step {} no parameter of its optimizers has a gradient, so nothing is learned; give them the "
         "parameters that the loss depends on, and thaw those",
@@ -71,14 +80,6 @@ class UpdateWarnings {
   }
 
  private:
-  static bool has_gradient(const torch::optim::Optimizer* optimizer) {
-    return std::ranges::any_of(optimizer->param_groups(), [](const auto& group) {
-      return std::ranges::any_of(group.params(), [](const at::Tensor& parameter) {
-        return parameter.defined() && parameter.grad().defined();
-      });
-    });
-  }
-
   std::string name_;
   bool loss_scaling_;
   bool in_run_;

@@ -82,7 +82,7 @@ LOCKSTEP_INLINE Checkpointer::~Checkpointer() {
 LOCKSTEP_INLINE void Checkpointer::add(const std::string& name, const ModelRef& model,
                                        const Optimizers& optimizers) {
   require_not_resumed(name);
-  registry_.add(name, model, optimizers);
+  registry_.add(name, model, optimizers, group_);
 }
 
 LOCKSTEP_INLINE std::optional<std::int64_t> Checkpointer::resume(const RunSettings& settings) {

@@ -7,12 +7,14 @@
 
 #include <atomic>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <vector>
 
 namespace lockstep::detail {
 
 class Channel;
+class ModelOptimizers;
 
 /// What the handles of one group share.
 struct GroupState {
@@ -29,6 +31,9 @@ struct GroupState {
   std::atomic<std::int64_t> abandoned_collectives = 0;
   /// Whether, at the latest collective call, some ranks had sent buckets that others had not.
   bool step_channel_is_uneven = false;
+  /// By optimizer, so that a checkpoint finds where its state is.
+  std::map<const void*, std::weak_ptr<ModelOptimizers>> model_optimizers{};
+  bool has_sharded_optimizers = false;
   std::vector<UsedStream> used_streams{};
   bool warned_of_stream = false;
 

@@ -2,7 +2,6 @@
 
 // What LibTorch's own optimizers keep, by name.
 
-#include <lockstep/detail/state/state_io.hpp>
 #include <lockstep/train/fused_adamw.hpp>
 
 #include <ATen/core/Tensor.h>
@@ -121,13 +120,6 @@ inline const OptimizerKind* kind_of(const torch::optim::Optimizer& optimizer) {
 inline bool is_stock(const torch::optim::Optimizer& optimizer, const OptimizerKind* kind) {
   return kind != nullptr &&
          (typeid(optimizer) == *kind->optimizer_type || typeid(optimizer) == typeid(FusedAdamW));
-}
-
-inline void write_fields(const StateWriter& writer, const OptimizerFields& fields) {
-  for (const auto& [name, number] : fields.numbers) writer.field(name).number(*number);
-  for (const auto& [name, flag] : fields.flags) writer.field(name).boolean(*flag);
-  for (const auto& [name, tensor] : fields.tensors) writer.field(name).tensor(*tensor);
-  if (fields.step != nullptr) writer.field("step").integer(*fields.step);
 }
 
 }  // namespace lockstep::detail
