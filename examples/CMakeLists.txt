@@ -26,6 +26,7 @@ else()
   message(WARNING "HDF5 is missing (Debian: libhdf5-dev), so hdf5_shards is not built and its tests fail")
 endif()
 
+lockstep_add_example(diff_runs) # Includes nothing of LibTorch.
 foreach(example IN LISTS examples)
   lockstep_add_example(${example})
   lockstep_reuse_precompiled(${example})

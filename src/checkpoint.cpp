@@ -4,6 +4,7 @@
 #endif
 
 #include <lockstep/detail/formats/safetensors_inl.hpp>
+#include <lockstep/detail/report/diff_runs_inl.hpp>
 #include <lockstep/detail/report/reporter_inl.hpp>
 #include <lockstep/detail/state/module_state_inl.hpp>
 #include <lockstep/detail/state/registry_inl.hpp>

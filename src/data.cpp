@@ -13,7 +13,9 @@
 #include <lockstep/detail/loading/transfer_inl.hpp>
 #include <lockstep/detail/order/batch_schedule_inl.hpp>
 #include <lockstep/detail/order/dataset_reader_inl.hpp>
+#include <lockstep/detail/order/mixture_inl.hpp>
 #include <lockstep/detail/order/rampup_inl.hpp>
+#include <lockstep/detail/order/sample_weights_inl.hpp>
 #include <lockstep/detail/order/sampler_inl.hpp>
 #include <lockstep/detail/order/step_plan_inl.hpp>
 #include <lockstep/detail/random/determinism_inl.hpp>

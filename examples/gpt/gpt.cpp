@@ -3,6 +3,7 @@
 #include <lockstep/run/flags.hpp>
 
 #include "corpus.hpp"
+#include "mix.hpp"
 #include "model.hpp"
 
 namespace {
@@ -17,6 +18,7 @@ struct Options {
   double lr = 5e-3;
   int token_bits = 16;
   std::int64_t sample_length = 200;
+  std::vector<lockstep::MixtureSource> mix{};
 };
 
 std::string generate(Gpt& model, const Options& options, torch::Device device) {
@@ -37,9 +39,14 @@ std::string generate(Gpt& model, const Options& options, torch::Device device) {
 }
 
 template <lockstep::Dataset Windows>
-void train(const lockstep::Group& group, const Options& options, Windows windows) {
+auto split(Windows windows) {
   const auto held_out = std::clamp<std::int64_t>(windows.size() / 20, 1, 512);
-  auto [training, validation] = lockstep::hold_out(std::move(windows), held_out);
+  return lockstep::hold_out(std::move(windows), held_out);
+}
+
+template <lockstep::Dataset Windows>
+void train(const lockstep::Group& group, const Options& options, std::pair<Windows, Windows> data) {
+  auto& [training, validation] = data;
   const auto context = options.model.context;
 
   // A checkpoint notices another width or depth by the weights' shapes, but not these.
@@ -75,6 +82,51 @@ void train(const lockstep::Group& group, const Options& options, Windows windows
     run.print("sample:\n" + generate(model, options, group.device()));
 }
 
+lockstep::TokenFiles token_files(const std::filesystem::path& path, const Options& options) {
+  const auto raw = static_cast<lockstep::RawTokens>(options.token_bits / 8);
+  return lockstep::TokenFiles(
+      path, {.context = options.model.context, .raw = raw, .vocabulary = options.model.vocabulary});
+}
+
+void train_on_mixture(const lockstep::Group& group, Options options) {
+  std::vector<lockstep::Subset<AnyWindows>> training, validation;
+  for (auto& source : options.mix) {
+    const bool is_text = !holds_tokens(source.name);
+    if (is_text) options.model.vocabulary = std::max<std::int64_t>(options.model.vocabulary, 256);
+    auto [own, held_out] =
+        split(is_text ? AnyWindows(windows_of(lockstep::TextLines(source.name, {.extensions = {}}),
+                                              options.model.context))
+                      : AnyWindows(token_files(source.name, options)));
+    source.size = own.size();
+    training.push_back(std::move(own));
+    validation.push_back(std::move(held_out));
+  }
+  options.flags.run.loader.sampling = lockstep::Mixture(options.mix);
+  train(group, options, std::pair(lockstep::Concatenated(training), lockstep::Concatenated(validation)));
+}
+
+void add_run_flags(CLI::App& app, Options& options) {
+  auto& run = options.flags.run;
+  app.add_option("--max-ranks", run.max_ranks,
+                 "The most that the run will use; saves memory under --full-determinism")
+      ->check(CLI::Range(1, 1 << 24));
+  app.add_flag("--shard-optimizer", run.shard_optimizer, "Each rank keeps a share of AdamW's state");
+  app.add_option("--fingerprints", run.fingerprints, "A file of digests of each step, for diff_runs");
+  app.add_option("--resume-from", run.checkpoints.resume_from,
+                 "A checkpoint to branch off from; it is only read");
+  app.get_option("--allow-change")->remove_needs(app.get_option("--checkpoint-dir"));
+  const auto pass_over = [&run](const std::vector<std::pair<std::int64_t, std::int64_t>>& ranges) {
+    for (const auto& [first, last] : ranges) run.pass_over.push_back({first, last});
+  };
+  app.add_option_function<std::vector<std::pair<std::int64_t, std::int64_t>>>(
+         "--pass-over", pass_over, "Steps not to train on, as FIRST:LAST")
+      ->delimiter(':');
+  app.add_option_function<std::string>(
+         "--mix", [&options](const auto& text) { options.mix = parse_mix(text); },
+         "Several sources in place of --data, as \"PATH:WEIGHT PATH:WEIGHT\"")
+      ->excludes("--data");
+}
+
 void add_model_flags(CLI::App& app, Options& options) {
   app.option_defaults()->always_capture_default();
   const CLI::Range positive(1, 1 << 24);
@@ -89,11 +141,7 @@ void add_model_flags(CLI::App& app, Options& options) {
       ->check(CLI::IsMember({16, 32, 64}));
   app.add_option("--sample-length", options.sample_length, "Tokens to generate")
       ->check(CLI::Range(0, 1 << 20));
-  app.add_option("--max-ranks", options.flags.run.max_ranks,
-                 "The most that the run will use; saves memory under --full-determinism")
-      ->check(positive);
-  app.add_flag("--shard-optimizer", options.flags.run.shard_optimizer,
-               "Each rank keeps a share of AdamW's state");
+
   app.add_flag("--recompute", options.model.recompute, "Keep only each block's input for backward");
   app.callback([&model = options.model] {
     if (model.width % model.heads == 0) return;
@@ -108,6 +156,7 @@ int main(int argc, char** argv) {
   Options options;
   CLI::App app("Trains a small GPT on text or tokens.");
   lockstep::add_flags(app, options.flags);
+  add_run_flags(app, options);
   add_model_flags(app, options);
   lockstep::read_numbers_in_decimal(app);
   CLI11_PARSE(app, argc, argv);
@@ -116,18 +165,17 @@ int main(int argc, char** argv) {
 
   return lockstep::launch(argc, argv, options.flags.launch, [&](lockstep::Group& group) {
     const auto& data = options.flags.data;
-    if (holds_tokens(data)) {
-      const auto raw = static_cast<lockstep::RawTokens>(options.token_bits / 8);
-      train(group, options,
-            lockstep::TokenFiles(data,
-                                 {.context = context, .raw = raw, .vocabulary = options.model.vocabulary}));
+    if (!options.mix.empty()) {
+      train_on_mixture(group, options);
+    } else if (holds_tokens(data)) {
+      train(group, options, split(token_files(data, options)));
     } else {
       options.model.vocabulary = 256;
       const lockstep::TextLines lines(data, {.extensions = {}});
       const auto& [fingerprint, files] = lines.shards().origin();
       if (!files.empty()) group.print(files);
       options.flags.run.settings.match_if_saved.emplace_back("data", fingerprint);
-      train(group, options, windows_of(lines, context));
+      train(group, options, split(windows_of(lines, context)));
     }
   });
 }

@@ -25,6 +25,7 @@
 #include <lockstep/core/version.hpp>
 #include <lockstep/data/batch_options.hpp>
 #include <lockstep/data/collate.hpp>
+#include <lockstep/data/concatenated.hpp>
 #include <lockstep/data/data_source.hpp>
 #include <lockstep/data/dataset.hpp>
 #include <lockstep/data/file_list.hpp>
@@ -48,12 +49,15 @@
 #include <lockstep/plan/iterable_shard.hpp>
 #include <lockstep/plan/lr_schedule.hpp>
 #include <lockstep/plan/memory.hpp>
+#include <lockstep/plan/mixture.hpp>
 #include <lockstep/plan/order.hpp>
 #include <lockstep/plan/permutation.hpp>
 #include <lockstep/plan/plateau.hpp>
 #include <lockstep/plan/rampup.hpp>
 #include <lockstep/plan/remainder.hpp>
+#include <lockstep/plan/sample_weights.hpp>
 #include <lockstep/plan/sampler.hpp>
+#include <lockstep/plan/sampling.hpp>
 #include <lockstep/plan/scheduler_options.hpp>
 #include <lockstep/plan/shard_batch.hpp>
 #include <lockstep/plan/shards.hpp>
@@ -61,6 +65,7 @@
 #include <lockstep/plan/step_plan.hpp>
 #include <lockstep/random/determinism.hpp>
 #include <lockstep/random/seed.hpp>
+#include <lockstep/report/diff_runs.hpp>
 #include <lockstep/report/record.hpp>
 #include <lockstep/report/reporter.hpp>
 #include <lockstep/run/ending.hpp>
@@ -68,6 +73,8 @@
 #include <lockstep/run/parts.hpp>
 #include <lockstep/run/run.hpp>
 #include <lockstep/run/step.hpp>
+#include <lockstep/run/step_indices.hpp>
+#include <lockstep/run/step_range.hpp>
 #include <lockstep/run/step_totals.hpp>
 #include <lockstep/run/steps.hpp>
 #include <lockstep/run/trainee.hpp>

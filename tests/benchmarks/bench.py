@@ -44,6 +44,7 @@ GOALS = {
     "sharded_vs_whole": ("<=", 1),
     "checkpoint_peak": ("<=", 1.05),
     "recomputed_activations": ("<=", 0.35),
+    "fingerprints_vs_none": ("<=", 1.05),
 }
 # Rounding may move two right runs apart over hundreds of steps. The warm-up is allowed a thousandth of it.
 LOSS_DRIFT = 0.02
@@ -132,6 +133,15 @@ class Benchmark:
         sides = {
             "lockstep": Side(program, {**job, "work": "run"}),
             "exact": Side(program, {**job, "work": "run", "full_determinism": True}),
+            "fingerprints": Side(
+                program,
+                {
+                    **job,
+                    "work": "run",
+                    "full_determinism": True,
+                    "fingerprints": str(self.folder / "digests"),
+                },
+            ),
             "one rank": Side(program, {**job, "work": "run", "ranks": 1}),
             "bare": Side(program, {**job, "work": "bare", "ranks": 1}),
             "ddp": Side(PEERS, {**job, "work": "ddp"}),
@@ -178,6 +188,10 @@ class Benchmark:
     def overhead(self) -> None:
         times = self.step_times(replace(SMALL, burst=5), ["one rank", "bare"], 2 * self.pairs, self.few_pairs)
         self.results["overhead_vs_bare"] = show_ratio(times, "one rank", "bare")
+
+    def fingerprints(self) -> None:
+        times = self.step_times(MEDIUM, ["fingerprints", "exact"], 2 * self.pairs)
+        self.results["fingerprints_vs_none"] = show_ratio(times, "fingerprints", "exact")
 
     def start_and_memory(self) -> None:
         description, job = self.training_job(SMALL)
@@ -332,6 +346,7 @@ MEASURES: dict[Callable[[Benchmark], None], list[str]] = {
     Benchmark.overhead: ["overhead_vs_bare"],
     Benchmark.start_and_memory: ["rss_vs_ddp", "first_step"],
     Benchmark.sharded_memory: ["sharded_bytes_a_parameter", "sharded_rss_vs_zero", "checkpoint_peak"],
+    Benchmark.fingerprints: ["fingerprints_vs_none"],
     Benchmark.sharded_time: ["sharded_vs_whole"],
     Benchmark.activations: ["recomputed_activations"],
     Benchmark.loader: ["loader_vs_torch"],

@@ -65,7 +65,8 @@ void train_with_run(const Json& job, const lockstep::Group& group) {
               .checkpoints = {.directory = checkpoints, .background = job.value("background", false)},
               .loader = {.shuffle = false},
               .max_ranks = job.contains("max_ranks") ? std::optional<int>(job["max_ranks"]) : std::nullopt,
-              .shard_optimizer = job.value("shard_optimizer", false)});
+              .shard_optimizer = job.value("shard_optimizer", false),
+              .fingerprints = job.value("fingerprints", "")});
   Training training(job, group.device());
   lockstep::InMemory dataset(training.windows);
   run.attach("gpt", training.trained(), training.optimizer, lockstep::constant(),

@@ -1,3 +1,4 @@
+#include <fmt/format.h>
 #include <catch2/generators/catch_generators.hpp>
 #include <nlohmann/json.hpp>
 
@@ -119,6 +120,22 @@ TEST_CASE("gpt exports the same bytes with and without sharding, and across resu
            Arguments{"--stop-after", std::to_string(stop += 2)});
   }
   CHECK((exported_by(resumable + on(2)) == expected));
+}
+
+TEST_CASE("gpt --mix exports the same bytes on any layout and across a resume", "[examples]") {
+  const TempDir folder;
+  write_file(folder / "my notes.txt", read_file(source_path("LICENSE")));
+  const auto mix =
+      fmt::format("{}:3 {}:1", source_path("README.md").string(), (folder / "my notes.txt").string());
+  const auto command =
+      small_gpt() + Arguments{"--full-determinism", "--steps", "20", "--batch", "12", "--mix", mix};
+  const auto expected = exported_by(command + Arguments{"--log", folder / "log"});
+  CHECK(read_log(folder / "log").back()[(folder / "my notes.txt/samples").string()] == 60);
+  CHECK((exported_by(command + on(4)) == expected));
+  const auto resumable = command + Arguments{"--checkpoint-dir", folder / "run"};
+  run_ok(resumable + on(3) + Arguments{"--stop-after", "7"});
+  CHECK((exported_by(resumable + on(2)) == expected));
+  CHECK_THAT(run(small_gpt() + Arguments{"--mix", "a.txt"}).output, Says({"--mix", "web.txt:0.7"}));
 }
 
 TEST_CASE("gpt learns in half precision, with the same bytes on any number of ranks", "[examples]") {

@@ -1,6 +1,8 @@
 // The entry point of the LibTorch tests: Catch2, or one of the programs that a test started.
 #include <lockstep/comm/launch.hpp>
 
+#include <dlfcn.h>
+#include <netdb.h>
 #include <catch2/catch_session.hpp>
 
 #include "support/ranks.hpp"
@@ -84,6 +86,13 @@ lockstep::DeviceChoice device_choice() {
 }
 
 }  // namespace support
+
+// Each of c10d's connections looks up the name of its address, for messages. Tests need ask no name server.
+extern "C" int getnameinfo(const sockaddr* address, socklen_t length, char* host, socklen_t host_size,
+                           char* service, socklen_t service_size, int flags) {
+  static const auto real = reinterpret_cast<decltype(&getnameinfo)>(::dlsym(RTLD_NEXT, "getnameinfo"));
+  return real(address, length, host, host_size, service, service_size, flags | NI_NUMERICHOST);
+}
 
 int main(int argc, char** argv) {
   if (argc == 4 && argv[1] == support::program_flag) {

@@ -255,10 +255,11 @@ TEST_CASE("a rank takes the memory that plan prints, also in a save and a resume
   CHECK(results[false][1].get<double>() > 48e6);
   CHECK(results[true][1].get<double>() < 1.01 * results[false][1].get<double>());
 
+  // A copy of the weights would take 46 MiB.
   const TempDir folder;
   for (const int steps : {2, 4})
     CHECK(measured.run(4, {{"lean", true}, {"directory", folder.path()}, {"steps", steps}})[0][0]
-              .get<double>() < 1.1 * results[true][0].get<double>());
+              .get<double>() < results[true][0].get<double>() + 24);
 }
 
 }  // namespace sharding_test

@@ -30,7 +30,7 @@ class StreamedState;
 /// its own objects, and on resume sends their state to the others.
 class Checkpointer {
  public:
-  /// Collective. Creates the directory and locks it. With none, resume, save and wait do nothing.
+  /// Collective. Creates the directory and locks it. With none, save and wait do nothing.
   Checkpointer(Group group, CheckpointOptions options);
   Checkpointer(Checkpointer&&) = default;
 
@@ -79,6 +79,7 @@ class Checkpointer {
   RunSettings saved_settings_;     ///< Of the checkpoint that was resumed.
   std::set<std::string> unequal_;  ///< Objects that were found to differ between ranks.
   bool resumed_ = false;
+  bool has_branched_ = false;                       ///< The resume was from `resume_from`.
   std::shared_ptr<detail::CheckpointStore> store_;  ///< On the main rank.
   std::future<void> writing_;
 };

@@ -26,6 +26,9 @@ struct CheckpointOptions {
   /// A frozen parameter that is as the program made or loaded it is saved only as a digest. A resume then
   /// needs the same values in place.
   bool omit_frozen = false;
+  /// A checkpoint of another run, or its directory for the newest, to start from while `directory` has none.
+  /// It is only read.
+  std::filesystem::path resume_from{};
 };
 
 /// Named values that are stored with a checkpoint and compared on resume.

@@ -9,13 +9,14 @@ namespace lockstep {
 
 /// What a derived seed is for. The numbers decide stored runs and never change.
 enum class Purpose : std::uint64_t {
-  shuffle = 1,      ///< (epoch): the order of the samples.
+  shuffle = 1,      ///< (epoch), or in a mixture (epoch, source): the order of the samples.
   sample = 2,       ///< (position): one sample's augmentation.
   step = 3,         ///< (step, passes done): code that all ranks run alike.
   micro_batch = 4,  ///< (step, pass, micro-batch): dropout and other noise.
   evaluation = 5,   ///< (batch): noise during evaluation.
   user = 6,         ///< Yours: the library derives nothing from it.
   part = 7,         ///< (name, index): the making of one of a run's parts.
+  draw = 8,         ///< (position): which sample is drawn by weight.
 };
 
 /// A seed for one piece of work. Parts are mixed, never added, so (seed 1, epoch 0) and (seed 0, epoch 1)

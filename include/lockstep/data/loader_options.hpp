@@ -1,6 +1,7 @@
 #pragma once
 
 #include <lockstep/plan/order.hpp>
+#include <lockstep/plan/sampling.hpp>
 
 #include <cstdint>
 
@@ -27,6 +28,7 @@ struct LoaderOptions {
   Reading reading = Reading::global;
   Imbalance imbalance = Imbalance::drain;  ///< For Reading::per_rank.
   Order order = Order::keyed;              ///< For a dataset that is read globally.
+  Sampling sampling{};                     ///< Likewise.
 };
 
 }  // namespace lockstep

@@ -6,6 +6,7 @@
 #include <lockstep/detail/order/sample_order.hpp>
 #include <lockstep/plan/order.hpp>
 #include <lockstep/plan/remainder.hpp>
+#include <lockstep/plan/sampling.hpp>
 #include <lockstep/plan/shard_batch.hpp>
 #include <lockstep/plan/shards.hpp>
 
@@ -42,6 +43,7 @@ struct SamplerOptions {
   std::optional<Shards> shards{};
   /// With `split_batches`: each replica takes whole micro-batches of this size, the same ones as in a `Run`.
   std::optional<std::int64_t> micro_batch{};
+  Sampling sampling{};
 };
 
 /// This replica's indices into a dataset. Reaching the end of an epoch begins the next, in a new order.

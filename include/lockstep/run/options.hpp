@@ -6,12 +6,14 @@
 #include <lockstep/plan/batch_schedule.hpp>
 #include <lockstep/plan/step_plan.hpp>
 #include <lockstep/report/reporter.hpp>
+#include <lockstep/run/step_range.hpp>
 #include <lockstep/train/precision.hpp>
 #include <lockstep/train/reduction_options.hpp>
 
 #include <chrono>
 #include <csignal>
 #include <cstdint>
+#include <filesystem>
 #include <optional>
 #include <vector>
 
@@ -62,6 +64,10 @@ struct RunOptions {
   std::optional<int> max_ranks{};
   /// Each parameter's optimizer state is kept, and stepped, by one rank. It may change at a resume.
   bool shard_optimizer = false;
+  /// Steps whose samples are consumed, but neither loaded nor trained on. The loop does not see them.
+  std::vector<StepRange> pass_over{};
+  /// A file for digests of each step's data, losses, gradients and weights, which `diff_runs` compares.
+  std::filesystem::path fingerprints{};
 };
 
 }  // namespace lockstep

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <lockstep/detail/base/loop_iterator.hpp>
+#include <lockstep/detail/loading/tensor_visitor.hpp>
 #include <lockstep/detail/step/control_message.hpp>
 #include <lockstep/detail/step/run_step.hpp>
 #include <lockstep/run/step_totals.hpp>
@@ -17,6 +18,7 @@
 #include <string_view>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
 namespace lockstep {
 
@@ -54,6 +56,10 @@ class Step {
   std::int64_t micro_batches() const { return step_.share().micro_batches; }
   /// Which of those the loop is at, from 0.
   std::int64_t micro_batch_index() const { return step_.micro_batch_index(); }
+
+  /// In the loop: the indices of this micro-batch's samples. Of a stream or no data, their positions; of a
+  /// part, its index.
+  std::vector<std::int64_t> indices() const { return step_.indices(); }
 
   /// Backward for a loss that is the mean over `weight` samples or tokens, as LibTorch's are by default.
   /// The step's loss is the weighted mean over all its micro-batches.
@@ -112,7 +118,13 @@ class Step {
 
   Item* advance() {
     batch_.reset();
-    const bool more = step_.next_micro_batch([&](std::int64_t local) { batch_.emplace(fetch_(local)); });
+    const bool more = step_.next_micro_batch([&](std::int64_t local) {
+      batch_.emplace(fetch_(local));
+      if constexpr (!std::is_reference_v<Batch>) {
+        if (step_.takes_fingerprints())
+          detail::for_each_tensor(*batch_, [&](const at::Tensor& tensor) { step_.note_data(local, tensor); });
+      }
+    });
     return more ? &static_cast<Item&>(*batch_) : nullptr;
   }
 

@@ -5,6 +5,7 @@
 #include <lockstep/detail/base/require.hpp>
 #include <lockstep/detail/loading/feed.hpp>
 #include <lockstep/detail/loading/stream_use.hpp>
+#include <lockstep/detail/step/batch_options_of.hpp>
 #include <lockstep/detail/step/data_summary.hpp>
 #include <lockstep/detail/step/parts_feed.hpp>
 #include <lockstep/detail/step/run_loop.hpp>
@@ -30,7 +31,7 @@ class Steps {
   auto begin() {
     detail::require<UsageError>(!std::exchange(begun_, true),
                                 "Run: these steps were iterated before; call steps() again to go on");
-    loop_.enter_loop();
+    loop_.enter_loop([this](std::int64_t local) { return feed_.indices(local); });
     return Iterator(*this);
   }
   std::default_sentinel_t end() const { return {}; }
@@ -63,10 +64,11 @@ class Steps {
       : loop_(loop),
         source_(std::forward<Source>(source)),
         use_(loop.group(), source_, /*for_training=*/true),
-        feed_(source_, loop.group(), loop.batch_options()),
+        feed_(source_, loop.group(), detail::batch_options_of(loop.options())),
         step_(loop.step(), [this](std::int64_t local) -> Batch { return feed_.batch(local); }) {
     loop.start(feed_.order(), [&] { return detail::summarise(source_); });
     use_.begin();
+    feed_.pass_over([&loop](std::int64_t number) { return loop.passes_over(number); });
     feed_.start(loop.progress());
   }
 

@@ -24,9 +24,12 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
+#include <numeric>
 #include <optional>
 #include <utility>
+#include <vector>
 
 namespace lockstep::detail {
 
@@ -63,6 +66,9 @@ class Feed {
   ~Feed() { stop_queue(); }
 
   const StepOrder& order() const { return *reader_; }
+
+  /// Before start(). Nothing is loaded for the steps whose numbers `is_unwanted` holds for.
+  void pass_over(std::function<bool(std::int64_t)> is_unwanted) { is_unwanted_ = std::move(is_unwanted); }
 
   /// Before next(). The progress is all the state there is: nothing that was read ahead counts.
   void start(const Progress& progress) {
@@ -112,6 +118,18 @@ class Feed {
     }
   }
 
+  /// Of that micro-batch's samples: their indices in a dataset, or their positions in a stream.
+  std::vector<std::int64_t> indices(std::int64_t k) const {
+    const auto part = part_of(*current_, k);
+    std::vector<std::int64_t> all(static_cast<std::size_t>(part.size()));
+    if constexpr (Dataset<Source>) {
+      std::copy_n(current_->samples.begin() + part.begin, part.size(), all.begin());
+    } else {
+      std::iota(all.begin(), all.end(), current_->keys.first_position + part.begin);
+    }
+    return all;
+  }
+
  private:
   struct Job {
     std::shared_ptr<const ReadStep<SampleRef>> read;
@@ -148,19 +166,24 @@ class Feed {
     transfer_.lead_current_stream();
   }
 
+  Range part_of(const ReadStep<SampleRef>& read, std::int64_t k) const {
+    return {k * micro_batch_, std::min((k + 1) * micro_batch_, std::ssize(read.samples))};
+  }
+
   Loaded load(const Job& job) const {
     const auto& samples = job.read->samples;
-    if (samples.empty()) return std::nullopt;
-    const auto first = job.k * micro_batch_;
-    const Range part{first, std::min(first + micro_batch_, std::ssize(samples))};
+    if (samples.empty() || (is_unwanted_ && is_unwanted_(job.read->step.plan.after.steps)))
+      return std::nullopt;
+    const auto part = part_of(*job.read, job.k);
     const LoadScope scope;
     return transfer_.send(
-        [&] { return SourceKind<Source>::load(source_, samples, part, job.read->keys.from(first)); });
+        [&] { return SourceKind<Source>::load(source_, samples, part, job.read->keys.from(part.begin)); });
   }
 
   Source& source_;
   LoaderOptions loader_;
   std::int64_t micro_batch_;
+  std::function<bool(std::int64_t)> is_unwanted_;
   Transfer transfer_;
   std::unique_ptr<StepReader<SampleRef>> reader_;
   std::shared_ptr<const ReadStep<SampleRef>> current_;

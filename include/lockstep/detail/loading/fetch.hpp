@@ -3,6 +3,7 @@
 #include <lockstep/data/collate.hpp>
 #include <lockstep/data/dataset.hpp>
 #include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/base/sample_names.hpp>
 #include <lockstep/detail/base/traits.hpp>
 #include <lockstep/detail/loading/dataset_traits.hpp>
 #include <lockstep/detail/loading/sample_failure.hpp>
@@ -12,7 +13,6 @@
 
 #include <ATen/core/Generator.h>
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cstddef>
@@ -56,13 +56,6 @@ auto collate_each(Source& source, std::int64_t count, const Make& make, const Na
   } catch (...) {
     throw SampleFailure{std::current_exception(), made < count ? name(made, made + 1) : name(0, count)};
   }
-}
-
-inline std::string name_samples(Indices indices) {
-  constexpr std::size_t most = 16;
-  if (indices.size() == 1) return fmt::format("sample {}", indices.front());
-  return fmt::format("samples {}{}", fmt::join(indices.first(std::min(indices.size(), most)), ", "),
-                     indices.size() > most ? ", ..." : "");
 }
 
 template <class T>

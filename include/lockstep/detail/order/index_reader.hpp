@@ -35,11 +35,13 @@ class IndexReader : public StepReader<std::int64_t> {
       require_keyed_order(options, "absent");
       return;
     }
-    const OrderOptions order{options.seed, options.loader.shuffle, options.loader.order};
+    const OrderOptions order{options.seed, options.loader.shuffle, options.loader.order,
+                             options.loader.sampling};
     require_order_fits("Loader", *size, order);
     order_.emplace(*size, shards, order);
     identity_.emplace_back("shuffle", order.shuffle ? "on" : "off");
     if (order_->is_by_blocks()) identity_.emplace_back("shards", describe_shards(*shards));
+    if (order_->is_drawn()) identity_.emplace_back("sampling", order_->describe_sampling());
     if (order_->is_pytorch()) identity_.emplace_back("order", "pytorch");
   }
 
@@ -64,7 +66,8 @@ class IndexReader : public StepReader<std::int64_t> {
     step.left_unused = planned.after.position - planned.before.position - planned.size;
     const auto first = planned.before.position + own.begin;
     std::vector<std::int64_t> indices(static_cast<std::size_t>(own.size()));
-    fill(first, indices);
+    // Samples that an epoch leaves out would upset the shares.
+    fill(order_ && order_->is_drawn() ? planned.before.samples + own.begin : first, indices);
     return ReadStep<std::int64_t>{step, std::move(indices), {options_.seed, first}};
   }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <lockstep/core/seed.hpp>
+#include <lockstep/detail/base/counts.hpp>
 #include <lockstep/detail/base/range.hpp>
 #include <lockstep/detail/base/require.hpp>
 #include <lockstep/detail/order/block_order.hpp>
@@ -9,6 +10,7 @@
 #include <lockstep/plan/block_shuffle.hpp>
 #include <lockstep/plan/order.hpp>
 #include <lockstep/plan/permutation.hpp>
+#include <lockstep/plan/sampling.hpp>
 #include <lockstep/plan/shards.hpp>
 
 #include <algorithm>
@@ -16,6 +18,7 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <string>
 #include <string_view>
 #include <utility>
 #include <variant>
@@ -27,6 +30,7 @@ struct OrderOptions {
   std::uint64_t seed = 0;
   bool shuffle = true;
   Order order = Order::keyed;
+  Sampling sampling{};
 };
 
 /// Which index of a dataset comes at each offset of each epoch. `DistributedSampler`, `Loader` and `Run` all
@@ -39,17 +43,28 @@ class SampleOrder {
                     shards != nullptr ? std::optional(shards->shuffle()) : std::nullopt, options) {}
 
   /// Of some ranges of its indices, in rising order.
-  SampleOrder(std::vector<Range> ranges, std::optional<BlockShuffle> blocks, const OrderOptions& options)
-      : ranges_(std::move(ranges)), blocks_(blocks), options_(options) {
+  SampleOrder(std::vector<Range> ranges, std::optional<BlockShuffle> blocks, OrderOptions options)
+      : ranges_(std::move(ranges)), blocks_(blocks), options_(std::move(options)) {
     for (const auto& range : ranges_) indices_.append(range);
   }
 
   std::int64_t size() const { return indices_.size(); }
   bool is_pytorch() const { return options_.shuffle && options_.order == Order::pytorch; }
-  bool is_by_blocks() const { return options_.shuffle && options_.order == Order::keyed && blocks_; }
+  bool is_by_blocks() const {
+    return options_.shuffle && options_.order == Order::keyed && blocks_ && !is_drawn();
+  }
+  /// Whether it is a mixture or has weights, and so takes no notice of epochs.
+  bool is_drawn() const { return !std::holds_alternative<std::monostate>(options_.sampling); }
+
+  /// For an order that is drawn.
+  std::string describe_sampling() const {
+    const auto* mixture = std::get_if<Mixture>(&options_.sampling);
+    return mixture != nullptr ? mixture->describe() : std::get<SampleWeights>(options_.sampling).describe();
+  }
 
   /// out[i] is the index at `offset + i * stride`. Offsets past the end wrap round to the same epoch's start.
   void fill(std::int64_t epoch, std::int64_t offset, std::span<std::int64_t> out, std::int64_t stride = 1) {
+    if (is_drawn()) return draw(epoch, offset, out, stride);
     if (!out.empty() && epoch != epoch_) shuffle(epoch);
     while (!out.empty()) {
       offset %= size();
@@ -62,6 +77,15 @@ class SampleOrder {
 
  private:
   using Table = std::vector<std::uint32_t>;
+
+  void draw(std::int64_t epoch, std::int64_t offset, std::span<std::int64_t> out, std::int64_t stride) const {
+    const auto* mixture = std::get_if<Mixture>(&options_.sampling);
+    for (auto& index : out) {
+      const auto position = add_product(std::exchange(offset, offset + stride) % size(), epoch, size());
+      index = mixture != nullptr ? mixture->at(position, options_.seed, options_.shuffle)
+                                 : std::get<SampleWeights>(options_.sampling).at(position, options_.seed);
+    }
+  }
 
   void shuffle(std::int64_t epoch) {
     const auto key = derive_seed(options_.seed, Purpose::shuffle, epoch);
@@ -104,6 +128,16 @@ class SampleOrder {
 inline void require_order_fits(std::string_view who, std::int64_t size, const OrderOptions& options) {
   require(!options.shuffle || options.order == Order::keyed || size <= max_pytorch_order_size,
           "{}: Order::pytorch stores at most 2^32 indices, not {}; use Order::keyed", who, size);
+  const auto* mixture = std::get_if<Mixture>(&options.sampling);
+  const auto* weights = std::get_if<SampleWeights>(&options.sampling);
+  if (mixture == nullptr && weights == nullptr) return;
+  const auto covered = mixture != nullptr ? mixture->size() : weights->size();
+  require(covered == size, "{}: sampling is for {} samples, but the dataset has {}; make them agree", who,
+          covered, size);
+  require(options.order == Order::keyed,
+          "{}: sampling is set, so Order::pytorch cannot be followed; use Order::keyed", who);
+  require(options.shuffle || weights == nullptr, "{}: shuffle is off, but weights draw at random; turn it on",
+          who);
 }
 
 }  // namespace lockstep::detail

@@ -30,7 +30,7 @@ LOCKSTEP_INLINE DistributedSampler::DistributedSampler(const SamplerOptions& opt
     : options_(checked(options)),
       round_(round_of(options.batch_size)),
       order_(options_.size, options_.shards ? &*options_.shards : nullptr,
-             {options.seed, options.shuffle, options.order}) {}
+             {options.seed, options.shuffle, options.order, options.sampling}) {}
 
 LOCKSTEP_INLINE std::int64_t DistributedSampler::size() const {
   const auto rest = options_.size % round_.size;
@@ -120,7 +120,7 @@ LOCKSTEP_INLINE SamplerOptions DistributedSampler::checked(SamplerOptions option
   require(options.size >= 1 && options.size <= detail::max_dataset_size,
           "DistributedSampler: size is {}; give 1 to 2^62", options.size);
   detail::require_order_fits("DistributedSampler", options.size,
-                             {options.seed, options.shuffle, options.order});
+                             {options.seed, options.shuffle, options.order, options.sampling});
   if (const auto& micro_batch = options.micro_batch) {
     require(*micro_batch >= 1, "DistributedSampler: micro_batch is {}; give 1 or more", *micro_batch);
     require(options.sharding == Sharding::split_batches,
@@ -144,6 +144,9 @@ LOCKSTEP_INLINE detail::Round DistributedSampler::round_of(std::int64_t batch_si
 }
 
 LOCKSTEP_INLINE std::string DistributedSampler::describe_order() const {
+  if (order_.is_drawn())
+    return fmt::format("{} samples from {}, {}", options_.size, order_.describe_sampling(),
+                       options_.shuffle ? fmt::format("with seed {}", options_.seed) : "in sequence");
   if (!options_.shuffle) return fmt::format("{} samples in sequence", options_.size);
   return fmt::format(
       "{} samples in {} order with seed {}{}", options_.size,

@@ -78,6 +78,10 @@ inline void require_keyed_order(const BatchOptions& options, std::string_view so
           "LoaderOptions: order is Order::pytorch, which shuffles a whole dataset, but the source is {}; use "
           "Order::keyed",
           source);
+  require(
+      std::holds_alternative<std::monostate>(options.loader.sampling),
+      "LoaderOptions: sampling is set, which draws from a whole dataset, but the source is {}; leave it out",
+      source);
 }
 
 /// A step cut into micro-batches, and which of its samples are this rank's.

@@ -101,7 +101,12 @@ class JsonLog {
     drop_later_records(records_.file(), steps_done, scan_json_log, format);
   }
 
-  void write(const StepRecord& record) { records_.append(json_line(record)); }
+  /// `more` is the text of further members.
+  void write(const StepRecord& record, const std::string& more = {}) {
+    auto line = json_line(record);
+    if (!more.empty()) line.insert(line.size() - 2, ',' + more);
+    records_.append(line);
+  }
   void sync() { records_.sync(); }
 
  private:
@@ -125,7 +130,7 @@ class JsonLog {
     if (!error) std::filesystem::rename(real, aside, error);
     if (error) fail_on_file("rename", path, error.value());
     warn(
-        "Reporter: this run starts from step 0, so the earlier log is moved to {}; to go on with that run, "
+        "Reporter: this run is a new one, so the earlier log is moved to {}; to go on with that run, "
         "give its checkpoint directory",
         aside.string());
     records_ = RecordFile(path);

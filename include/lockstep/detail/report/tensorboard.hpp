@@ -201,7 +201,7 @@ class EventLog {
       if (!error) std::filesystem::rename(path, aside / path.filename(), error);
     }
     if (error) fail_on_file("move the earlier events to", aside, error.value());
-    warn("Reporter: this run starts from step 0, so the earlier events are moved to {}", aside.string());
+    warn("Reporter: this run is a new one, so the earlier events are moved to {}", aside.string());
   }
 
   RecordFile records_;

@@ -6,8 +6,11 @@
 #include <lockstep/detail/state/weight_match.hpp>
 
 #include <ATen/core/Tensor.h>
-#include <malloc.h>
+#include <ATen/ops/from_blob.h>
+#include <sys/mman.h>
 
+#include <cstring>
+#include <new>
 #include <utility>
 #include <vector>
 
@@ -21,19 +24,9 @@ class Rollback {
   Rollback(const Rollback&) = delete;
   Rollback& operator=(const Rollback&) = delete;
 
-  /// Gradients will need that room, and not in these sizes.
-  ~Rollback() {
-    weights_.clear();
-    before_ = {};
-#ifdef __GLIBC__
-    ::malloc_trim(0);
-#endif
-  }
-
   void before_overwriting(const at::Tensor& weight, const at::Tensor& values) {
     const auto old = host_view_or_copy(weight);
-    if (!same_bytes(old, values))
-      weights_.emplace_back(weight, old.is_same(weight) ? host_copy(weight) : old);
+    if (!same_bytes(old, values)) weights_.emplace_back(weight, copy_off_the_heap(old));
   }
 
   void undo(c10::Device device) const {
@@ -43,6 +36,16 @@ class Rollback {
   }
 
  private:
+  /// Among the optimizer's new state, the copies would leave holes that stay resident.
+  static at::Tensor copy_off_the_heap(const at::Tensor& values) {
+    const auto bytes = values.nbytes();
+    void* pages = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (pages == MAP_FAILED) throw std::bad_alloc();
+    std::memcpy(pages, values.const_data_ptr(), bytes);
+    return at::from_blob(
+        pages, values.sizes(), [bytes](void* data) { ::munmap(data, bytes); }, values.options());
+  }
+
   const StateRegistry& registry_;
   SavedState before_;
   std::vector<std::pair<at::Tensor, at::Tensor>> weights_;

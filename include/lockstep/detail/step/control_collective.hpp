@@ -264,6 +264,8 @@ class ControlCollective {
       require_weight(cell[weight_at]);
       // The mean of nothing is often NaN.
       if (weighted && cell[weight_at] == 0) continue;
+      if (id == loss_id)
+        totals.losses.emplace_back(static_cast<std::int64_t>(cell[micro_batch_at]), cell[value_at]);
       total.sum +=
           aggregation == Aggregation::weighted_mean ? cell[value_at] * cell[weight_at] : cell[value_at];
       total.weight += cell[weight_at];

@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 namespace lockstep::detail {
@@ -69,6 +70,8 @@ struct ControlTotals {
   std::vector<bool> used_parameters{};
   bool passes_differ = false;
   Total loss{.weighted = true};
+  std::vector<std::pair<std::int64_t, double>>
+      losses{};  ///< By micro-batch, as given. Those with no weight are left out.
   Metrics metrics{};
   double squared_grad_norm = 0;
 };

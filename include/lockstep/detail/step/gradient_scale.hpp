@@ -41,15 +41,15 @@ class GradientScale {
   }
 
   /// Once for each update. Throws NumericError when too many in a row were not finite.
-  void count(const UpdateResult& result) {
+  void count(const UpdateResult& result, const std::string& origin) {
     if (!result.applied() && result.skip != Skip::non_finite) return;
     if (loss_scaling_) return scaler_.update(!result.applied());
     non_finite_in_a_row_ = result.applied() ? 0 : non_finite_in_a_row_ + 1;
     require<NumericError>(
         non_finite_in_a_row_ <= max_non_finite_,
-        "{}: the loss is {} and the gradient norm {}, not finite for {} updates in a row; the "
+        "{}: the loss is {}{} and the gradient norm {}, not finite for {} updates in a row; the "
         "weights are those from before. Lower the learning rate, or raise max_non_finite",
-        name_, result.loss, result.grad_norm, non_finite_in_a_row_);
+        name_, result.loss, origin, result.grad_norm, non_finite_in_a_row_);
   }
 
   UpdateState state() const {

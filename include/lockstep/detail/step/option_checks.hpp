@@ -35,6 +35,15 @@ inline const RunOptions& validated(const RunOptions& options) {
           options.check_replicas_every);
   require(options.max_idle_steps >= 0, "Run: max_idle_steps is {}; give a number of steps, or 0 for any",
           options.max_idle_steps);
+  for (const auto& [first, last] : options.pass_over) {
+    require(first >= 1 && first <= last,
+            "Run: pass_over has the steps {} to {}; count from 1, and give the first one first", first, last);
+  }
+  if (const auto& path = options.fingerprints; !path.empty() && !options.report.log.empty()) {
+    require(std::filesystem::absolute(path).lexically_normal() !=
+                std::filesystem::absolute(options.report.log).lexically_normal(),
+            "Run: fingerprints and report.log are both {}; give two files", path.string());
+  }
   if (const auto& limit = options.stop.time_limit) {
     require(limit->count() > 0, "Run: stop.time_limit is {} s; give a positive time", limit->count());
   }

@@ -8,7 +8,9 @@
 #include <lockstep/run/parts.hpp>
 
 #include <cstdint>
+#include <functional>
 #include <utility>
+#include <vector>
 
 namespace lockstep::detail {
 
@@ -23,8 +25,10 @@ class Feed<Parts<Part>> {
 
   const StepOrder& order() const { return positions_.order(); }
   void start(const Progress& progress) { positions_.start(progress); }
+  void pass_over(const std::function<bool(std::int64_t)>& /*is_unwanted*/) const {}
   void stop() { positions_.stop(); }
   auto next() { return positions_.next(); }
+  std::vector<std::int64_t> indices(std::int64_t k) const { return {parts_.first() + k}; }
   Part& batch(std::int64_t k) const { return parts_[parts_.first() + k]; }
 
  private:

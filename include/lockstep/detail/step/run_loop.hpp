@@ -4,7 +4,7 @@
 #include <lockstep/checkpoint/saveable.hpp>
 #include <lockstep/comm/group.hpp>
 #include <lockstep/core/units.hpp>
-#include <lockstep/data/batch_options.hpp>
+
 #include <lockstep/detail/base/named_texts.hpp>
 #include <lockstep/detail/base/stopwatch.hpp>
 #include <lockstep/detail/order/step_order.hpp>
@@ -26,6 +26,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 namespace lockstep::detail {
@@ -48,8 +49,6 @@ class RunLoop {
   Ending ending() const { return ending_; }
   bool has_started() const { return data_.has_value(); }
   RunStep& step() { return step_; }
-
-  BatchOptions batch_options() const;
 
   /// Collective.
   std::shared_ptr<TrainedModel> attach(const std::string& name, const ModelRef& model,
@@ -78,7 +77,9 @@ class RunLoop {
   /// Collective. The first call restores the newest checkpoint.
   void start(const StepOrder& order, c10::function_ref<DataSummary()> summarise_data);
 
-  void enter_loop();
+  void enter_loop(RunStep::IndicesOf indices_of);
+  /// Any thread may call this.
+  bool passes_over(std::int64_t step) const;
 
   /// Collective. Ends the step that is under way, if any. False at the end of the run.
   bool end_step();
@@ -110,6 +111,9 @@ class RunLoop {
   [[noreturn]] void give_up();
   std::int64_t measure(Unit unit) const;
   void count_step();
+  void pass_over(const PlannedStep& step);
+  /// Takes a step's samples and tokens into the run's progress.
+  void advance(const PlannedStep& step, std::int64_t tokens);
   Ending reason_to_end() const;
 
   /// Collective.
@@ -129,6 +133,7 @@ class RunLoop {
   std::unique_ptr<RunSaves> saves_;
   std::unique_ptr<RunReports> reports_;
   std::vector<ModelRef> models_;
+  std::vector<std::pair<std::string, ModelRef>> named_models_;
   std::optional<NamedTexts> data_;  ///< Set once the run has started.
 
   Ending ending_ = Ending::none;

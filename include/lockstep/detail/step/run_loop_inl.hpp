@@ -6,7 +6,7 @@
 #include <lockstep/core/error.hpp>
 #include <lockstep/core/seed.hpp>
 #include <lockstep/core/units.hpp>
-#include <lockstep/data/batch_options.hpp>
+
 #include <lockstep/detail/base/crc32c.hpp>
 #include <lockstep/detail/base/inline.hpp>
 #include <lockstep/detail/base/named_texts.hpp>
@@ -81,16 +81,6 @@ LOCKSTEP_INLINE RunLoop::RunLoop(const Group& group, const RunOptions& options)
 
 LOCKSTEP_INLINE RunLoop::~RunLoop() = default;
 
-LOCKSTEP_INLINE BatchOptions RunLoop::batch_options() const {
-  return {.seed = options_.seed,
-          .batch = options_.batch,
-          .micro_batch = options_.micro_batch,
-          .epoch_end = options_.epoch_end,
-          .max_steps_per_epoch = options_.max_steps_per_epoch,
-          .loader = options_.loader,
-          .max_ranks = options_.max_ranks};
-}
-
 LOCKSTEP_INLINE std::shared_ptr<TrainedModel> RunLoop::attach(
     const std::string& name, const ModelRef& model, const Optimizers& optimizers, const UpdateOptions& update,
     c10::function_ref<std::shared_ptr<AnyScheduler>()> make_scheduler) {
@@ -114,6 +104,7 @@ LOCKSTEP_INLINE std::shared_ptr<TrainedModel> RunLoop::attach(
   checkpointer().add(name + "/update", *trained);
   checkpointer().add(name + "/scheduler", trained->scheduler());
   models_.push_back(model);
+  named_models_.emplace_back(name, model);
   step_.add_trained(trained);
   return trained;
 }
@@ -125,6 +116,7 @@ LOCKSTEP_INLINE void RunLoop::add_model(const std::string& name, const ModelRef&
   step_.add_untrained(model);
   saves_->add_model(name, model, {});
   models_.push_back(model);
+  named_models_.emplace_back(name, model);
 }
 
 LOCKSTEP_INLINE void RunLoop::prepare_for_parts(const std::string& name, std::int64_t count) {
@@ -187,8 +179,8 @@ LOCKSTEP_INLINE void RunLoop::start(const StepOrder& order, c10::function_ref<Da
   if (saves_->saved_step()) print(fmt::format("resumed after step {}", *saves_->saved_step()));
 }
 
-LOCKSTEP_INLINE void RunLoop::enter_loop() {
-  step_.enter_loop();
+LOCKSTEP_INLINE void RunLoop::enter_loop(RunStep::IndicesOf indices_of) {
+  step_.enter_loop(std::move(indices_of));
   ending_ = Ending::none;
   exceptions_at_entry_ = std::uncaught_exceptions();
   loop_time_.emplace(seconds_in_loops_);
@@ -216,17 +208,42 @@ LOCKSTEP_INLINE bool RunLoop::end_step() {
 }
 
 LOCKSTEP_INLINE bool RunLoop::next_step(c10::function_ref<std::optional<StepShare>()> read) {
-  if (!end_step()) return false;
-  std::optional<StepShare> share;
-  step_.wait_for_data([&] { share = read(); });
-  if (!share) {
-    end(Ending::finished);
-    return false;
+  while (end_step()) {
+    std::optional<StepShare> share;
+    step_.wait_for_data([&] { share = read(); });
+    if (!share) {
+      end(Ending::finished);
+      return false;
+    }
+    if (const auto& every = options_.checkpoints.every) periods_before_ = measure(every->unit) / every->count;
+    if (options_.length) length_before_ = measure(options_.length->unit);
+    if (!passes_over(share->plan.after.steps)) {
+      step_.begin(*share);
+      return true;
+    }
+    pass_over(share->plan);
   }
-  if (const auto& every = options_.checkpoints.every) periods_before_ = measure(every->unit) / every->count;
-  if (options_.length) length_before_ = measure(options_.length->unit);
-  step_.begin(*share);
-  return true;
+  return false;
+}
+
+LOCKSTEP_INLINE bool RunLoop::passes_over(std::int64_t step) const {
+  return std::ranges::any_of(options_.pass_over,
+                             [&](const StepRange& range) { return range.contains(step); });
+}
+
+LOCKSTEP_INLINE void RunLoop::pass_over(const PlannedStep& step) {
+  for (const auto& [first, last] : options_.pass_over) {
+    if (first == step.after.steps) print(fmt::format("passing over steps {} to {}", first, last));
+  }
+  advance(step, step.size * options_.tokens_per_sample.value_or(0));
+}
+
+LOCKSTEP_INLINE void RunLoop::advance(const PlannedStep& step, std::int64_t tokens) {
+  state_.progress = step.after;
+  state_.tokens += tokens;
+  if (const auto& every = options_.checkpoints.every;
+      every && measure(every->unit) / every->count > periods_before_)
+    saves_->set_due();
 }
 
 LOCKSTEP_INLINE void RunLoop::leave_loop() noexcept {
@@ -290,7 +307,8 @@ LOCKSTEP_INLINE void RunLoop::restore(const StepOrder& order, const DataSummary&
   if (state_.finished_at_length != length) state_.finished_at_length = finished ? length : "";
   if (state_.skip_requested) step_.request_skip();
   replan(state_, saved, current, order);
-  reports_->open(options_.report, state_.progress.steps, set_extent().updates);
+  reports_->open(options_, state_.progress.steps, set_extent().updates, saves_->has_branched(),
+                 saves_->all_settings(), named_models_);
 }
 
 LOCKSTEP_INLINE void RunLoop::recover() {
@@ -335,20 +353,26 @@ LOCKSTEP_INLINE std::int64_t RunLoop::measure(Unit unit) const {
 
 LOCKSTEP_INLINE void RunLoop::count_step() {
   auto record = step_.end();
-  state_.progress = step_.share().plan.after;
-  state_.tokens += record.tokens;
+  advance(step_.share().plan, record.tokens);
   ++steps_here_;
   const auto& length = options_.length;
   const bool may_stall = length && (length->unit == Unit::updates || length->unit == Unit::tokens);
   state_.idle_steps = may_stall && measure(length->unit) == length_before_ ? state_.idle_steps + 1 : 0;
-  if (const auto& every = options_.checkpoints.every;
-      every && measure(every->unit) / every->count > periods_before_)
-    saves_->set_due();
 
   record.step = state_.progress.steps;
   record.samples = state_.progress.samples;
   record.tokens = state_.tokens == state_.progress.samples ? 0 : state_.tokens;
+  if (const auto* mixture = std::get_if<Mixture>(&options_.loader.sampling)) {
+    const auto counts = mixture->counts(record.samples);
+    for (std::size_t source = 0; source < counts.size(); ++source) {
+      const auto& [name, size, weight] = mixture->sources()[source];
+      record.metrics.emplace_back(name + "/samples", static_cast<double>(counts[source]));
+      record.metrics.emplace_back(name + "/epochs",
+                                  static_cast<double>(counts[source]) / static_cast<double>(size));
+    }
+  }
   reports_->write(record);
+  if (step_.takes_fingerprints()) reports_->write(record, step_.fingerprint());
 }
 
 LOCKSTEP_INLINE Ending RunLoop::reason_to_end() const {

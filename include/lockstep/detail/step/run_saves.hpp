@@ -1,5 +1,7 @@
 #pragma once
 
+#include <fmt/format.h>
+
 #include <lockstep/checkpoint/checkpointer.hpp>
 #include <lockstep/checkpoint/options.hpp>
 #include <lockstep/comm/group.hpp>
@@ -7,6 +9,7 @@
 #include <lockstep/detail/step/data_summary.hpp>
 #include <lockstep/detail/step/model_watch.hpp>
 #include <lockstep/detail/step/settings.hpp>
+#include <lockstep/detail/store/setting_changes.hpp>
 #include <lockstep/run/options.hpp>
 #include <lockstep/train/model_ref.hpp>
 
@@ -51,12 +54,22 @@ class RunSaves {
     append(settings.must_match, order);
     append(settings.affect_bits, rounding_settings(options_, group_.device()));
     append(settings.may_change, {{"length", text_of(options_.length)}});
+    append(settings.may_change, {{"pass_over", text_of(options_.pass_over)}});
     append(settings.may_change, model_settings_);
     for (auto& watch : watches_) append(settings.may_change, watch.settings());
     saved_step_ = checkpointer_.resume(settings);
+    if (saved_step_ && group_.is_main()) warn_of_past_ranges();
+    for (const auto& list : setting_lists) append(all_settings_, settings.*list.member);
+    // Where the data differ is for their digests to tell.
+    std::erase_if(all_settings_,
+                  [](const auto& each) { return each.first == "data" || each.first.ends_with("/module"); });
     return {saved_step_ ? checkpointer_.saved_settings_.must_match : settings.must_match,
             settings.must_match};
   }
+
+  /// After the resume.
+  bool has_branched() const { return checkpointer_.has_branched_; }
+  const NamedTexts& all_settings() const { return all_settings_; }
 
   /// Where the models are in the modes that the next step will find.
   void note_modes() const { checkpointer_.registry_.note_modes(); }
@@ -98,6 +111,19 @@ class RunSaves {
     to.insert(to.end(), more.begin(), more.end());
   }
 
+  void warn_of_past_ranges() const {
+    const auto saved =
+        ' ' + find_text(checkpointer_.saved_settings_.may_change, "pass_over").value_or("") + ' ';
+    for (const auto& range : options_.pass_over) {
+      if (range.first > *saved_step_ || saved.find(fmt::format(" {}-", range.first)) != std::string::npos)
+        continue;
+      warn(
+          "Run: pass_over begins at step {}, but the checkpoint was trained up to step {}; start from an "
+          "earlier one with resume_from",
+          range.first, *saved_step_);
+    }
+  }
+
   /// The length may always change. Other data have another size and fingerprint, so one name allows them.
   static CheckpointOptions with_implied_changes(CheckpointOptions options) {
     auto& names = options.allow_changes;
@@ -113,6 +139,7 @@ class RunSaves {
   Checkpointer checkpointer_;
   std::vector<ModelWatch> watches_;
   NamedTexts model_settings_;
+  NamedTexts all_settings_;
   std::optional<std::int64_t> saved_step_;  ///< Empty after a failure too.
   bool due_ = false;
   bool requested_ = false;

@@ -15,6 +15,7 @@
 #include <c10/util/FunctionRef.h>
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -24,6 +25,7 @@
 namespace lockstep::detail {
 
 class InterruptWatch;
+class StepFingerprint;
 class ModelBuffers;
 class StepState;
 class TrainedModel;
@@ -32,6 +34,9 @@ class TrainedModel;
 /// pass, and builds the step's record. A null `model` stands for the run's only one.
 class RunStep {
  public:
+  /// Those of this rank's k-th micro-batch in the step under way.
+  using IndicesOf = std::function<std::vector<std::int64_t>(std::int64_t k)>;
+
   RunStep(const Group& group, const RunOptions& options);
   ~RunStep();
 
@@ -43,7 +48,7 @@ class RunStep {
   void add_trained(std::shared_ptr<TrainedModel> model);
   void add_untrained(const ModelRef& model);
   void note_parts();
-  void enter_loop();
+  void enter_loop(IndicesOf indices_of);
   void leave_loop() noexcept;
 
   /// Times a wait for data, and names it in case it stalls.
@@ -66,6 +71,13 @@ class RunStep {
   void leave_pass() noexcept;
 
   std::int64_t micro_batch_index() const;
+  std::vector<std::int64_t> indices() const;
+
+  bool takes_fingerprints() const { return fingerprint_ != nullptr; }
+  StepFingerprint& fingerprint() { return *fingerprint_; }
+  /// A tensor of this rank's k-th micro-batch.
+  void note_data(std::int64_t k, const at::Tensor& tensor);
+
   void backward(TrainedModel* model, Aggregation aggregation, const at::Tensor& loss, const Number& weight);
   void add_metric(std::string_view name, Aggregation aggregation, const Number& value, const Number& weight);
   void gather(std::string_view name, const at::Tensor& rows);
@@ -81,6 +93,8 @@ class RunStep {
 
  private:
   TrainedModel& find(TrainedModel* model) const;
+  /// Collective.
+  std::string name_samples_of(std::int64_t micro_batch) const;
   void record_update(const TrainedModel& model, const UpdateResult& result);
 
   Group group_;
@@ -91,6 +105,9 @@ class RunStep {
   std::vector<std::unique_ptr<ModelBuffers>> untrained_;
   std::vector<ModelBuffers*> buffers_;  ///< Of both kinds of model.
   double seconds_waiting_for_data_ = 0;
+
+  IndicesOf indices_of_;
+  std::unique_ptr<StepFingerprint> fingerprint_;
 
   StepShare share_;
   StepRecord record_;

@@ -4,6 +4,7 @@
 #include <lockstep/core/error.hpp>
 #include <lockstep/detail/base/inline.hpp>
 #include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/base/sample_names.hpp>
 #include <lockstep/detail/base/stopwatch.hpp>
 #include <lockstep/detail/device/streams.hpp>
 #include <lockstep/detail/order/step_share.hpp>
@@ -11,6 +12,7 @@
 #include <lockstep/detail/step/interrupt_watch.hpp>
 #include <lockstep/detail/step/model_buffers.hpp>
 #include <lockstep/detail/step/run_step.hpp>
+#include <lockstep/detail/step/step_fingerprint.hpp>
 #include <lockstep/detail/step/step_state.hpp>
 #include <lockstep/detail/step/trained_model.hpp>
 #include <lockstep/detail/transport/group_access.hpp>
@@ -29,11 +31,13 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 namespace lockstep::detail {
 
@@ -41,12 +45,17 @@ LOCKSTEP_INLINE RunStep::RunStep(const Group& group, const RunOptions& options)
     : group_(group),
       options_(options),
       state_(std::make_unique<StepState>(group, options.seed)),
-      interrupts_(std::make_unique<InterruptWatch>(options.stop, state_of(group).host_keeps_signals)) {}
+      interrupts_(std::make_unique<InterruptWatch>(options.stop, state_of(group).host_keeps_signals)) {
+  state_->name_samples_with([this](std::int64_t micro_batch) { return name_samples_of(micro_batch); });
+  if (!options.fingerprints.empty()) fingerprint_ = std::make_unique<StepFingerprint>(group);
+}
 
 LOCKSTEP_INLINE RunStep::~RunStep() = default;
 
 LOCKSTEP_INLINE void RunStep::add_trained(std::shared_ptr<TrainedModel> model) {
   trained_.push_back(std::move(model));
+  if (fingerprint_)
+    trained_.back()->show_sums_to(std::bind_front(&StepFingerprint::add_update, fingerprint_.get()));
   for (const auto& trained : trained_) trained->isolate(trained_.size() > 1);
   buffers_.push_back(&trained_.back()->buffers());
 }
@@ -55,11 +64,12 @@ LOCKSTEP_INLINE void RunStep::add_untrained(const ModelRef& model) {
   buffers_.push_back(untrained_.emplace_back(std::make_unique<ModelBuffers>(group_, model)).get());
 }
 
-LOCKSTEP_INLINE void RunStep::enter_loop() {
+LOCKSTEP_INLINE void RunStep::enter_loop(IndicesOf indices_of) {
   state_->require_outside_loop();
   state_->require_not_broken();
   interrupts_->catch_signals();
   state_->enter_loop();
+  indices_of_ = std::move(indices_of);
 }
 
 LOCKSTEP_INLINE void RunStep::leave_loop() noexcept {
@@ -81,6 +91,7 @@ LOCKSTEP_INLINE void RunStep::begin(const StepShare& share) {
   if (options_.tokens_per_sample) info.tokens = info.samples * *options_.tokens_per_sample;
   last_skip_ = Skip::none;
   for (const auto& model : trained_) model->begin_step();
+  if (fingerprint_) fingerprint_->begin_step();
   state_->begin_step(info);
 }
 
@@ -123,6 +134,7 @@ LOCKSTEP_INLINE bool RunStep::next_micro_batch(c10::function_ref<void(std::int64
     state_->end_pass(true);
     return false;
   }
+  if (fingerprint_) fingerprint_->begin_micro_batch(share_.own.begin + local, indices_of_(local));
   wait_for_data([&] { load(local); });
   state_->begin_micro_batch(share_.own.begin + local);
   return true;
@@ -139,6 +151,23 @@ LOCKSTEP_INLINE void RunStep::leave_pass() noexcept {
 
 LOCKSTEP_INLINE std::int64_t RunStep::micro_batch_index() const {
   return state_->micro_batch("micro_batch_index");
+}
+
+LOCKSTEP_INLINE std::vector<std::int64_t> RunStep::indices() const {
+  return indices_of_(state_->micro_batch("indices") - share_.own.begin);
+}
+
+LOCKSTEP_INLINE void RunStep::note_data(std::int64_t k, const at::Tensor& tensor) {
+  fingerprint_->add_data(share_.own.begin + k, tensor);
+}
+
+LOCKSTEP_INLINE std::string RunStep::name_samples_of(std::int64_t micro_batch) const {
+  const auto own = share_.own.contains(micro_batch) ? indices_of_(micro_batch - share_.own.begin)
+                                                    : std::vector<std::int64_t>();
+  for (const auto& indices : group_.all_gather(own)) {
+    if (!indices.empty()) return name_samples(indices);
+  }
+  return {};
 }
 
 LOCKSTEP_INLINE void RunStep::backward(TrainedModel* model, Aggregation aggregation, const at::Tensor& loss,

@@ -22,6 +22,13 @@
 
 namespace lockstep::detail {
 
+inline std::string text_of(const std::vector<StepRange>& ranges) {
+  std::string text;
+  for (const auto& [first, last] : ranges)
+    text += fmt::format("{}{}-{}", text.empty() ? "" : " ", first, last);
+  return text.empty() ? "none" : text;
+}
+
 /// What decides which samples a step has and what is computed from them.
 inline NamedTexts deciding_settings(const RunOptions& options) {
   constexpr const char* epoch_ends[] = {"short_step", "drop", "carry"};
@@ -72,6 +79,8 @@ inline NamedTexts shared_settings(const RunOptions& options) {
        {"stop.after_steps", text_of(options.stop.after_steps)},
        {"reduction.bucket_bytes", fmt::to_string(options.reduction.bucket_bytes)},
        {"shard_optimizer", fmt::to_string(options.shard_optimizer)},
+       {"pass_over", text_of(options.pass_over)},
+       {"fingerprints", options.fingerprints.empty() ? "unset" : "set"},
        {"max_idle_steps", fmt::to_string(options.max_idle_steps)},
        {"check_replicas_every", fmt::to_string(options.check_replicas_every)}});
   return settings;

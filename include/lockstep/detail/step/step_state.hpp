@@ -16,10 +16,13 @@
 
 #include <ATen/core/Tensor.h>
 #include <c10/util/FunctionRef.h>
+#include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 #include <concepts>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <set>
 #include <string>
@@ -252,6 +255,19 @@ class StepState {
     return totals;
   }
 
+  /// `name` is collective, and says which samples a micro-batch has.
+  void name_samples_with(std::function<std::string(std::int64_t)> name) { name_samples_ = std::move(name); }
+
+  /// Collective. For a message: which micro-batch first had a loss that is not finite, if any.
+  std::string find_non_finite(const ControlTotals& totals) const {
+    for (const auto& [micro_batch, loss] : totals.losses) {
+      if (!std::isfinite(loss))
+        return fmt::format(" (from micro-batch {}{})", micro_batch,
+                           name_samples_ ? ", with " + name_samples_(micro_batch) : "");
+    }
+    return {};
+  }
+
   /// Runs the part of an update that changes the weights.
   void change_weights(c10::function_ref<void()> change) {
     phase_ = Phase::in_optimizer;
@@ -273,6 +289,7 @@ class StepState {
   ControlCollective control_;
   PassResults results_;
   bool has_parts_ = false;
+  std::function<std::string(std::int64_t)> name_samples_;
   Phase phase_ = Phase::outside_loop;
   Requests requested_;
   Requests agreed_;

@@ -13,6 +13,7 @@
 #include <lockstep/detail/step/model_buffers.hpp>
 #include <lockstep/detail/step/model_optimizers.hpp>
 #include <lockstep/detail/step/model_tensors.hpp>
+#include <lockstep/detail/step/step_fingerprint.hpp>
 #include <lockstep/detail/step/step_state.hpp>
 #include <lockstep/detail/step/update_warnings.hpp>
 #include <lockstep/detail/transport/group_access.hpp>
@@ -32,6 +33,7 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -108,6 +110,9 @@ class TrainedModel {
   void isolate(bool isolated) {
     if (std::exchange(isolated_, isolated) != isolated) reducer_.reset();
   }
+
+  /// `show` is called on all ranks, after each reduction.
+  void show_sums_to(std::function<void(const UpdateSums&)> show) { show_sums_ = std::move(show); }
 
   void begin_step() {
     if (gradients_) discard_gradients();
@@ -191,10 +196,10 @@ class TrainedModel {
       // equal.
       buffers_.commit(result.applied() || !step.info().micro_batches);
     });
-    scale_.count(result);
+    scale_.count(result, non_finite_origin_);
     step.count_update();
     if (warnings_ && !(result.skip == Skip::no_weight && was_asked_to_skip_))
-      warnings_->check_skip(step.info().number, result);
+      warnings_->check_skip(step.info().number, result, non_finite_origin_);
     return result;
   }
 
@@ -329,6 +334,8 @@ class TrainedModel {
           return squared_norm;
         });
     gradients.used = std::move(totals.used_parameters);
+    non_finite_origin_ = step.find_non_finite(totals);
+    if (show_sums_) show_sums_(describe_sums(totals));
     was_asked_to_skip_ = totals.requests.skip;
 
     UpdateResult result{.lr = scheduler_ ? scheduler_->lr() : 0, .metrics = std::move(totals.metrics)};
@@ -342,6 +349,18 @@ class TrainedModel {
     scale_.observe_weight(result.weight / static_cast<double>(micro_batches));
     decide(result, totals);
     return result;
+  }
+
+  UpdateSums describe_sums(const ControlTotals& totals) const {
+    UpdateSums sums{name_, totals.losses, {}, scheduler_->lr()};
+    for (std::size_t index = 0; index < trainable_.size(); ++index) {
+      if (!gradients_->used[index]) continue;
+      const auto& [name, parameter] = parameters_[trainable_[index]];
+      const bool is_own = optimizers_->is_sharded() ? optimizers_->keeps_state_of(parameter)
+                                                    : std::cmp_equal(index % group_.size(), group_.rank());
+      sums.gradients.push_back({name, is_own ? reducer_->sum(index) : at::Tensor()});
+    }
+    return sums;
   }
 
   /// Collective. Since `reduce`, the user may have changed the gradients or asked to skip.
@@ -392,6 +411,8 @@ class TrainedModel {
   std::shared_ptr<AnyScheduler> scheduler_;
   bool isolated_ = false;
   bool was_asked_to_skip_ = false;  ///< In the latest reduction.
+  std::string non_finite_origin_;   ///< Likewise.
+  std::function<void(const UpdateSums&)> show_sums_;
   std::optional<UpdateWarnings> warnings_;
   std::vector<std::size_t> trainable_;  ///< Those of the update under way.
 

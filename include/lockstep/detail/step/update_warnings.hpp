@@ -22,15 +22,15 @@ class UpdateWarnings {
   UpdateWarnings(std::string name, bool loss_scaling, bool in_run)
       : name_(std::move(name)), loss_scaling_(loss_scaling), in_run_(in_run) {}
 
-  void check_skip(std::int64_t step, const UpdateResult& result) {
+  void check_skip(std::int64_t step, const UpdateResult& result, const std::string& origin) {
     if (result.skip == Skip::no_weight && !std::exchange(warned_of_no_weight_, true)) {
       warn(
           "{}: step {} is skipped, as any like it will be, since no backward had any weight; if that is a "
           "mistake, call {}backward_mean or backward_sum with the count of samples or tokens",
           name_, step, in_run_ ? "step." : "");
-    } else if (result.skip == Skip::non_finite && !loss_scaling_) {
-      warn("{}: step {} is skipped, since its loss is {} and its gradient norm {}", name_, step, result.loss,
-           result.grad_norm);
+    } else if (result.skip == Skip::non_finite && (!loss_scaling_ || !origin.empty())) {
+      warn("{}: step {} is skipped, since its loss is {}{} and its gradient norm {}", name_, step,
+           result.loss, origin, result.grad_norm);
     } else if (result.skip == Skip::backward_failed) {
       warn(
           "{}: step {} is skipped, since a backward threw and left partial gradients; if memory ran out, use "

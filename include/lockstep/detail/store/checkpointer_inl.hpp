@@ -50,6 +50,27 @@ namespace lockstep {
 
 namespace detail {
 
+inline void require_separate_branch(const CheckpointOptions& options) {
+  const auto& from = options.resume_from;
+  std::error_code absent;
+  const bool is_checkpoint = std::filesystem::exists(from / manifest_file_name, absent);
+  require(from.empty() ||
+              !std::filesystem::equivalent(is_checkpoint ? from / ".." : from, options.directory, absent),
+          "Checkpointer: resume_from is {}, in the directory that this run would change; give the run "
+          "another, or none",
+          from.string());
+}
+
+/// `path` is a checkpoint, or a directory of them.
+inline void open_named_checkpoint(const std::filesystem::path& path, const CheckpointOpener& open) {
+  std::error_code absent;
+  if (std::filesystem::exists(path / manifest_file_name, absent)) return open(path, read_manifest(path));
+  require<FileError>(first_whole_checkpoint(checkpoint_folders(path), open).has_value(),
+                     "Checkpointer: resume_from is {}, where there is no checkpoint; give a folder such as "
+                     "out/step-0000000500",
+                     path.string());
+}
+
 inline void require_distinct_names(const NamedTexts& settings) {
   std::set<std::string> names;
   for (const auto& [name, value] : settings) {
@@ -65,10 +86,14 @@ LOCKSTEP_INLINE Checkpointer::Checkpointer(Group group, CheckpointOptions option
   detail::require(options_.keep >= 1, "Checkpointer: keep is {}; give 1 or more", options_.keep);
   detail::require_agreement(group_,
                             {{"checkpoints", enabled() ? "on" : "off"},
+                             {"resume_from", options_.resume_from.empty() ? "unset" : "set"},
                              {"allow_changes", fmt::format("{}", fmt::join(options_.allow_changes, ", "))}});
   if (!enabled()) return;
   const detail::ActivityScope activity(group_, "checkpoint");
-  on_main([&] { store_ = std::make_shared<detail::CheckpointStore>(options_); });
+  on_main([&] {
+    detail::require_separate_branch(options_);
+    store_ = std::make_shared<detail::CheckpointStore>(options_);
+  });
 }
 
 LOCKSTEP_INLINE Checkpointer::~Checkpointer() {
@@ -88,7 +113,7 @@ LOCKSTEP_INLINE void Checkpointer::add(const std::string& name, const ModelRef& 
 LOCKSTEP_INLINE std::optional<std::int64_t> Checkpointer::resume(const RunSettings& settings) {
   for (const auto& list : detail::setting_lists) detail::require_distinct_names(settings.*list.member);
   if (!resumed_) registry_.note_start();
-  const auto step = enabled() ? restore_newest(settings) : std::nullopt;
+  const auto step = enabled() || !options_.resume_from.empty() ? restore_newest(settings) : std::nullopt;
   settings_ = settings;
   resumed_ = true;
   return step;
@@ -159,14 +184,19 @@ LOCKSTEP_INLINE std::optional<std::int64_t> Checkpointer::restore_newest(const R
   std::string path;
   on_main([&] {
     finish_writing();
-    const auto newest = store_->open_newest([&](const std::filesystem::path& folder, const auto& found) {
+    const auto open = [&](const std::filesystem::path& folder, const detail::Manifest& found) {
       detail::verify_file(tensors.emplace(folder / detail::tensors_file_name), found.tensors);
       detail::parse_safetensors_header(detail::read_safetensors_header(*tensors), tensors->size(),
                                        tensors->path().string());
       manifest = found;
-    });
-    if (newest) path = newest->path.string();
-    if (!newest) require_room();
+      path = folder.string();
+    };
+    const bool has_own = store_ && store_->open_newest(open);
+    if (store_ && !has_own) require_room();
+    if (options_.resume_from.empty()) return;
+    has_branched_ = !has_own;
+    if (has_own) return detail::note("resume_from is not used, since this run has come to {}", path);
+    detail::open_named_checkpoint(options_.resume_from, open);
   });
   path = group_.broadcast(path);
   if (path.empty()) return std::nullopt;

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <lockstep/comm/group.hpp>
+#include <lockstep/data/dataset.hpp>
+#include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/loading/fetch.hpp>
+#include <lockstep/detail/loading/source_kind.hpp>
+#include <lockstep/detail/step/batch_options_of.hpp>
+#include <lockstep/plan/step_plan.hpp>
+#include <lockstep/run/options.hpp>
+
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+namespace lockstep {
+
+/// The indices of the samples in the step with that number, in the order of its micro-batches. It loads
+/// nothing. If the batch or the data has changed at a resume, `start` is the run's progress just after that.
+template <Dataset Source>
+std::vector<std::int64_t> step_indices(Source& dataset, const RunOptions& options, std::int64_t number,
+                                       const Progress& start = {}) {
+  detail::require(number > start.steps, "step_indices: the step is {}; give {} or more", number,
+                  start.steps + 1);
+  detail::require(
+      options.loader.reading == Reading::global,
+      "step_indices: under Reading::per_rank a step depends on the layout; use step.indices() in the loop");
+  const auto batches = detail::batch_options_of(options);
+  detail::validate_batch_options(batches);
+  const auto reader = detail::SourceKind<Source>::make_reader(dataset, Group::single(), batches);
+  reader->start(detail::plan_of(batches, detail::sample_count(dataset), start).after_steps(number - 1));
+  return std::move(reader->read()->samples);
+}
+
+}  // namespace lockstep

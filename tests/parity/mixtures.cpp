@@ -1,0 +1,21 @@
+#include <lockstep/plan/mixture.hpp>
+
+#include "parity/vectors.hpp"
+
+namespace parity {
+
+TEST_CASE("a mixture has Grain's proportions, to within each one's rounding", "[parity]") {
+  for_each_case("mixture_grain", [](const Json& inputs, const Json& expected) {
+    std::vector<lockstep::MixtureSource> sources;
+    for (const double weight : inputs.at("weights"))
+      sources.push_back({std::to_string(sources.size()), 10, weight});
+    const lockstep::Mixture mixture(sources);
+    for (std::size_t point = 0; point < expected.size(); ++point) {
+      const auto ours = mixture.counts(inputs.at("samples")[point]);
+      for (std::size_t source = 0; source < ours.size(); ++source)
+        CHECK(std::abs(ours[source] - expected[point][source].get<std::int64_t>()) <= 2);
+    }
+  });
+}
+
+}  // namespace parity
