@@ -138,6 +138,25 @@ TEST_CASE("gpt --mix exports the same bytes on any layout and across a resume", 
   CHECK_THAT(run(small_gpt() + Arguments{"--mix", "a.txt"}).output, Says({"--mix", "web.txt:0.7"}));
 }
 
+TEST_CASE("the guide's commands lead from a loss spike to its sample", "[examples]") {
+  const TempDir folder;
+  std::filesystem::create_directory_symlink(std::filesystem::path(example("gpt")).parent_path().parent_path(),
+                                            folder / "build");
+  const auto guide = read_file(source_path("docs/looking-back.md"));
+  const auto start = guide.find("```sh\n") + 6;
+  run_ok({"sh", "-ec",
+          "cd \"$0\"; export CUDA_VISIBLE_DEVICES=; " +
+              guide.substr(start, guide.find("```", start) - start) +
+              "$train --resume-from out/step-0000000070 --pass-over 75:75 --allow-change pass_over "
+              "--stop-after 76 --log branch.jsonl",
+          folder.path()});
+  const auto spike = read_log(folder / "job.jsonl").at(136);
+  const auto& losses = spike["updates"][0]["losses"];
+  CHECK(losses[2][1].get<double>() > 3 * losses[1][1].get<double>());
+  CHECK(spike["data"][2]["indices"] == Json{975, 771});
+  CHECK(read_log(folder / "branch.jsonl").at(4)["step"] == 76);
+}
+
 TEST_CASE("gpt learns in half precision, with the same bytes on any number of ranks", "[examples]") {
   const TempDir folder;
   const std::string precision = GENERATE("bf16", "fp16");

@@ -66,8 +66,8 @@ TEST_CASE("the orders of a mixture and of weights never change", "[plan]") {
     mixed.push_back(mixture.at(position, 42));
     drawn.push_back(weights.at(position, 42));
   }
-  CHECK(mixed == Counts{});
-  CHECK(drawn == Counts{});
+  CHECK(mixed == Counts{389, 1046, 316, 1052, 851, 955, 1010, 696});
+  CHECK(drawn == Counts{2, 2, 3, 3, 1, 1, 4, 3});
 }
 
 TEST_CASE("samples and classes are drawn in proportion to their weights", "[plan]") {
