@@ -65,7 +65,7 @@ run_part() {
   run) build "$gpu_build" torch_test && over_nccl torch_test '[device][run]~[comm]~[train]' ;;
   rest) build "$gpu_build" torch_test && over_nccl torch_test '[device]~[comm]~[train]~[run]' ;;
   gloo) build "$gpu_build" torch_test && CUDA_VISIBLE_DEVICES=0 run_shards torch_test '[device][train]' ;;
-  python) build "$gpu_build" python_test && run_python_models ;;
+  python) build "$gpu_build" python_test python_model && run_python_models ;;
   bench) build "$gpu_build" benchmarks && run_bench ;;
   esac
 }

@@ -104,8 +104,9 @@ def compiler_settings(device: torch.device, threads: int) -> Iterator[None]:
         "cpp.threads": threads,
         "cpp.vec_isa_ok": torch._inductor.config.cpp.vec_isa_ok is not False,
         "deterministic": True,
-        # PyTorch's own random operators in their own order, so that dropout has the masks of eager mode.
+        # PyTorch's own random operators in their own order and layout, so that dropout has eager mode's masks.
         "fallback_random": True,
+        "layout_optimization": False,
         "reorder_for_locality": False,
         "reorder_for_peak_memory": False,
     }

@@ -55,14 +55,15 @@ const MainProgram training("connect: training", [](int, char**, const Json& job)
   torch::optim::SGD optimizer(model.parameters(), 1.0);
   run.attach("model", model, optimizer);
   auto steps = run.steps(numbers(6));
-  struct sigaction action{};
+  struct sigaction action{}, on_pipe{};
   while (auto* step = steps.next()) {
     for (auto& x : *step) step->backward_mean(model.weight * x.sum(), 1);
     step->update();
     ::sigaction(SIGTERM, nullptr, &action);
+    ::sigaction(SIGPIPE, nullptr, &on_pipe);
   }
   fmt::print("weight {}, own signals {}, threads {}\n", model.weight.item<double>(),
-             action.sa_handler == SIG_DFL, at::get_num_threads());
+             action.sa_handler == SIG_DFL && (on_pipe.sa_flags & SA_SIGINFO) == 0, at::get_num_threads());
   return 0;
 });
 

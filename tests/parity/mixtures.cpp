@@ -5,7 +5,11 @@
 namespace parity {
 
 TEST_CASE("a mixture has Grain's proportions, to within each one's rounding", "[parity]") {
-  for_each_case("mixture_grain", [](const Json& inputs, const Json& expected) {
+  const auto cases =
+      Json::parse(support::read_file(support::source_path("tests/parity/grain_mixtures.json"))).at("cases");
+  REQUIRE(!cases.empty());
+  for (const auto& inputs : cases) {
+    const auto& expected = inputs.at("expected");
     std::vector<lockstep::MixtureSource> sources;
     for (const double weight : inputs.at("weights"))
       sources.push_back({std::to_string(sources.size()), 10, weight});
@@ -18,7 +22,7 @@ TEST_CASE("a mixture has Grain's proportions, to within each one's rounding", "[
       for (std::size_t source = 0; source < ours.size(); ++source)
         CHECK(std::abs(ours[source] - expected[point][source].get<std::int64_t>()) <= 2 + drift);
     }
-  });
+  }
 }
 
 }  // namespace parity

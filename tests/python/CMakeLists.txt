@@ -16,5 +16,5 @@ set_target_properties(python_test PROPERTIES UNITY_BUILD ON)
 target_link_libraries(python_test PRIVATE test_support)
 target_compile_definitions(python_test PRIVATE EXPORTED_DIR="${exported}")
 lockstep_use_torch(python_test)
-add_dependencies(python_test python_model)
+
 catch_discover_tests(python_test DISCOVERY_MODE PRE_TEST PROPERTIES ${settings} FIXTURES_REQUIRED exported)

@@ -12,6 +12,10 @@ foreach(line IN LISTS lines)
   set(source ${CMAKE_CURRENT_BINARY_DIR}/released_headers/${unit}.cpp)
   file(CONFIGURE OUTPUT ${source} CONTENT "@includes@@uses@" @ONLY)
   list(APPEND ${needs}_units ${source})
+  if(NOT paths MATCHES " ") # That unit has compiled the header alone, so CMake's own check need not.
+    set_source_files_properties(${PROJECT_SOURCE_DIR}/include/lockstep/${paths} DIRECTORY ${PROJECT_SOURCE_DIR}
+                                PROPERTIES SKIP_LINTING ON)
+  endif()
 endforeach()
 
 add_library(released_plain_headers OBJECT ${plain_units})

@@ -145,7 +145,7 @@ class Reference {
       inputs.erase(inputs.begin(), inputs.begin() + std::min(program_.micro_batch, size));
 
     const bool requested = std::exchange(now_.skip_next, event == Event::skip_next) || event == Event::skip;
-    if (inputs.empty()) result_.warnings.insert("no backward had any weight");
+    if (inputs.empty() && !requested) result_.warnings.insert("no backward had any weight");
     if (event == Event::not_finite) result_.warnings.insert("its loss is");
     if (event == Event::backward_throws && !requested) result_.warnings.insert("a backward threw");
     const bool applied =

@@ -89,12 +89,16 @@ LOCKSTEP_INLINE void StateRegistry::add_model(const std::string& name, const Mod
 LOCKSTEP_INLINE void StateRegistry::add(const std::string& name, const ModelRef& model,
                                         const Optimizers& optimizers, const Group& group) {
   const auto asked = std::make_shared<std::map<const void*, std::vector<GroupOptions>>>();
+  // Held, since the last save may come after the end of a DataParallel.
+  const auto stepped_by = std::make_shared<std::map<const void*, std::shared_ptr<ModelOptimizers>>>();
   // Made anew for each use, as an optimizer may gain groups.
-  const auto named = [name, model, optimizers, asked, group] {
+  const auto named = [name, model, optimizers, asked, group, stepped_by] {
     std::vector<NamedOptimizer> all;
-    for (auto* optimizer : optimizers)
-      all.emplace_back(*model, *optimizer, name, (*asked)[optimizer],
-                       state_of(group).model_optimizers[optimizer].lock(), group.rank());
+    for (auto* optimizer : optimizers) {
+      if (auto current = state_of(group).model_optimizers[optimizer].lock())
+        (*stepped_by)[optimizer] = std::move(current);
+      all.emplace_back(*model, *optimizer, name, (*asked)[optimizer], (*stepped_by)[optimizer], group.rank());
+    }
     return all;
   };
   const auto count = named().size();

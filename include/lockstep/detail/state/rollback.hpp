@@ -1,16 +1,13 @@
 #pragma once
 
 #include <lockstep/detail/formats/safetensors_io.hpp>
+#include <lockstep/detail/state/off_the_heap.hpp>
 #include <lockstep/detail/state/registry.hpp>
 #include <lockstep/detail/state/saved_state.hpp>
 #include <lockstep/detail/state/weight_match.hpp>
 
 #include <ATen/core/Tensor.h>
-#include <ATen/ops/from_blob.h>
-#include <sys/mman.h>
 
-#include <cstring>
-#include <new>
 #include <utility>
 #include <vector>
 
@@ -26,7 +23,7 @@ class Rollback {
 
   void before_overwriting(const at::Tensor& weight, const at::Tensor& values) {
     const auto old = host_view_or_copy(weight);
-    if (!same_bytes(old, values)) weights_.emplace_back(weight, copy_off_the_heap(old));
+    if (!same_bytes(old, values)) weights_.emplace_back(weight, empty_off_the_heap(old).copy_(old.detach()));
   }
 
   void undo(c10::Device device) const {
@@ -36,16 +33,6 @@ class Rollback {
   }
 
  private:
-  /// Among the optimizer's new state, the copies would leave holes that stay resident.
-  static at::Tensor copy_off_the_heap(const at::Tensor& values) {
-    const auto bytes = values.nbytes();
-    void* pages = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (pages == MAP_FAILED) throw std::bad_alloc();
-    std::memcpy(pages, values.const_data_ptr(), bytes);
-    return at::from_blob(
-        pages, values.sizes(), [bytes](void* data) { ::munmap(data, bytes); }, values.options());
-  }
-
   const StateRegistry& registry_;
   SavedState before_;
   std::vector<std::pair<at::Tensor, at::Tensor>> weights_;

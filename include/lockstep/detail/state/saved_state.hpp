@@ -25,8 +25,8 @@ struct SavedState {
   std::unordered_set<c10::Device> copying_from{};  ///< Devices to wait for before pinned copies are read.
   /// Modules' weights are not copied, even where other tensors are.
   bool shares_weights = false;
-  /// Gives the values of a placeholder, a tensor on the meta device.
-  std::function<at::Tensor(const at::Tensor&)> load{};
+  /// Fills a contiguous tensor on the CPU with the values of a placeholder, a tensor on the meta device.
+  std::function<at::Tensor(const at::Tensor& placeholder, at::Tensor out)> load{};
   /// Is called before a module's weight is overwritten with values on the CPU.
   std::function<void(const at::Tensor& weight, const at::Tensor& values)> before_overwriting{};
 };

@@ -4,6 +4,7 @@
 #include <lockstep/detail/base/require.hpp>
 #include <lockstep/detail/formats/json.hpp>
 #include <lockstep/detail/formats/safetensors_io.hpp>
+#include <lockstep/detail/state/off_the_heap.hpp>
 #include <lockstep/detail/state/saved_state.hpp>
 #include <lockstep/detail/state/state_io.hpp>
 
@@ -183,12 +184,12 @@ LOCKSTEP_INLINE at::Tensor StateReader::tensor() const {
 }
 
 LOCKSTEP_INLINE at::Tensor StateReader::values(const at::Tensor& saved) const {
-  return saved.is_meta() ? state_->load(saved) : saved;
+  return saved.is_meta() ? state_->load(saved, at::empty(saved.sizes(), saved.scalar_type())) : saved;
 }
 
 LOCKSTEP_INLINE void StateReader::restore_weight(const at::Tensor& target, const at::Tensor& saved) const {
   if (target.is_same(saved)) return;
-  const auto loaded = values(saved);
+  const auto loaded = saved.is_meta() ? state_->load(saved, empty_off_the_heap(saved)) : saved;
   if (state_->before_overwriting) state_->before_overwriting(target, loaded);
   copy_into(target, loaded);
 }

@@ -10,6 +10,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
@@ -40,7 +41,7 @@ class StreamedState {
       const auto& placeholder = state_.file.tensors[entry.name] = allocate_entry(entry, at::kMeta);
       offsets_[placeholder.unsafeGetTensorImpl()] = std::ssize(header) + entry.begin;
     }
-    state_.load = [this](const at::Tensor& placeholder) { return load(placeholder); };
+    state_.load = std::bind_front(&StreamedState::load, this);
   }
   StreamedState(const StreamedState&) = delete;
   StreamedState& operator=(const StreamedState&) = delete;
@@ -50,8 +51,7 @@ class StreamedState {
   RemoteReads& reads() { return reads_; }
 
  private:
-  at::Tensor load(const at::Tensor& placeholder) {
-    auto tensor = at::empty(placeholder.sizes(), placeholder.scalar_type());
+  at::Tensor load(const at::Tensor& placeholder, at::Tensor tensor) {
     reads_.read({.holder = 0,
                  .offset = offsets_.at(placeholder.unsafeGetTensorImpl()),
                  .bytes = static_cast<std::int64_t>(tensor.nbytes())},

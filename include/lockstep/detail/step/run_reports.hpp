@@ -16,13 +16,16 @@
 #include <optional>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 namespace lockstep::detail {
 
 /// A run's Reporter, on the main rank. Once it is open, no failure of it ends the run.
 class RunReports {
  public:
-  explicit RunReports(Group group) : group_(std::move(group)) {}
+  explicit RunReports(Group group) : group_(std::move(group)) {
+    if (!state_of(group_).host_keeps_signals) failed_writes_.emplace(std::vector{SIGPIPE, SIGXFSZ});
+  }
 
   /// Collective. A run that has just branched off sets aside the files that it finds, as a new one does.
   void open(const RunOptions& options, std::int64_t steps_done, std::optional<std::int64_t> total_steps,
@@ -71,7 +74,7 @@ class RunReports {
 
   Group group_;
   /// Uncaught, these end the process at a write to a closed pipe, or past the limit on a file's size.
-  SignalWatch failed_writes_{{SIGPIPE, SIGXFSZ}};
+  std::optional<SignalWatch> failed_writes_;
   std::optional<Reporter> reporter_;
   std::optional<FingerprintLog> fingerprints_;
   bool warned_ = false;

@@ -87,7 +87,7 @@ class RemoteReads {
   }
 
   at::Tensor broadcast(const Piece& piece) {
-    auto buffer = at::empty(piece.bytes + 1, at::kByte);
+    auto buffer = front_of(received_, piece.bytes + 1);
     if (piece.holder == group_.rank()) fill(piece, static_cast<char*>(buffer.mutable_data_ptr()));
     state_of(group_).host_channel->broadcast(buffer, static_cast<int>(piece.holder)).wait();
     return buffer;
@@ -102,16 +102,21 @@ class RemoteReads {
       if (piece.holder == group_.rank()) to_all += to_each[rank] = piece.bytes + 1;
       if (rank == group_.rank()) from_all = from_each[piece.holder] = piece.bytes + 1;
     }
-    const auto sent = at::empty(to_all, at::kByte);
+    const auto sent = front_of(sent_, to_all);
     auto* next = static_cast<char*>(sent.mutable_data_ptr());
     for (int rank = 0; rank < group_.size(); next += to_each[rank++]) {
       if (to_each[rank] > 0) fill(pieces[rank], next);
     }
-    auto received = at::empty(from_all, at::kByte);
+    auto received = front_of(received_, from_all);
     state_of(group_)
         .host_channel->all_to_all(received, sent, std::move(from_each), std::move(to_each))
         .wait();
     return received;
+  }
+
+  static at::Tensor front_of(at::Tensor& buffer, std::int64_t bytes) {
+    if (!buffer.defined() || buffer.numel() < bytes) buffer = at::empty(bytes, at::kByte);
+    return buffer.narrow(0, 0, bytes);
   }
 
   void fill(const Piece& piece, char* out) {
@@ -127,6 +132,8 @@ class RemoteReads {
   Group group_;
   std::function<void(const Piece&, char*)> provide_;
   std::exception_ptr provide_error_;
+  at::Tensor sent_;
+  at::Tensor received_;
 };
 
 }  // namespace lockstep::detail
