@@ -5,6 +5,8 @@
 #include <lockstep/lockstep.hpp>
 #include <lockstep/run/flags.hpp>
 
+#include <torch/torch.h>
+
 #include "solver.hpp"
 
 namespace {

@@ -58,7 +58,7 @@ TEST_CASE("Run, Loader and step_indices have one order for a mixture or weights,
   for (std::int64_t done = 0; done < 9;) {
     for (auto& step : loader) {
       if (done == 9) break;
-      for (auto& values : step) CHECK(values_of(values) == seen[done]);
+      for (auto& values : step) CHECK(values_of(values) == seen[done].get<std::vector<double>>());
       CHECK(step_indices(dataset, options, done + 1) == seen[done].get<Indices>());
       ++done;
     }

@@ -41,7 +41,7 @@ function(lockstep_test_simulated program devices spec)
                        EXTRA_ARGS --name ${program}_x${devices}
                        PROPERTIES TIMEOUT 900 LABELS simulated-gpu ENVIRONMENT LOCKSTEP_SIMULATED_GPUS=${devices})
 endfunction()
-lockstep_test_simulated(torch_test 1 "[device]")
+lockstep_test_simulated(torch_test 1 "[device]~[slow]")
 lockstep_test_simulated(torch_test 4 "[device]")
 lockstep_test_simulated(gpu_test 1 "[one-gpu]")
 lockstep_test_simulated(gpu_test 4 "[gpu]")

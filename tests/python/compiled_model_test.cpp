@@ -7,7 +7,7 @@ using namespace python_training;
 
 CompiledModel load(const std::string& model) { return CompiledModel(exported(model, "model.pt2"), device()); }
 at::Tensor images(std::int64_t count = 2) {
-  return torch::arange(count * 64., device()).sin().view({count, 1, 8, 8});
+  return torch::arange(count * 64, device()).sin().view({count, 1, 8, 8});
 }
 at::Tensor labels(std::int64_t count = 2) {
   return torch::ones(count, torch::device(device()).dtype(at::kLong));

@@ -85,7 +85,7 @@ Json with(Json arguments, const Json& more) {
   return arguments;
 }
 
-TEST_CASE("sharding changes no bit, on any layout, and keeps each state once", "[train][device]") {
+TEST_CASE("sharding changes no bit, on any layout, and keeps each state once", "[train][device][slow]") {
   const Json arguments =
       GENERATE(Json::object(), Json{{"fp16", true}, {"optimizer", "Adagrad"}, {"bucket", 40'000}});
   CAPTURE(arguments);
@@ -94,7 +94,8 @@ TEST_CASE("sharding changes no bit, on any layout, and keeps each state once", "
     CHECK(agreed(training.run(ranks, with(arguments, {{"shard", true}}))) == expected);
 }
 
-TEST_CASE("sharding may change at a resume, and a checkpoint's bytes do not show it", "[train][device]") {
+TEST_CASE("sharding may change at a resume, and a checkpoint's bytes do not show it",
+          "[train][device][slow]") {
   const Json arguments = GENERATE(Json{{"bf16", true}}, Json{{"bf16", true}, {"optimizer", "custom"}});
   CAPTURE(arguments);
   const TempDir unbroken, broken;

@@ -43,7 +43,7 @@ inline int port_for_job(std::string_view job) {
 
 /// Text that all ranks of the job share, if their launcher gives any.
 inline std::optional<std::string> job_name(const Environment& environment, const Membership& member) {
-  const auto slurm_job = environment("SLURM_JOB_ID");
+  auto slurm_job = environment("SLURM_JOB_ID");
   if (member.launcher == Launcher::slurm && slurm_job)
     return *slurm_job + "." + environment("SLURM_STEP_ID").value_or("");
   if (member.launcher != Launcher::mpi) return std::nullopt;
