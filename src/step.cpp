@@ -13,6 +13,7 @@
 #include <lockstep/detail/step/model_inl.hpp>
 #include <lockstep/detail/step/number_inl.hpp>
 #include <lockstep/detail/step/recomputation_inl.hpp>
+#include <lockstep/detail/step/run_contents_inl.hpp>
 #include <lockstep/detail/step/run_loop_inl.hpp>
 #include <lockstep/detail/step/run_step_inl.hpp>
 #include <lockstep/detail/step/torch_optim_inl.hpp>

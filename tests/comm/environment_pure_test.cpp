@@ -119,8 +119,9 @@ TEST_CASE("a launcher that cannot be joined is refused", "[comm]") {
     CHECK_THROWS_MATCHES(who(launcher), OptionError,
                          Says({launcher.substr(0, launcher.find('=')), "WORLD_SIZE"}));
     CHECK(who(launcher + " RANK=0 WORLD_SIZE=1") == "0 of 1");
+    CHECK_FALSE(is_known_as_rank_0(variables(launcher)));
   }
-  CHECK(who("PET_NNODES=1 SM_HOSTS=[a]") == "alone");
+  CHECK(who("PET_NNODES=1 SM_HOSTS=[a] PMIX_RANK=0") == "alone");
   CHECK_THROWS_MATCHES(where("PMI_RANK=1 PMI_SIZE=4 MPI_LOCALNRANKS=2"), OptionError,
                        Says({"PMI_RANK", "MASTER_ADDR"}));
 }

@@ -4,17 +4,12 @@
 #include <csignal>
 
 #include "examples/mpiexec.hpp"
+#include "examples/output.hpp"
 #include "support/errors.hpp"
 #include "support/jobs.hpp"
 
 namespace hosts_test {
 using namespace support;
-
-double number_after(const std::string& label, const std::string& output) {
-  INFO(output);
-  REQUIRE(output.find(label) != std::string::npos);
-  return std::stod(output.substr(output.find(label) + label.size()));
-}
 
 Arguments ppo(int ranks) { return {example("ppo"), "--device", "cpu", "--nproc", std::to_string(ranks)}; }
 Arguments solver(int ranks) {

@@ -6,6 +6,7 @@
 #include <csignal>
 #include <sstream>
 
+#include "examples/output.hpp"
 #include "support/errors.hpp"
 #include "support/process.hpp"
 
@@ -41,12 +42,6 @@ std::string exported_by(const Arguments& command) {
   const TempDir folder;
   run_ok(command + Arguments{"--export", folder / "weights"});
   return read_file(folder / "weights");
-}
-
-double number_after(const std::string& label, const std::string& output) {
-  INFO(output);
-  REQUIRE(output.find(label) != std::string::npos);
-  return std::stod(output.substr(output.find(label) + label.size()));
 }
 
 TEST_CASE("gpt learns its default corpus on two ranks", "[examples]") {

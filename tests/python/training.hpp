@@ -24,7 +24,8 @@ inline RunOptions options_for(const Json& arguments) {
                 .full_determinism = true,
                 .checkpoints = {.directory = arguments.value("directory", "")},
                 .loader = {.shuffle = false},
-                .stop = {.after_steps = arguments.value("stop", 6)}});
+                .stop = {.after_steps = arguments.value("stop", 6)},
+                .shard_optimizer = arguments.value("shard", false)});
 }
 
 /// Returns each step's loss and then that of an evaluation, and the weights' digest.
@@ -77,7 +78,7 @@ inline void check_on_any_layout(const RankProgram& program, const std::string& m
   CHECK(agreed(program.run(2, {{"model", model}})) == expected);
   CHECK(agreed(program.run(3, {{"model", model}})) == expected);
   const TempDir folder;
-  program.run(3, {{"model", model}, {"directory", folder.path()}, {"stop", 2}});
+  program.run(3, {{"model", model}, {"directory", folder.path()}, {"stop", 2}, {"shard", true}});
   const auto resumed = agreed(program.run(2, {{"model", model}, {"directory", folder.path()}}));
   CHECK(resumed["losses"].size() == 5);
   CHECK(resumed["digest"] == expected["digest"]);

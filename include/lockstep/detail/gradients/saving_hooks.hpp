@@ -37,6 +37,14 @@ class SavingHooks {
     Hooks get_default_saved_variable_hooks() override {
       return current != nullptr ? current->make_() : nullptr;
     }
+
+    /// Only the first engine that runs in a process gets threads for its devices.
+    torch::autograd::variable_list execute(const torch::autograd::edge_list& roots,
+                                           const torch::autograd::variable_list& inputs, bool keep_graph,
+                                           bool create_graph, bool accumulate_grad,
+                                           const torch::autograd::edge_list& outputs) override {
+      return get_base_engine().execute(roots, inputs, keep_graph, create_graph, accumulate_grad, outputs);
+    }
   };
 
   static torch::autograd::Engine& engine() {

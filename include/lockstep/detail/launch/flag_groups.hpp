@@ -84,8 +84,7 @@ inline void add_storage_flags(CLI::App& app, RunOptions& run, std::filesystem::p
              require(export_file.has_filename() && !std::filesystem::is_directory(export_file),
                      "give the name of a file");
              // Other ranks may be on hosts that lack the folder.
-             const auto member = find_membership(process_environment);
-             if (!member || member->rank == 0) require_writable(export_file);
+             if (is_known_as_rank_0(process_environment)) require_writable(export_file);
            });
 }
 

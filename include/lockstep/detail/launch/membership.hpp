@@ -1,10 +1,12 @@
 // Which rank of which job this process is, by its launcher's variables.
 #pragma once
 
+#include <lockstep/core/error.hpp>
 #include <lockstep/detail/base/require.hpp>
 #include <lockstep/detail/launch/environment.hpp>
 
 #include <fcntl.h>
+#include <fmt/format.h>
 #include <unistd.h>
 
 #include <cstdint>
@@ -115,7 +117,8 @@ inline void require_no_foreign_launcher(const Environment& environment) {
   refuse_if("PET_NNODES", nodes != "1" && nodes != "1:1");
   refuse_if("SM_HOSTS", environment("SM_HOSTS").value_or("").find(',') != std::string::npos);
   refuse_if("PMI_ID", environment("PMI_PORT").has_value());
-  refuse_if("PMIX_RANK", !environment("SLURM_PROCID"));
+  // MPI_Init may set it to 0 in a process that is alone.
+  refuse_if("PMIX_RANK", environment("PMIX_RANK") != "0" && !environment("SLURM_PROCID"));
 }
 
 /// Nothing if no launcher started this process. Launchers nest, and the innermost counts: torchrun runs
@@ -149,6 +152,15 @@ inline std::optional<Membership> find_membership(const Environment& environment,
           conflict);
   warn("{}; the first two count. Unset them to train as one job", conflict);
   return inner;
+}
+
+/// Variables that `launch` would refuse are no error here, since a program that calls `connect` reads none.
+inline bool is_known_as_rank_0(const Environment& environment) {
+  try {
+    return find_membership(environment).value_or(Membership()).rank == 0;
+  } catch (const OptionError&) {
+    return false;
+  }
 }
 
 }  // namespace lockstep::detail

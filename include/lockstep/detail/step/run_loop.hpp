@@ -152,5 +152,6 @@ class RunLoop {
 }  // namespace lockstep::detail
 
 #ifndef LOCKSTEP_COMPILED
+#include <lockstep/detail/step/run_contents_inl.hpp>
 #include <lockstep/detail/step/run_loop_inl.hpp>
 #endif

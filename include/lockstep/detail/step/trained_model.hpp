@@ -14,6 +14,7 @@
 #include <lockstep/detail/step/model_optimizers.hpp>
 #include <lockstep/detail/step/model_tensors.hpp>
 #include <lockstep/detail/step/step_fingerprint.hpp>
+#include <lockstep/detail/step/step_gradients.hpp>
 #include <lockstep/detail/step/step_state.hpp>
 #include <lockstep/detail/step/update_warnings.hpp>
 #include <lockstep/detail/transport/group_access.hpp>
@@ -229,29 +230,6 @@ class TrainedModel {
   }
 
  private:
-  /// From a step's first backward to its update.
-  struct Gradients {
-    std::int64_t pass = 0;
-    std::vector<Term> losses{};
-    std::vector<std::vector<bool>> used_sets{};  ///< As in a ControlMessage.
-    std::vector<bool> used{};                    ///< By any rank, once they are summed.
-    bool backward_failed = false;
-    double factor = 1;                      ///< What their sum still has to be multiplied by.
-    std::optional<UpdateResult> reduced{};  ///< Set once `reduce` has shown them to the user.
-
-    /// For the latest loss. The host does not know whether a weight on the device is 0.
-    void note_used(std::vector<bool> used) {
-      auto& loss = losses.back();
-      if (!loss.weight.on_device().defined()) {
-        for (std::size_t index = 0; index < used.size(); ++index)
-          used_sets[0][index] = used_sets[0][index] || used[index];
-        return;
-      }
-      loss.used_set = std::find(used_sets.begin() + 1, used_sets.end(), used) - used_sets.begin();
-      if (loss.used_set == std::ssize(used_sets)) used_sets.push_back(std::move(used));
-    }
-  };
-
   void require_fresh_backward(const StepState& step, std::int64_t micro_batch) const {
     if (!gradients_) return;
     require<UsageError>(gradients_->pass == step.passes() && !gradients_->reduced,
@@ -272,7 +250,7 @@ class TrainedModel {
   }
 
   /// Parameters may be frozen or thawed between updates, so the reducer is checked against them each time.
-  Gradients& open(std::int64_t pass, std::optional<std::int64_t> micro_batches) {
+  StepGradients& open(std::int64_t pass, std::optional<std::int64_t> micro_batches) {
     if (gradients_) return *gradients_;
     require<UsageError>(!trainable_.empty(), "{}: every parameter is frozen; thaw some before backward",
                         name_);
@@ -287,7 +265,8 @@ class TrainedModel {
       reducer_ = std::make_unique<Reducer>(group_, std::move(tensors), reduction);
     }
     reducer_->begin(micro_batches);
-    return gradients_.emplace(Gradients{.pass = pass, .used_sets = {std::vector<bool>(trainable_.size())}});
+    return gradients_.emplace(
+        StepGradients{.pass = pass, .used_sets = {std::vector<bool>(trainable_.size())}});
   }
 
   /// Returns which parameters had a gradient.
@@ -378,7 +357,7 @@ class TrainedModel {
     if (result.applied() && totals.backward_failed) result.skip = Skip::backward_failed;
   }
 
-  void apply(const StepInfo& step, const UpdateResult& result, const Gradients& gradients) {
+  void apply(const StepInfo& step, const UpdateResult& result, const StepGradients& gradients) {
     // The small term is that of LibTorch's clip_grad_norm_.
     const double clip =
         std::min(1.0, options_.update.max_grad_norm.value_or(INFINITY) / (result.grad_norm + 1e-6));
@@ -417,7 +396,7 @@ class TrainedModel {
   std::vector<std::size_t> trainable_;  ///< Those of the update under way.
 
   std::unique_ptr<Reducer> reducer_;
-  std::optional<Gradients> gradients_;
+  std::optional<StepGradients> gradients_;
   std::int64_t last_updated_pass_ = 0;
 };
 
