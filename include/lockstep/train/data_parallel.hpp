@@ -32,7 +32,8 @@ class DataParallel {
 
   /// Collective. Gives every rank the main rank's weights.
   DataParallel(const Group& group, const ModelRef& model, const DataParallelOptions& options = {});
-  /// The same for a loop that calls `update`. The optimizers must outlive it. Make it before they are resumed.
+  /// The same for a loop that calls `update`. The optimizers must outlive it. Make it before they are
+  /// resumed.
   DataParallel(const Group& group, const ModelRef& model, const Optimizers& optimizers,
                const DataParallelOptions& options = {});
   DataParallel(const DataParallel&) = delete;
