@@ -48,6 +48,7 @@ TEST_CASE("when 1024 clients of the real store stall, the cause takes a few read
   std::string cause;
   {
     std::vector<std::jthread> clients;
+    clients.reserve(ranks);
     for (int rank = 0; rank < ranks; ++rank) {
       clients.emplace_back([&, rank] {
         auto own = endpoint;
