@@ -27,6 +27,9 @@ else()
 endif()
 
 lockstep_add_example(diff_runs) # Includes nothing of LibTorch.
+lockstep_add_example(tutorial)
+lockstep_reuse_precompiled(tutorial_plain)
+lockstep_reuse_precompiled(tutorial)
 foreach(example IN LISTS examples)
   lockstep_add_example(${example})
   lockstep_reuse_precompiled(${example})

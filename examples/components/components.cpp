@@ -79,23 +79,23 @@ void train(const lockstep::Group& group) {
   lockstep::ProcessAwareScheduler scheduler(optimizer, schedule, {.layout = group.layout()});
 
   while (sampler.epoch() < epochs) {
-    const auto size = std::min(rampup.batch_size(), dataset_size - sampler.position());  // over all ranks
-    const auto batch = sampler.next_batch(rampup.batch_size());                          // this rank's part
+    const auto batch = sampler.next_batch(rampup.batch_size());  // this rank's share of the step
     if (!batch) {
       group.print("epoch {}: {} steps, batch {}, error {:.4f}", sampler.epoch(), rampup.steps(),
                   rampup.batch_size(), evaluate(group, model));
       continue;
     }
-    parallel.begin_step(rampup.steps(), (size + micro_batch - 1) / micro_batch);
+    const auto step = sampler.last_step();  // over all ranks
+    parallel.begin_step(rampup.steps(), step.micro_batches);
     for (std::size_t first = 0; first < batch->items.size(); first += micro_batch) {
       const auto [x, y] = load(*batch, first, group.device());
       parallel.backward_mean(torch::mse_loss(model->forward(x), y), x.size(0));
     }
     if (parallel.reduce().applied()) {
       optimizer.step();
-      scheduler.step({.updates = 1, .samples = size});
+      scheduler.step({.updates = 1, .samples = step.samples});
     }
-    rampup.update(size);
+    rampup.update(step.samples);
   }
   group.print("{} ranks: weights {:016x}", group.size(), lockstep::weights_digest(model));
 }

@@ -172,9 +172,9 @@ int main(int argc, char** argv) {
     } else {
       options.model.vocabulary = 256;
       const lockstep::TextLines lines(data, {.extensions = {}});
-      const auto& [fingerprint, files] = lines.shards().origin();
+      const auto& [digest, files] = lines.shards().origin();
       if (!files.empty()) group.print(files);
-      options.flags.run.settings.match_if_saved.emplace_back("data", fingerprint);
+      options.flags.run.settings.match_if_saved.emplace_back("data", digest);
       train(group, options, split(windows_of(lines, context)));
     }
   });

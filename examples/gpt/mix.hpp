@@ -15,10 +15,10 @@ class AnyWindows {
  public:
   template <lockstep::Dataset Windows>
   explicit AnyWindows(Windows windows) : size_(windows.size()) {
-    if constexpr (requires { windows.fingerprint(); }) {
-      fingerprint_ = windows.fingerprint();
+    if constexpr (requires { windows.digest(); }) {
+      digest_ = windows.digest();
     } else {
-      fingerprint_ = windows.shards().origin().fingerprint;
+      digest_ = windows.shards().origin().digest;
     }
     get_ = [shared = std::make_shared<Windows>(std::move(windows))](std::span<const std::int64_t> indices) {
       return shared->get_batch(indices).to(torch::kLong);
@@ -26,12 +26,12 @@ class AnyWindows {
   }
 
   std::int64_t size() const { return size_; }
-  std::string fingerprint() const { return fingerprint_; }
+  std::string digest() const { return digest_; }
   torch::Tensor get_batch(std::span<const std::int64_t> indices) const { return get_(indices); }
 
  private:
   std::int64_t size_;
-  std::string fingerprint_;
+  std::string digest_;
   std::function<torch::Tensor(std::span<const std::int64_t>)> get_;
 };
 

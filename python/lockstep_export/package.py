@@ -1,5 +1,6 @@
 """The file: a PT2 archive of the two graphs, with the weights, a description and checksums added."""
 
+import inspect
 import json
 import os
 import platform
@@ -63,6 +64,13 @@ def describe_weights(function: ModelFunction) -> list[dict[str, Any]]:
     ]
 
 
+def argument_names(function: ModelFunction) -> list[str]:
+    """Those that the loss has for the inputs, up to any `*batch`."""
+    positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    parameters = inspect.signature(function.with_loss.loss[0]).parameters.values()
+    return [each.name for each in parameters if each.kind in positional][1 : 1 + len(function.example)]
+
+
 def describe(function: ModelFunction, graphs: dict[str, CompiledGraph]) -> dict[str, Any]:
     flags = re.search(r"^(?:flags|Features)\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     is_cuda = function.device.type == "cuda"
@@ -75,6 +83,7 @@ def describe(function: ModelFunction, graphs: dict[str, CompiledGraph]) -> dict[
         "capability": "{}.{}".format(*torch.cuda.get_device_capability(function.device)) if is_cuda else "",
         "autocast": dtype_name(function.autocast) if function.autocast else "",
         "inputs": [dtype_name(each.dtype) for each in function.example],
+        "arguments": argument_names(function),
         "weights": describe_weights(function),
         "graphs": {name: graph.description for name, graph in graphs.items()},
     }

@@ -41,7 +41,7 @@ TEST_CASE("api: some of a folder's files", "[api]") {
   const lockstep::TokenFiles training(folder / "train_*.bin",
                                       {.context = 1, .raw = lockstep::RawTokens::uint64});
   const lockstep::ShardsOrigin& origin = training.shards().origin();
-  CHECK(origin.fingerprint.size() == 16);
+  CHECK(origin.digest.size() == 16);
   CHECK(lockstep::list_files(lockstep::Paths{folder, folder / "train_0.bin"}).size() == 2);
 }
 

@@ -60,6 +60,9 @@ TEST_CASE("api: a sampler of many files, in whole micro-batches", "[api]") {
                               .micro_batch = 4});
   CHECK(sampler.options().size == 1420);
   CHECK(sampler.next_batch()->items.size() == 8);
+  const StepSize step = sampler.last_step();
+  CHECK((step.samples == 12 && step.micro_batches == 3));
+  CHECK_THROWS_AS(DistributedSampler({.size = 9, .max_ranks = 4}), OptionError);
 }
 
 }  // namespace api_data_parallel

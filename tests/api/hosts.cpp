@@ -50,8 +50,8 @@ TEST_CASE("api: a host connects, adds parts, and asks for steps", "[api]") {
   for ([[maybe_unused]] auto& counter : step.repeat()) step.backward_mean(model->weight.sum(), 1);
   step.update();
   CHECK(!train_on_new_data());
-  CHECK(
-      (counters.count() == 3 && counters.first() == 0 && counters.rank_of(2) == 0 && counters[2].count == 3));
+  CHECK((counters.count() == 3 && counters.size() == 3 && counters.first() == 0 && counters.rank_of(2) == 0 &&
+         counters[2].count == 3));
   CHECK(static_cast<int>(lockstep::Purpose::part) == 7);
   connection.close();
 }

@@ -1,7 +1,6 @@
 # Built by `./run bench`, not with the tests.
 add_custom_target(benchmarks)
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-list(FILTER sources EXCLUDE REGEX "plain_program") # Only compile_times.py compiles it.
 foreach(source IN LISTS sources)
   cmake_path(GET source STEM name)
   add_executable(bench_${name} EXCLUDE_FROM_ALL ${source})

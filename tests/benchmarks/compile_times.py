@@ -50,7 +50,7 @@ def compile_times(database: Path, rounds: int) -> dict[str, list[float]]:
     compiler = Compiler(database)
     minimal = TOP / "examples/minimal/minimal.cpp"
     cases = {
-        PLAIN: (TOP / "tests/benchmarks/plain_program.cpp", False),
+        PLAIN: (TOP / "examples/tutorial/plain.cpp", False),
         COMPILED: (minimal, True),
         HEADER_ONLY: (minimal, False),
         **{f"src/{source.name}": (source, True) for source in sorted((TOP / "src").glob("*.cpp"))},

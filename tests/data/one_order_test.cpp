@@ -61,11 +61,16 @@ Json read_run(const Group& group, auto&& source, RunOptions options) {
   return steps;
 }
 
-Json read_loader(const Group& group, const auto& source, EpochEnd epoch_end, const LoaderOptions& options) {
-  Loader loader(
-      source,
-      {.seed = seed, .batch = ramp, .micro_batch = micro_batch, .epoch_end = epoch_end, .loader = options},
-      group);
+Json read_loader(const Group& group, const auto& source, EpochEnd epoch_end, const LoaderOptions& options,
+                 std::optional<int> max_ranks) {
+  Loader loader(source,
+                {.seed = seed,
+                 .batch = ramp,
+                 .micro_batch = micro_batch,
+                 .epoch_end = epoch_end,
+                 .loader = options,
+                 .max_ranks = max_ranks},
+                group);
   Json steps;
   for (int epoch = 0; epoch < 2; ++epoch) {
     for (auto& step : loader) steps.push_back(samples_of(step));
@@ -89,7 +94,7 @@ Json read_sampler(const SamplerOptions& options) {
     sampler.restore(state);
     if (const auto batch = sampler.next_batch(rampup.batch_size())) {
       steps.push_back(samples_in(*batch));
-      rampup.update(sampler.position() - state.position);
+      rampup.update(sampler.last_step().samples);
     }
     state = sampler.state();
   }
@@ -99,7 +104,7 @@ Json read_sampler(const SamplerOptions& options) {
 const RankProgram read_datasets("one order: datasets", [](Group& group, const Json&) {
   Json seen;
   const auto read = [&](const std::string& name, const auto& dataset, EpochEnd epoch_end,
-                        const LoaderOptions& loader) {
+                        const LoaderOptions& loader, std::optional<int> max_ranks = {}) {
     SamplerOptions options{.size = dataset_size,
                            .layout = group.layout(),
                            .seed = seed,
@@ -107,12 +112,17 @@ const RankProgram read_datasets("one order: datasets", [](Group& group, const Js
                            .remainder = epoch_end == EpochEnd::drop ? Remainder::drop : Remainder::uneven,
                            .order = loader.order,
                            .sharding = Sharding::split_batches,
-                           .micro_batch = micro_batch};
+                           .micro_batch = micro_batch,
+                           .max_ranks = max_ranks};
     if constexpr (requires { dataset.shards(); }) options.shards = dataset.shards();
-    seen[name] = {
-        {"run", read_run(group, dataset, {.batch = ramp, .epoch_end = epoch_end, .loader = loader})},
-        {"loader", read_loader(group, dataset, epoch_end, loader)},
-        {"sampler", read_sampler(options)}};
+    seen[name] = {{"run", read_run(group, dataset,
+                                   {.batch = ramp,
+                                    .epoch_end = epoch_end,
+                                    .full_determinism = max_ranks.has_value(),
+                                    .loader = loader,
+                                    .max_ranks = max_ranks})},
+                  {"loader", read_loader(group, dataset, epoch_end, loader, max_ranks)},
+                  {"sampler", read_sampler(options)}};
   };
   read("plain", Rows{}, EpochEnd::short_step, {});
   read("plain, drop", Rows{}, EpochEnd::drop, {});
@@ -120,6 +130,7 @@ const RankProgram read_datasets("one order: datasets", [](Group& group, const Js
   read("files", Files{}, EpochEnd::short_step, {});
   read("files, pytorch", Files{}, EpochEnd::short_step, {.order = Order::pytorch});
   read("files, in sequence", Files{}, EpochEnd::short_step, {.shuffle = false});
+  read("plain, max_ranks", Rows{}, EpochEnd::short_step, {}, 4);
   return seen;
 });
 

@@ -8,12 +8,14 @@ target_include_directories(CLI11::CLI11 INTERFACE "@CLI11_SOURCE_DIR@/include")
   list(APPEND prefixes ${CMAKE_CURRENT_BINARY_DIR}/cli11)
 endif()
 list(JOIN prefixes "|" prefixes)
+cmake_path(APPEND LOCKSTEP_PEERS python3 OUTPUT_VARIABLE python)
 
 # Each way of getting the library builds and runs an example that was copied out of the tree.
-foreach(route moved_prefix optional_components archive fetch_content subdirectory plan_without_libtorch)
+foreach(route archive fetch_content subdirectory pip optional_components plan_without_libtorch)
   add_test(NAME "a copied example builds and runs: ${route}"
            COMMAND ${CMAKE_COMMAND} -DROUTE=${route} -DSOURCE=${PROJECT_SOURCE_DIR} -DBUILD=${PROJECT_BINARY_DIR}
                    -DCOMPILER=${CMAKE_CXX_COMPILER} -DPREFIXES=${prefixes} -DGENERATOR=${CMAKE_GENERATOR}
-                   -DMAKE=${CMAKE_MAKE_PROGRAM} -DDEPS=${LOCKSTEP_DEPS} -P ${CMAKE_CURRENT_SOURCE_DIR}/route.cmake)
+                   -DMAKE=${CMAKE_MAKE_PROGRAM} -DDEPS=${LOCKSTEP_DEPS} -DPYTHON=${python}
+                   -P ${CMAKE_CURRENT_SOURCE_DIR}/route.cmake)
   set_tests_properties("a copied example builds and runs: ${route}" PROPERTIES LABELS install TIMEOUT 900 COST 100)
 endforeach()

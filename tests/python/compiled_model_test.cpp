@@ -100,6 +100,8 @@ TEST_CASE("a batch that the graph was not made for is refused", "[python]") {
                        Says({"input0.size(0)", "input1.size(0)"}));
   CHECK_THROWS_MATCHES(model.loss(images(0), labels(0)), OptionError, Says({">= 1"}));
   CHECK_THROWS_MATCHES(model.loss(images().requires_grad_(), labels()), UsageError, Says({"detach"}));
+  CHECK_THROWS_MATCHES(load("transformer").loss(NamedTensors{{"tokens", labels()}, {"valid", labels()}}),
+                       OptionError, Says({"'tokens' would be the loss's argument 'mask'"}));
 
   model.eval();
   CHECK(model.loss(images(40), labels(40)).weight.item<double>() == 40);

@@ -70,6 +70,31 @@ def mixed():
     return model, regression, points(), {"autocast": torch.bfloat16, "threads": 2}
 
 
+class Line(nn.Module):
+    """The model of the random programs in tests/run."""
+
+    def __init__(self):
+        super().__init__()
+        self.slope = nn.Parameter(torch.tensor(0.5))
+        self.bias = nn.Parameter(torch.tensor(-0.25))
+        for name in ("seen", "first", "by_hand"):
+            self.register_buffer(name, torch.zeros(()))
+
+    def forward(self, inputs):
+        gain = 1 if self.training else 0.5
+        error = self.slope * inputs * gain + self.bias + 0.01 * self.first - (1 - inputs)
+        self.seen.add_(inputs.sum())
+        self.first.div_(2).add_(inputs[0])
+        return error.square().mean()
+
+
+def line():
+    def loss(model, inputs):
+        return model(inputs), len(inputs)
+
+    return Line().double(), loss, {"inputs": torch.rand(SAMPLES).double()}, {}
+
+
 class Gated(nn.Module):
     """Has chains of pointwise operators, which the graph executor fuses, and assigns to a buffer."""
 
@@ -170,7 +195,7 @@ def evaluate(name, weights):
 
 def make(name):
     torch.manual_seed(0)
-    model, *rest = {each.__name__: each for each in (transformer, convnet, mixed, scripted)}[name]()
+    model, *rest = {each.__name__: each for each in (transformer, convnet, mixed, line, scripted)}[name]()
     return model.to(DEVICE), *rest
 
 

@@ -265,7 +265,7 @@ TEST_CASE("a resume with other files of the same lengths is refused", "[run][dat
     std::filesystem::rename(folder / "data/a.bin", folder / "data/d.bin");
     auto after = tokens();
     CHECK_THROWS_MATCHES(resume(after), OptionError, Says({"data is "}));
-    CHECK_THROWS_MATCHES(Loader(after, {}).restore(state), OptionError, Says({"fingerprint"}));
+    CHECK_THROWS_MATCHES(Loader(after, {}).restore(state), OptionError, Says({"digest"}));
   }
 }
 

@@ -48,7 +48,7 @@ const RankProgram training("crossed features", [](Group& group, const Json& argu
         "walks", 7, [&](std::int64_t /*index*/) { return torch::randn({2, 1}, group.device()); });
     for (auto& step : run.steps(parts))
       train(step, [](at::Tensor& walk) { return walk.add_(torch::randn_like(walk) / 4).clone(); });
-    for (std::int64_t index = parts.first(); index < parts.first() + (parts.end() - parts.begin()); ++index) {
+    for (std::int64_t index = parts.first(); index < parts.first() + parts.size(); ++index) {
       if (parts.rank_of(index) != group.rank())
         throw std::runtime_error("a part is on another rank than it should be");
     }

@@ -1,7 +1,9 @@
-// What a random program must give: one process, plain doubles, and none of the library but its shuffle.
+// What a random program must give: one process, plain doubles, and none of the library but its orders.
 #pragma once
 
 #include <lockstep/plan/permutation.hpp>
+
+#include <c10/util/BFloat16.h>
 
 #include <cmath>
 #include <optional>
@@ -19,8 +21,11 @@ class Reference {
     start_ = start;
     if (!resume()) return {.refused = true};
     const auto first = now_.at.steps;
-    for (bool mishap_due = start.mishap == Mishap::after_pass_then_save; !reached(now_.at);) {
-      if (now_.at.steps - first == start.mishap_after && std::exchange(mishap_due, false)) save();
+    while (!reached(now_.at)) {
+      if (start.mishap != Mishap::none && now_.at.steps - first == start.mishap_after) {
+        if (program_.data == Data::parts) return outcome();
+        if (start.mishap == Mishap::after_pass_then_save) save();
+      }
       take_step();
       const auto end = now_.at.steps - first == start.end_after ? start.end : End::none;
       const bool requested = program_.event(now_.at.steps) == Event::checkpoint;
@@ -56,17 +61,22 @@ class Reference {
     double seen = 0, first = 0, by_hand = 0;
     bool frozen = false, training = true, skip_next = false;
     std::int64_t updates = 0, samples_applied = 0, samples_in_warmup = 0;
+    std::vector<double> parts{};
+    float master = 1;  ///< Of the second model.
   };
 
   void save() { saved_ = now_; }
 
   bool resume() {
     now_ = saved_.value_or(State{.options = start_, .at = {}, .replanned_at = {}});
+    while (std::ssize(now_.parts) < program_.parts)
+      now_.parts.push_back(static_cast<double>(now_.parts.size()) / 8);
     const auto old = std::exchange(now_.options, start_);
     const bool other_batch = old.first_batch != start_.first_batch || old.later_batch != start_.later_batch;
     const bool other_size = old.dataset_size != start_.dataset_size;
     if ((other_batch && !start_.allows("batch")) || (other_size && !start_.allows("dataset size")))
       return false;
+    if (other_size && program_.data == Data::mixture && !start_.allows("sampling")) return false;
     for (const auto& [name, option] : {std::pair{"lr", &Start::lr}, {"weight_decay", &Start::weight_decay}}) {
       if (old.*option == start_.*option || start_.allows(name)) continue;
       now_.options.*option = old.*option;
@@ -92,6 +102,8 @@ class Reference {
       std::int64_t index = place.offset;
       const Permutation order(start_.dataset_size, derive_seed(program_.seed, Purpose::shuffle, place.epoch));
       if (program_.shuffle) order.fill(place.offset, {&index, 1});
+      if (program_.data == Data::mixture)
+        index = start_.mixture().at(place.samples + i, program_.seed, program_.shuffle);
       inputs.push_back(static_cast<double>(index) / 32);
       if (++place.offset == start_.dataset_size) place = {place.steps, place.samples, place.epoch + 1, 0};
     }
@@ -134,6 +146,17 @@ class Reference {
     weight.value -= lr * *weight.momentum;
   }
 
+  /// A part gives its level plus small offsets, and then moves.
+  std::vector<double> roll_out(bool without_first) {
+    std::vector<double> inputs;
+    for (std::size_t part = without_first ? 1 : 0; part < now_.parts.size(); ++part) {
+      for (std::int64_t i = 0; i < program_.micro_batch; ++i)
+        inputs.push_back(now_.parts[part] + static_cast<double>(i) / 32);
+      now_.parts[part] = 1 - 0.9 * now_.parts[part];
+    }
+    return inputs;
+  }
+
   void take_step() {
     const auto event = program_.event(now_.at.steps + 1);
     const auto lr = rate();
@@ -143,6 +166,7 @@ class Reference {
     if (event == Event::eval_mode || event == Event::train_mode) now_.training = event == Event::train_mode;
     if (event == Event::leave_out_first)
       inputs.erase(inputs.begin(), inputs.begin() + std::min(program_.micro_batch, size));
+    if (program_.data == Data::parts) inputs = roll_out(event == Event::leave_out_first);
 
     const bool requested = std::exchange(now_.skip_next, event == Event::skip_next) || event == Event::skip;
     if (inputs.empty() && !requested) result_.warnings.insert("no backward had any weight");
@@ -170,6 +194,10 @@ class Reference {
     }
     if (event == Event::freeze_before_update || event == Event::thaw_before_update)
       now_.frozen = event == Event::freeze_before_update;
+    if (program_.two_models) {
+      now_.master -= static_cast<float>(Program::second_lr);
+      result_.numbers.push_back(c10::BFloat16(now_.master));
+    }
     if (event != Event::evaluate) return;
     double loss = 0;
     for (int index = 0; index < 7; ++index) loss += std::pow(error_at(index / 32.0, false), 2) / 7;

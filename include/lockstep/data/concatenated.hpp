@@ -38,10 +38,9 @@ class Concatenated {
 
   std::int64_t size() const { return starts_.back(); }
 
-  std::string fingerprint() const {
+  std::string digest() const {
     std::string all;
-    for (const auto& source : *sources_)
-      all += (all.empty() ? "" : " ") + detail::summarise(source).fingerprint;
+    for (const auto& source : *sources_) all += (all.empty() ? "" : " ") + detail::summarise(source).digest;
     return all;
   }
 

@@ -13,8 +13,8 @@
 #include <lockstep/detail/formats/hdf5.hpp>
 #include <lockstep/detail/formats/hdf5_checks.hpp>
 #include <lockstep/detail/loading/block_cache.hpp>
+#include <lockstep/detail/loading/data_digest.hpp>
 #include <lockstep/detail/loading/file_selection.hpp>
-#include <lockstep/detail/loading/fingerprint.hpp>
 #include <lockstep/plan/block_shuffle.hpp>
 #include <lockstep/plan/shards.hpp>
 
@@ -203,15 +203,15 @@ class Hdf5Shards {
     return batch;
   }
 
-  /// Returns a fingerprint of each file's first, middle and last row. Checks integers that will be read as
+  /// Returns a digest of each file's first, middle and last row. Checks integers that will be read as
   /// reals.
   std::string sample_files() const {
-    detail::Fingerprint fingerprint;
+    detail::DataDigest digest;
     const auto sample = allocate(1);
     for (std::int64_t shard = 0; shard < shards_.count(); ++shard) {
       const auto rows = shards_.size(shard);
       if (rows == 0) continue;
-      fingerprint.add(rows);
+      digest.add(rows);
       with_shard(shard, [&](const HighFive::File& file) {
         for (const auto& [name, array] : arrays_) {
           const auto stored = file.getDataSet(name);
@@ -220,11 +220,11 @@ class Hdf5Shards {
         }
         for (const auto row : {std::int64_t{0}, rows / 2, rows - 1}) {
           read_into(sample, 0, file, {row, row + 1});
-          for (const auto& [name, values] : sample) fingerprint.add(values.const_data_ptr(), values.nbytes());
+          for (const auto& [name, values] : sample) digest.add(values.const_data_ptr(), values.nbytes());
         }
       });
     }
-    return fingerprint.text();
+    return digest.text();
   }
 
   static void copy_row(const at::Tensor& from, std::int64_t from_row, const at::Tensor& to,

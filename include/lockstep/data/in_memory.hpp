@@ -2,7 +2,7 @@
 
 #include <lockstep/data/collate.hpp>
 #include <lockstep/detail/base/require.hpp>
-#include <lockstep/detail/loading/fingerprint.hpp>
+#include <lockstep/detail/loading/data_digest.hpp>
 #include <lockstep/detail/loading/gather_rows.hpp>
 #include <lockstep/detail/loading/tensor_visitor.hpp>
 
@@ -50,12 +50,12 @@ class InMemory {
   }
 
   /// Of a few rows. A run warns if it resumes with another.
-  std::string fingerprint() const {
+  std::string digest() const {
     constexpr std::int64_t most = 16;
     std::vector<std::int64_t> rows(static_cast<std::size_t>(std::min(size_, most)));
     for (std::int64_t i = 1; i < std::ssize(rows); ++i)
       rows[static_cast<std::size_t>(i)] = (size_ - 1) * i / (std::ssize(rows) - 1);
-    detail::Fingerprint digest;
+    detail::DataDigest digest;
     auto batch = get_batch(rows);
     detail::for_each_tensor(batch, [&](const at::Tensor& tensor) {
       const auto values = tensor.detach().to_dense().cpu().contiguous();

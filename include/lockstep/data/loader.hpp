@@ -66,7 +66,7 @@ class Loader {
     int version = 2;
     std::string settings{};  ///< What decides the order.
     Progress progress{};
-    std::string data{};  ///< The fingerprint of its files, if it has any.
+    std::string data{};  ///< The digest of its files, if it has any.
 
     void fields(auto&& field) {
       field("version", version);
@@ -80,7 +80,7 @@ class Loader {
   Loader(Source& source, const BatchOptions& options, const Group& group = Group::single())
       : feed_(source, group, options) {
     state_.settings = fmt::format("seed: {}", options.seed);
-    if constexpr (detail::HasShards<Source>) state_.data = source.shards().origin().fingerprint;
+    if constexpr (detail::HasShards<Source>) state_.data = source.shards().origin().digest;
     for (const auto& [name, value] : feed_.order().identity())
       state_.settings += fmt::format("; {}: {}", name, value);
   }
@@ -104,7 +104,7 @@ class Loader {
         state.settings, state_.settings);
     detail::require(
         state.version < 2 || state.data.empty() || state_.data.empty() || state.data == state_.data,
-        "Loader: the state was saved with data whose fingerprint is {}, but this loader's have {}; use the "
+        "Loader: the state was saved with data whose digest is {}, but this loader's have {}; use the "
         "same files in the same order",
         state.data, state_.data);
     const auto& progress = state.progress;

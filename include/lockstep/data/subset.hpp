@@ -41,10 +41,10 @@ class Subset {
     return shards_;
   }
 
-  std::string fingerprint() const
-    requires detail::HasFingerprint<Whole>
+  std::string digest() const
+    requires detail::HasDigest<Whole>
   {
-    return whole_->fingerprint() + from_first();
+    return whole_->digest() + from_first();
   }
 
   auto get(std::int64_t index) const
@@ -98,7 +98,7 @@ class Subset {
     for (std::int64_t shard = 0; shard < all.count(); ++shard)
       sizes.push_back(start(shard + 1) - start(shard));
     auto origin = all.origin();
-    if (!origin.fingerprint.empty()) origin.fingerprint += from_first();
+    if (!origin.digest.empty()) origin.digest += from_first();
     return Shards(sizes, all.shuffle(), origin);
   }
 

@@ -25,7 +25,7 @@ struct TextLinesOptions {
 };
 
 namespace detail {
-class Fingerprint;
+class DataDigest;
 class LineReader;
 template <class Block>
 class BlockCache;
@@ -52,9 +52,8 @@ class TextLines {
   };
 
   static detail::LineReader open(const std::filesystem::path& path, detail::TextPosition start);
-  /// Finds a file's lines, adds them to the fingerprint, and returns how many there are.
-  static std::int64_t survey(TextFile& file, const TextLinesOptions& options,
-                             detail::Fingerprint& fingerprint);
+  /// Finds a file's lines, adds them to the digest, and returns how many there are.
+  static std::int64_t survey(TextFile& file, const TextLinesOptions& options, detail::DataDigest& digest);
 
   static Block read_lines(const TextFile& file, detail::TextPosition start, std::int64_t count);
 

@@ -33,7 +33,7 @@ struct TokenFilesOptions {
 namespace detail {
 template <class Block>
 class BlockCache;
-class Fingerprint;
+class DataDigest;
 }  // namespace detail
 
 /// Windows of `context + 1` tokens, `context` apart, from memory-mapped files. No window spans two files.
@@ -62,8 +62,8 @@ class TokenFiles {
     std::int64_t first_token = 0;
   };
 
-  /// Checks a file, and adds its first, middle and last tokens to the fingerprint.
-  TokenFile open(const std::filesystem::path& path, detail::Fingerprint& fingerprint) const;
+  /// Checks a file, and adds its first, middle and last tokens to the digest.
+  TokenFile open(const std::filesystem::path& path, detail::DataDigest& digest) const;
 
   void require_in_vocabulary(const TokenFile& file, std::int64_t first_token,
                              std::span<const std::int64_t> tokens) const;

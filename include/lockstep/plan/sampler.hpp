@@ -44,6 +44,14 @@ struct SamplerOptions {
   /// With `split_batches`: each replica takes whole micro-batches of this size, the same ones as in a `Run`.
   std::optional<std::int64_t> micro_batch{};
   Sampling sampling{};
+  /// With `micro_batch`: that of the `DataParallel`, since it decides which micro-batches a replica has.
+  std::optional<int> max_ranks{};
+};
+
+/// A step over all replicas.
+struct StepSize {
+  std::int64_t samples = 0;        ///< Padding aside.
+  std::int64_t micro_batches = 0;  ///< 0 for a sampler with no `micro_batch`.
 };
 
 /// This replica's indices into a dataset. Reaching the end of an epoch begins the next, in a new order.
@@ -114,6 +122,8 @@ class DistributedSampler {
 
   /// Nothing, once, at the end of each epoch. All replicas give the same `batch_size`; it may change by step.
   std::optional<ShardBatch<std::int64_t>> next_batch(std::optional<std::int64_t> batch_size = {});
+  /// The step that the latest batch is a part of.
+  StepSize last_step() const { return last_step_; }
 
   /// Between batches it holds nothing about the layout, and resumes on any other.
   State state() const;
@@ -148,6 +158,7 @@ class DistributedSampler {
   std::int64_t position_ = 0;  // Where the present round begins.
   std::int64_t taken_ = 0;
   std::vector<std::int64_t> ahead_;
+  StepSize last_step_;
 };
 
 }  // namespace lockstep

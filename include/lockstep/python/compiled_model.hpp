@@ -24,6 +24,7 @@
 #include <filesystem>
 #include <ostream>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -56,7 +57,7 @@ class CompiledModel : public detail::MirrorModule {
   template <class... Batch>
   std::vector<at::Tensor> forward(Batch... batch) {
     std::vector<at::Tensor> inputs;
-    (detail::for_each_tensor(batch, [&](const at::Tensor& tensor) { inputs.push_back(tensor); }), ...);
+    (append(inputs, batch), ...);
     return run(inputs);
   }
 
@@ -80,6 +81,7 @@ class CompiledModel : public detail::MirrorModule {
         device_(package.device()),
         precision_(package.description()["autocast"] == "bfloat16" ? Precision::bf16 : Precision::fp32),
         digest_(package.description()["graphs"]["training"]["digest"]),
+        arguments_(package.description()["arguments"].get<std::vector<std::string>>()),
         training_(package, "training"),
         evaluation_(package, "evaluation") {
     for (const auto& form : package.description()["weights"])
@@ -102,6 +104,28 @@ class CompiledModel : public detail::MirrorModule {
       if (!form["persistent"]) notes().not_persistent.insert(name);
     }
     weights_.push_back({names[0], tensor, tensor.sizes().vec(), tensor.scalar_type(), form["trainable"]});
+  }
+
+  template <class Batch>
+  void append(std::vector<at::Tensor>& inputs, Batch& batch) const {
+    if constexpr (requires { std::string_view(batch.begin()->first); }) {
+      for (auto& [name, value] : batch) {
+        require_place(name, inputs.size());
+        append(inputs, value);
+      }
+    } else {
+      detail::for_each_tensor(batch, [&](const at::Tensor& tensor) { inputs.push_back(tensor); });
+    }
+  }
+
+  /// A map's order is not the user's choice, and inputs of one shape and type would swap unnoticed.
+  void require_place(std::string_view name, std::size_t place) const {
+    if (place >= arguments_.size() || arguments_[place] == name || std::ranges::count(arguments_, name) == 0)
+      return;
+    detail::fail(
+        "CompiledModel: a map gives its tensors in the order of their names, so '{}' would be the loss's "
+        "argument '{}'; pass them one by one, or export a loss whose arguments have that order",
+        name, arguments_[place]);
   }
 
   std::vector<at::Tensor> run(at::TensorList batch) {
@@ -173,6 +197,7 @@ class CompiledModel : public detail::MirrorModule {
   c10::Device device_;
   Precision precision_;
   std::string digest_;
+  std::vector<std::string> arguments_;  ///< The names that the Python loss has for its inputs.
   detail::CompiledGraph training_;
   detail::CompiledGraph evaluation_;
   std::vector<Weight> weights_;

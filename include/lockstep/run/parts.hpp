@@ -1,9 +1,8 @@
 #pragma once
 
 #include <lockstep/core/error.hpp>
-#include <lockstep/detail/order/step_chains.hpp>
-
 #include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/order/step_chains.hpp>
 
 #include <cstdint>
 #include <memory>
@@ -20,8 +19,9 @@ class Parts {
  public:
   /// In the whole job.
   std::int64_t count() const { return count_; }
-  /// The index of this rank's first.
+  /// The index of this rank's first, and how many it has.
   std::int64_t first() const { return first_; }
+  std::int64_t size() const { return std::ssize(*own_); }
 
   int rank_of(std::int64_t index) const {
     detail::require(index >= 0 && index < count_, "Parts: the index is {}; give 0 to {}", index, count_ - 1);
@@ -30,7 +30,7 @@ class Parts {
 
   /// One of this rank's, by its index in the job.
   Part& operator[](std::int64_t index) const {
-    if (index < first_ || index - first_ >= std::ssize(*own_))
+    if (index < first_ || index - first_ >= size())
       detail::fail<UsageError>("Parts: part {} is on rank {}; use it only there", index, rank_of(index));
     return (*own_)[static_cast<std::size_t>(index - first_)];
   }

@@ -27,7 +27,7 @@ struct DataParallelOptions {
   ReductionOptions reduction{};
   /// Steps between checks that all ranks still hold the same weights, which also come early on. 0: never.
   std::int64_t check_replicas_every = 1000;
-  /// As in RunOptions. Give a Loader the same.
+  /// As in RunOptions. Give a Loader or a DistributedSampler the same.
   std::optional<int> max_ranks{};
   /// As in RunOptions and UpdateOptions. These two need the optimizers in the constructor.
   bool shard_optimizer = false;

@@ -119,6 +119,23 @@ class GradientExchange {
     TreeAdder adder;
   };
 
+  /// How many of the stack's parameters must be ready for an arena to be complete up to an offset. The count
+  /// never falls from call to call.
+  struct ParametersBefore {
+    const GradientStack& stack;
+    std::size_t arena;
+    std::size_t next = 0;
+    std::size_t count = 0;
+
+    std::size_t operator()(std::int64_t end) {
+      const auto& slots = stack.slots();
+      for (; next < slots.size() && (slots[next].arena != arena || slots[next].range.begin < end); ++next) {
+        if (slots[next].arena == arena) count = next + 1;
+      }
+      return count;
+    }
+  };
+
   static Algorithm choose_algorithm(const Group& group, bool full_determinism) {
     if (group.size() == 2 && (full_determinism || group.device().is_cpu())) return Algorithm::swap;
     return full_determinism ? Algorithm::slices : Algorithm::all_reduce;
@@ -156,16 +173,11 @@ class GradientExchange {
   /// Buckets ignore the edges of parameters, so that a huge one does not make a huge bucket.
   void cut_into_buckets(std::size_t arena, std::int64_t bucket_bytes) {
     const auto& flat = stack_.arenas()[arena];
-    const auto& slots = stack_.slots();
     const auto length = divide_up(bucket_bytes, flat.element_size() * group_.size()) * group_.size();
-    std::size_t next = 0;
-    std::size_t needed = 0;
+    ParametersBefore needed{stack_, arena};
     for (std::int64_t begin = 0; begin < flat.numel(); begin += length) {
       const auto end = std::min(begin + length, flat.numel());
-      for (; next < slots.size() && (slots[next].arena != arena || slots[next].range.begin < end); ++next) {
-        if (slots[next].arena == arena) needed = next + 1;
-      }
-      buckets_.push_back({arena, {begin, end}, needed});
+      buckets_.push_back({arena, {begin, end}, needed(end)});
     }
   }
 
@@ -176,16 +188,12 @@ class GradientExchange {
     auto rounds = cut_into_rounds(chunks.alone, divide_up(bucket_bytes, flat.element_size() * group_.size()));
     // In one bucket, or a rank's sum would replace what it has yet to send to another.
     if (!std::ranges::all_of(chunks.shared, &std::vector<Stretch>::empty)) rounds.push_back(chunks.shared);
-    std::size_t needed = 0;
-    for (std::size_t next = 0; auto& round : rounds) {
+    ParametersBefore needed{stack_, arena};
+    for (auto& round : rounds) {
       std::int64_t end = 0;
       for (const auto& stretches : round)
         end = std::max(end, stretches.empty() ? 0 : stretches.back().range.end);
-      for (const auto& slots = stack_.slots();
-           next < slots.size() && (slots[next].arena != arena || slots[next].range.begin < end); ++next) {
-        if (slots[next].arena == arena) needed = next + 1;
-      }
-      buckets_.push_back({arena, {}, needed, std::move(round)});
+      buckets_.push_back({arena, {}, needed(end), std::move(round)});
     }
   }
 

@@ -38,8 +38,8 @@ concept GetsTorchBatches =
     requires(T& dataset, c10::ArrayRef<std::size_t> indices) { dataset.get_batch(indices); };
 
 template <class T>
-concept HasFingerprint = requires(const T& dataset) {
-  { dataset.fingerprint() } -> std::same_as<std::string>;
+concept HasDigest = requires(const T& dataset) {
+  { dataset.digest() } -> std::same_as<std::string>;
 };
 
 }  // namespace lockstep::detail

@@ -10,8 +10,8 @@
 #include <lockstep/detail/formats/line_reader.hpp>
 #include <lockstep/detail/formats/text_position.hpp>
 #include <lockstep/detail/loading/block_cache.hpp>
+#include <lockstep/detail/loading/data_digest.hpp>
 #include <lockstep/detail/loading/file_selection.hpp>
-#include <lockstep/detail/loading/fingerprint.hpp>
 #include <lockstep/plan/shards.hpp>
 
 #include <algorithm>
@@ -30,16 +30,16 @@ LOCKSTEP_INLINE TextLines::TextLines(const Paths& paths, const TextLinesOptions&
     : shards_({}, options.shuffle), cache_(std::make_shared<detail::BlockCache<Block>>()) {
   std::vector<std::int64_t> sizes;
   const detail::FileSelection selection(paths, options.extensions);
-  detail::Fingerprint fingerprint;
+  detail::DataDigest digest;
   sizes.reserve(selection.taken().size());
   for (const auto& path : selection.taken())
-    sizes.push_back(survey(files_.emplace_back(TextFile{path}), options, fingerprint));
-  shards_ = Shards(sizes, options.shuffle, {fingerprint.text(), selection.summary()});
+    sizes.push_back(survey(files_.emplace_back(TextFile{path}), options, digest));
+  shards_ = Shards(sizes, options.shuffle, {digest.text(), selection.summary()});
   detail::require<FileError>(size() > 0, "TextLines: {} holds only blank lines, or none", selection.places());
 }
 
 LOCKSTEP_INLINE std::int64_t TextLines::survey(TextFile& file, const TextLinesOptions& options,
-                                               detail::Fingerprint& fingerprint) {
+                                               detail::DataDigest& digest) {
   auto reader = open(file.path, {});
   std::vector<detail::TextPosition> starts;  // Of this block's lines.
   std::int64_t block_bytes = 0;
@@ -50,7 +50,7 @@ LOCKSTEP_INLINE std::int64_t TextLines::survey(TextFile& file, const TextLinesOp
       starts.clear();
       block_bytes = 0;
     }
-    fingerprint.add(line.data(), line.size());
+    digest.add(line.data(), line.size());
     starts.push_back(reader.line_start());
     block_bytes += std::ssize(line);
     if (detail::fits_cache(block_bytes, options.shuffle, options.cache_bytes)) continue;

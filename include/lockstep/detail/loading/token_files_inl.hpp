@@ -13,8 +13,8 @@
 #include <lockstep/detail/formats/token_format.hpp>
 #include <lockstep/detail/formats/token_parsing.hpp>
 #include <lockstep/detail/loading/block_cache.hpp>
+#include <lockstep/detail/loading/data_digest.hpp>
 #include <lockstep/detail/loading/file_selection.hpp>
-#include <lockstep/detail/loading/fingerprint.hpp>
 #include <lockstep/plan/shards.hpp>
 
 #include <ATen/core/Tensor.h>
@@ -38,12 +38,12 @@ LOCKSTEP_INLINE TokenFiles::TokenFiles(const Paths& paths, TokenFilesOptions opt
   detail::require(context >= 1, "TokenFiles: context is {}; give 1 or more", context);
   std::vector<std::int64_t> windows;
   const detail::FileSelection selection(paths, options_.extensions);
-  detail::Fingerprint fingerprint;
+  detail::DataDigest digest;
   for (const auto& path : selection.taken()) {
-    const auto& file = files_.emplace_back(open(path, fingerprint));
+    const auto& file = files_.emplace_back(open(path, digest));
     windows.push_back(std::max<std::int64_t>(file.format.count - 1, 0) / context);
   }
-  shards_ = Shards(windows, options_.shuffle, {fingerprint.text(), selection.summary()});
+  shards_ = Shards(windows, options_.shuffle, {digest.text(), selection.summary()});
   detail::require<FileError>(size() > 0,
                              "TokenFiles: no file in {} has more than {} tokens; give a shorter context",
                              selection.places(), context);
@@ -61,7 +61,7 @@ LOCKSTEP_INLINE at::Tensor TokenFiles::get_batch(std::span<const std::int64_t> i
 }
 
 LOCKSTEP_INLINE TokenFiles::TokenFile TokenFiles::open(const std::filesystem::path& path,
-                                                       detail::Fingerprint& fingerprint) const {
+                                                       detail::DataDigest& digest) const {
   const auto head_of = [](const detail::File& file) {
     return file.read_at(0, static_cast<std::size_t>(std::min(file.size(), detail::npy_header_limit)));
   };
@@ -76,13 +76,13 @@ LOCKSTEP_INLINE TokenFiles::TokenFile TokenFiles::open(const std::filesystem::pa
   if (format.count == 0) return file;
   std::vector<std::int64_t> tokens(static_cast<std::size_t>(std::min<std::int64_t>(format.count, 2048)));
   const auto last = format.count - std::ssize(tokens);
-  fingerprint.add(format.count);
+  digest.add(format.count);
   for (const auto first : std::set{std::int64_t{0}, last / 2, last}) {
     const auto piece =
         bytes.read_at(file.byte_of(first), tokens.size() * static_cast<std::size_t>(format.width));
     detail::decode_tokens(format, piece.data(), tokens);
     require_in_vocabulary(file, first, tokens);
-    fingerprint.add(tokens.data(), tokens.size() * sizeof(std::int64_t));
+    digest.add(tokens.data(), tokens.size() * sizeof(std::int64_t));
   }
   return file;
 }

@@ -4,10 +4,12 @@
 #include <lockstep/detail/base/checks.hpp>
 #include <lockstep/detail/base/range.hpp>
 #include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/order/step_chains.hpp>
 #include <lockstep/plan/remainder.hpp>
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 #include <string_view>
 
 namespace lockstep::detail {
@@ -45,8 +47,10 @@ struct Round {
 };
 
 /// Which of a step's `size` samples are in this replica's micro-batches.
-inline Range samples_of_replica(std::int64_t size, std::int64_t micro_batch, const Layout& layout) {
-  const auto share = share_of(divide_up(size, micro_batch), layout.replica(), layout.replicas());
+inline Range samples_of_replica(std::int64_t size, std::int64_t micro_batch, const Layout& layout,
+                                std::optional<int> max_ranks) {
+  const auto share =
+      StepChains(divide_up(size, micro_batch), max_ranks).share(layout.replica(), layout.replicas());
   return {std::min(share.begin * micro_batch, size), std::min(share.end * micro_batch, size)};
 }
 

@@ -82,6 +82,9 @@ LOCKSTEP_INLINE std::optional<ShardBatch<std::int64_t>> DistributedSampler::next
       .devices = options_.devices};
   order_.fill(epoch_, first, batch.items, batch.stride);
   position_ += rounds * round.size;
+  last_step_ = {
+      .samples = std::min(rounds * round.size, left),
+      .micro_batches = options_.micro_batch ? detail::divide_up(round.size, *options_.micro_batch) : 0};
   return batch;
 }
 
@@ -128,6 +131,12 @@ LOCKSTEP_INLINE SamplerOptions DistributedSampler::checked(SamplerOptions option
             "Sharding::split_batches",
             *micro_batch);
   }
+  if (const auto& max_ranks = options.max_ranks) {
+    require(*max_ranks >= 1, "DistributedSampler: max_ranks is {}; give 1 or more", *max_ranks);
+    require(options.micro_batch.has_value(),
+            "DistributedSampler: max_ranks is {}, which shares out micro-batches; set micro_batch",
+            *max_ranks);
+  }
   return options;
 }
 
@@ -137,7 +146,8 @@ LOCKSTEP_INLINE detail::Round DistributedSampler::round_of(std::int64_t batch_si
   if (options_.micro_batch) {
     const auto size =
         options_.remainder == Remainder::uneven && left > 0 ? std::min(round.size, left) : round.size;
-    return {size, detail::samples_of_replica(size, *options_.micro_batch, options_.layout)};
+    return {size,
+            detail::samples_of_replica(size, *options_.micro_batch, options_.layout, options_.max_ranks)};
   }
   const auto replica = options_.layout.replica();
   return strided() ? detail::Round{options_.layout.replicas(), {replica, replica + 1}} : round;

@@ -3,6 +3,7 @@
 #include <lockstep/detail/formats/safetensors_io.hpp>
 #include <lockstep/detail/state/off_the_heap.hpp>
 #include <lockstep/detail/state/registry.hpp>
+#include <lockstep/detail/state/same_bits.hpp>
 #include <lockstep/detail/state/saved_state.hpp>
 #include <lockstep/detail/state/weight_match.hpp>
 
@@ -23,7 +24,8 @@ class Rollback {
 
   void before_overwriting(const at::Tensor& weight, const at::Tensor& values) {
     const auto old = host_view_or_copy(weight);
-    if (!same_bytes(old, values)) weights_.emplace_back(weight, empty_off_the_heap(old).copy_(old.detach()));
+    if (!have_same_bits(old, values))
+      weights_.emplace_back(weight, empty_off_the_heap(old).copy_(old.detach()));
   }
 
   void undo(c10::Device device) const {

@@ -5,6 +5,7 @@
 #include <lockstep/detail/base/require.hpp>
 #include <lockstep/detail/formats/safetensors_io.hpp>
 #include <lockstep/detail/state/mirror_module.hpp>
+#include <lockstep/detail/state/same_bits.hpp>
 #include <lockstep/detail/state/saved_state.hpp>
 #include <lockstep/detail/state/state_io.hpp>
 
@@ -12,7 +13,6 @@
 #include <fmt/format.h>
 #include <torch/nn/module.h>
 
-#include <cstring>
 #include <functional>
 #include <map>
 #include <set>
@@ -33,12 +33,6 @@ inline NamedTensors state_dict(const torch::nn::Module& module) {
   }
   for (const auto& [alias, name] : MirrorModule::notes_in(module).aliases) weights[alias] = weights.at(name);
   return weights;
-}
-
-/// Both are contiguous and on the CPU.
-inline bool same_bytes(const at::Tensor& a, const at::Tensor& b) {
-  if (a.dtype() != b.dtype() || a.nbytes() != b.nbytes()) return false;
-  return a.nbytes() == 0 || std::memcmp(a.const_data_ptr(), b.const_data_ptr(), a.nbytes()) == 0;
 }
 
 /// How saved tensors fit a module's weights. Nothing changes until apply().
@@ -69,7 +63,7 @@ struct WeightMatch {
       } else if (is_first) {
         copies.emplace_back(target, source);
       } else if (const auto& other = saved.at(first->second);
-                 !source.is_same(other) && !same_bytes(values(source), values(other))) {
+                 !source.is_same(other) && !have_same_bits(values(source), values(other))) {
         conflicts.push_back(
             fmt::format("{} and {} differ in the file and are tied here", first->second, name));
       }

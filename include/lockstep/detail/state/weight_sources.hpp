@@ -90,7 +90,7 @@ inline std::string choose_model(const Json& objects, const std::string& wanted, 
 /// Verifies the whole checkpoint.
 inline FoundWeights read_from_checkpoint(std::filesystem::path folder, const std::string& model,
                                          IsWanted wanted) {
-  const bool given = std::filesystem::exists(folder / manifest_file_name);
+  const bool given = has_manifest(folder);
   if (!given) {
     const auto newest = newest_checkpoint(folder);
     require<FileError>(
@@ -123,7 +123,7 @@ inline FoundWeights read_weights(const std::filesystem::path& path, const std::s
   if (!std::filesystem::is_directory(path, ignored))
     return {path.extension() == ".json" ? read_sharded(path, wanted) : read_wanted(path, wanted)};
   // A run may export into its own directory, whose checkpoints then still come first.
-  if (!std::filesystem::exists(path / manifest_file_name, ignored) && list_checkpoints(path).empty()) {
+  if (!has_manifest(path) && list_checkpoints(path).empty()) {
     for (const char* name :
          {"model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors"}) {
       if (std::filesystem::exists(std::filesystem::symlink_status(path / name, ignored)))

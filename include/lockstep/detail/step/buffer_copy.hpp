@@ -9,7 +9,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
 #include <map>
 #include <utility>
 #include <vector>
@@ -26,17 +25,6 @@ inline void copy_all(const std::vector<at::Tensor>& to, const std::vector<at::Te
     sources.push_back(from[index]);
   }
   for (const auto& [type, lists] : by_type) at::_foreach_copy_(lists.first, lists.second);
-}
-
-/// Of two tensors of one type and shape. Waits for their device.
-inline bool have_same_bits(const at::Tensor& a, const at::Tensor& b) {
-  if (a.numel() == 0) return true;
-  if (a.is_cpu() && a.is_contiguous() && b.is_contiguous())
-    return std::memcmp(a.const_data_ptr(), b.const_data_ptr(), a.nbytes()) == 0;
-  const auto bytes = [](const at::Tensor& tensor) {
-    return tensor.detach().contiguous().view(-1).view(at::kByte);
-  };
-  return bytes(a).equal(bytes(b));
 }
 
 /// Room for some buffers in one tensor, so that one collective carries them all.

@@ -97,6 +97,11 @@ inline std::unique_ptr<TrainedModel> make_trained_model(const Group& group, cons
   return std::make_unique<TrainedModel>(group, "DataParallel", model, trained);
 }
 
+/// For a rank whose backward calls do not match its share.
+inline std::string_view max_ranks_hint(const DataParallelOptions& options) {
+  return options.max_ranks ? ". A sampler or a Loader needs the same max_ranks" : "";
+}
+
 }  // namespace detail
 
 LOCKSTEP_INLINE DataParallel::DataParallel(const Group& group, const ModelRef& model,
@@ -174,8 +179,8 @@ LOCKSTEP_INLINE UpdateResult DataParallel::end_step() {
     detail::require<UsageError>(
         done == own_.size() || step_->skip_requested(),
         "DataParallel: rank {} has {} of this step's micro-batches, but called backward for {}; give one "
-        "that is to be left out a weight of 0, or call skip_update()",
-        group_.rank(), own_.size(), done);
+        "that is to be left out a weight of 0, or call skip_update(){}",
+        group_.rank(), own_.size(), done, detail::max_ranks_hint(options_));
     if (done < own_.size()) model_->buffers().put_back();
   } else {
     model_->buffers().begin_pass();  // So that all ranks take rank 0's as they are now.
@@ -245,8 +250,8 @@ LOCKSTEP_INLINE void DataParallel::backward(detail::Aggregation aggregation, con
   detail::require<UsageError>(
       index < own_.end,
       "DataParallel: rank {} has {} of this step's micro-batches, but called backward once more; give "
-      "begin_step their number over all ranks, and add the losses of one micro-batch",
-      group_.rank(), own_.size());
+      "begin_step their number over all ranks, and add the losses of one micro-batch{}",
+      group_.rank(), own_.size(), detail::max_ranks_hint(options_));
   const auto end_micro_batch = [&] {
     if (step_->info().micro_batches) model_->buffers().end_micro_batch(index == 0);
     step_->begin_micro_batch(index + 1);

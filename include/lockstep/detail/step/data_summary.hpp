@@ -10,17 +10,17 @@ namespace lockstep::detail {
 /// What a run says and compares of its data, besides their order. Each may be empty.
 struct DataSummary {
   std::string files{};
-  std::string fingerprint{};
-  bool from_files = false;  ///< Another fingerprint is then an error, and else a warning.
+  std::string digest{};
+  bool from_files = false;  ///< Another digest is then an error, and else a warning.
 };
 
 template <class Source>
 DataSummary summarise(const Source& source) {
   if constexpr (HasShards<Source>) {
     const auto& origin = source.shards().origin();
-    if (!origin.fingerprint.empty()) return {origin.files, origin.fingerprint, true};
+    if (!origin.digest.empty()) return {origin.files, origin.digest, true};
   }
-  if constexpr (HasFingerprint<Source>) return {.fingerprint = source.fingerprint()};
+  if constexpr (HasDigest<Source>) return {.digest = source.digest()};
   return {};
 }
 

@@ -5,6 +5,7 @@
 #include <lockstep/detail/base/lists.hpp>
 #include <lockstep/detail/base/range.hpp>
 #include <lockstep/detail/base/require.hpp>
+#include <lockstep/detail/state/same_bits.hpp>
 #include <lockstep/detail/step/buffer_copy.hpp>
 #include <lockstep/detail/step/buffer_kinds.hpp>
 #include <lockstep/detail/step/constant_buffers.hpp>

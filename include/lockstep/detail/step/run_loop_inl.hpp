@@ -98,7 +98,7 @@ LOCKSTEP_INLINE void RunLoop::start(const StepOrder& order, c10::function_ref<Da
                       "Run: there is nothing to train; call attach before steps()");
   const auto data = summarise_data();
   auto agreed = identity;
-  if (data.from_files) agreed.emplace_back("data", data.fingerprint);
+  if (data.from_files) agreed.emplace_back("data", data.digest);
   require_agreement(group_, agreed);
   if (group_.is_main() && !data.files.empty()) note("{}", data.files);
   restore(order, data);

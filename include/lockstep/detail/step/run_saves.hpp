@@ -47,9 +47,8 @@ class RunSaves {
     auto settings = options_.settings;
     const bool own_data =
         find_text(settings.match_if_saved, "data") || find_text(settings.may_change, "data");
-    if (!data.fingerprint.empty() && !own_data)
-      (data.from_files ? settings.match_if_saved : settings.may_change)
-          .emplace_back("data", data.fingerprint);
+    if (!data.digest.empty() && !own_data)
+      (data.from_files ? settings.match_if_saved : settings.may_change).emplace_back("data", data.digest);
     append(settings.must_match, deciding_settings(options_));
     append(settings.must_match, order);
     append(settings.affect_bits, rounding_settings(options_, group_.device()));
@@ -124,7 +123,7 @@ class RunSaves {
     }
   }
 
-  /// The length may always change. Other data have another size and fingerprint, so one name allows them.
+  /// The length may always change. Other data have another size and digest, so one name allows them.
   static CheckpointOptions with_implied_changes(CheckpointOptions options) {
     auto& names = options.allow_changes;
     const auto has = [&](const char* name) { return std::ranges::count(names, name) > 0; };

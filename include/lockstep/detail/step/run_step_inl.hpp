@@ -67,6 +67,11 @@ LOCKSTEP_INLINE void RunStep::add_untrained(const ModelRef& model) {
 LOCKSTEP_INLINE void RunStep::enter_loop(IndicesOf indices_of) {
   state_->require_outside_loop();
   state_->require_not_broken();
+  // With parts, a step that is left early is never taken again, so nothing would complete buckets that only
+  // some ranks had sent. The group would be of no use to the next Run.
+  if (state_->has_parts()) {
+    for (const auto& model : trained_) model->forgo_overlap();
+  }
   interrupts_->catch_signals();
   state_->enter_loop();
   indices_of_ = std::move(indices_of);

@@ -89,6 +89,7 @@ class StepState {
 
   /// Any pass may change them.
   void note_parts() { has_parts_ = true; }
+  bool has_parts() const { return has_parts_; }
 
   void require_not_broken() const {
     require<UsageError>(

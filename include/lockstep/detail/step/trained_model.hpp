@@ -112,6 +112,9 @@ class TrainedModel {
     if (std::exchange(isolated_, isolated) != isolated) reducer_.reset();
   }
 
+  /// Before its first backward: buckets wait for the update.
+  void forgo_overlap() { options_.reduction.overlap = false; }
+
   /// `show` is called on all ranks, after each reduction.
   void show_sums_to(std::function<void(const UpdateSums&)> show) { show_sums_ = std::move(show); }
 

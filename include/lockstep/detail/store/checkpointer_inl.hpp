@@ -53,9 +53,8 @@ namespace detail {
 inline void require_separate_branch(const CheckpointOptions& options) {
   const auto& from = options.resume_from;
   std::error_code absent;
-  const bool is_checkpoint = std::filesystem::exists(from / manifest_file_name, absent);
-  require(from.empty() ||
-              !std::filesystem::equivalent(is_checkpoint ? from / ".." : from, options.directory, absent),
+  require(from.empty() || !std::filesystem::equivalent(has_manifest(from) ? from / ".." : from,
+                                                       options.directory, absent),
           "Checkpointer: resume_from is {}, in the directory that this run would change; give the run "
           "another, or none",
           from.string());
@@ -63,8 +62,7 @@ inline void require_separate_branch(const CheckpointOptions& options) {
 
 /// `path` is a checkpoint, or a directory of them.
 inline void open_named_checkpoint(const std::filesystem::path& path, const CheckpointOpener& open) {
-  std::error_code absent;
-  if (std::filesystem::exists(path / manifest_file_name, absent)) return open(path, read_manifest(path));
+  if (has_manifest(path)) return open(path, read_manifest(path));
   require<FileError>(first_whole_checkpoint(checkpoint_folders(path), open).has_value(),
                      "Checkpointer: resume_from is {}, where there is no checkpoint; give a folder such as "
                      "out/step-0000000500",

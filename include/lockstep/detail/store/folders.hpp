@@ -30,6 +30,12 @@ namespace lockstep::detail {
 inline constexpr const char* manifest_file_name = "manifest.json";
 inline constexpr const char* tensors_file_name = "tensors.safetensors";
 
+/// As against a directory of checkpoints.
+inline bool has_manifest(const std::filesystem::path& folder) {
+  std::error_code absent;
+  return std::filesystem::exists(folder / manifest_file_name, absent);
+}
+
 /// A folder that is named like a checkpoint. A step that is saved again gets a higher revision.
 struct CheckpointFolder {
   std::filesystem::path path{};

@@ -101,8 +101,7 @@ class CheckpointStore {
     std::error_code error;
     auto directory = std::filesystem::absolute(given, error);
     std::error_code ignored;
-    require(!std::filesystem::exists(directory / manifest_file_name, ignored) ||
-                !std::filesystem::exists(directory / tensors_file_name, ignored),
+    require(!has_manifest(directory) || !std::filesystem::exists(directory / tensors_file_name, ignored),
             "Checkpointer: the directory {} is itself a checkpoint; give the one that holds it, or use "
             "load_weights to start a new run from it",
             given.string());

@@ -12,7 +12,7 @@
 namespace lockstep::detail {
 
 /// A digest of pieces of data, in their order. It is stored in checkpoints, and never changes.
-class Fingerprint {
+class DataDigest {
  public:
   void add(std::int64_t count) { digest_ = absorb(digest_, static_cast<std::uint64_t>(count)); }
   void add(const void* data, std::size_t size) {

@@ -1,4 +1,4 @@
-// examples/minimal in plain LibTorch, on one process: the yardstick for compile times.
+// Where the tutorial starts: examples/minimal in plain LibTorch, on one process.
 #include <torch/torch.h>
 
 #include <iostream>
@@ -22,5 +22,5 @@ int main() {
       scheduler.step();
     }
   }
-  std::cout << model->parameters().back().item<double>() << '\n';
+  std::cout << "loss " << torch::mse_loss(model->forward(inputs), inputs.sum(1, true)).item<double>() << '\n';
 }
