@@ -22,7 +22,7 @@ std::vector<fs::path> files_in(const fs::path& folder, const std::vector<std::st
 
 std::vector<fs::path> pages() {
   auto files = files_in("docs", {".md"});
-  files.push_back(source_path("README.md"));
+  files.insert(files.end(), {source_path("README.md"), source_path("CHANGELOG.md")});
   return files;
 }
 
