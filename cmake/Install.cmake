@@ -11,7 +11,7 @@ install(DIRECTORY include/lockstep/comm/gloo_stand_ins DESTINATION ${CMAKE_INSTA
 write_basic_package_version_file(lockstepConfigVersion.cmake COMPATIBILITY SameMajorVersion ARCH_INDEPENDENT)
 install(FILES cmake/lockstepConfig.cmake cmake/lockstepCompiled.cmake cmake/lockstepTorch.cmake
         ${PROJECT_BINARY_DIR}/lockstepConfigVersion.cmake DESTINATION ${package_dir})
-install(FILES LICENSE README.md DESTINATION ${CMAKE_INSTALL_DOCDIR})
+install(FILES LICENSE README.md CHANGELOG.md DESTINATION ${CMAKE_INSTALL_DOCDIR})
 
 if(PROJECT_IS_TOP_LEVEL)
   set(CPACK_GENERATOR TGZ)
