@@ -135,7 +135,7 @@ set_up_peers() {
     [[ -x $peers/tensorboard ]] || "$peers/pip" install --quiet --root-user-action=ignore tensorboard >&2
   else
     pip_install "torch==$same.*" tensorboard "${peer_packages[@]}"
-    fi
+  fi
 }
 
 # Open MPI and MPICH, each in a prefix of its own. Without conda they are the system's.
