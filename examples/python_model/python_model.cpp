@@ -19,7 +19,7 @@ void train(const lockstep::Group& group, const Options& options) {
   lockstep::FusedAdamW optimizer(model.parameters(), torch::optim::AdamWOptions(options.lr));
   run.attach("model", model, optimizer);
 
-  // A batch is a map like the file's, so the model gets its tensors in the order of their names.
+  // A batch is a map like the file's. Name its tensors after the arguments of the Python loss.
   lockstep::InMemory rows(lockstep::load_safetensors(options.flags.data).tensors);
   for (auto& step : run.steps(rows)) {
     for (auto& batch : step) {

@@ -47,6 +47,57 @@ TEST_CASE("guide: a sampler and DataParallel train without a run", "[api]") {
   CHECK(torch::mse_loss(model(inputs), inputs.sum(1, true)).item<double>() < 1e-3);
 }
 
+TEST_CASE("guide: LibTorch's loader gives a step's micro-batches", "[api]") {
+  const auto group = lockstep::Group::single();
+  lockstep::set_seed(42);
+  auto dataset = torch::data::datasets::TensorDataset(torch::randn({1000, 8}))
+                     .map(torch::data::transforms::Stack<torch::data::TensorExample>());
+  torch::nn::Linear model(8, 1);
+  torch::optim::SGD optimizer(model->parameters(), 0.1);
+  const auto loss = [&](const torch::Tensor& x) { return torch::mse_loss(model(x), x.sum(1, true)); };
+  std::int64_t steps_done = 0;
+
+  const lockstep::SamplerOptions options{
+      .size = 1000, .layout = group.layout(), .remainder = lockstep::Remainder::uneven, .micro_batch = 8};
+  const lockstep::TorchSampler sampler(options, lockstep::BatchSchedule(32));
+  const auto loader = torch::data::make_data_loader(dataset, sampler, {});
+  lockstep::DataParallel parallel(group, model, {.full_determinism = true, .seed = 42});
+  for (auto& batch : sampler.epoch_of(*loader)) {
+    const auto pieces = batch.data.to(group.device()).split(8);
+    const auto own = parallel.begin_step(steps_done++, sampler.last_batch().micro_batches);
+    for (std::size_t k = 0; k < own.size(); ++k) parallel.backward_mean(loss(pieces[k]), pieces[k].size(0));
+    if (parallel.reduce().applied()) optimizer.step();
+  }
+  CHECK(steps_done == 32);
+  CHECK(loss(torch::randn({100, 8})).item<double>() < 1e-3);
+}
+
+TEST_CASE("guide: a host's own clock is saved with its parts", "[api]") {
+  const support::TempDir folder;
+  lockstep::Run run(
+      lockstep::Group::single(),
+      {.micro_batch = 1, .length = lockstep::steps(20), .checkpoints = {.directory = folder.path()}});
+  torch::nn::Linear model(1, 1);
+  torch::optim::SGD optimizer(model->parameters(), 0.01);
+  run.attach("model", model, optimizer);
+  auto cells = run.add_parts("cells", 4, [](std::int64_t) { return torch::randn({1}); });
+
+  std::int64_t time = 0;
+  run.add("time", time);
+  auto steps = run.steps(cells);  // restores the cells and the time
+  while (time < 30) {
+    for (auto& cell : cells) cell *= 0.9;
+    if (++time % 3 != 0) continue;
+    auto* step = steps.next();
+    if (step == nullptr) break;
+    for (auto& cell : *step) step->backward_mean(torch::mse_loss(model(cell), 0.9 * cell), 1);
+    step->update();
+    if (!steps.end_step()) break;
+  }
+  run.checkpoint();
+  CHECK(lockstep::list_checkpoints(folder.path()).back().step == 10);
+}
+
 TEST_CASE("guide: the batch grows while the rate warms up and decays", "[api]") {
   const auto group = lockstep::Group::single();
   lockstep::InMemory dataset(std::pair(torch::ones({1024, 8}), torch::ones({1024, 1})));

@@ -185,8 +185,6 @@ TEST_CASE("an order that cannot apply is refused, and so is a state of another o
                        OptionError, Says({"Order::pytorch", "each rank"}));
   CHECK_THROWS_MATCHES(Loader(files, {.loader = pytorch}).restore(Loader(files, {}).state()), OptionError,
                        Says({"order: pytorch"}));
-  CHECK_THROWS_MATCHES(TorchSampler({.size = 9, .sharding = Sharding::split_batches, .micro_batch = 2}),
-                       OptionError, Says({"micro_batch is 2", "Loader"}));
 }
 
 }  // namespace one_order_test

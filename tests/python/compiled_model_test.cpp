@@ -111,6 +111,14 @@ TEST_CASE("a batch that the graph was not made for is refused", "[python]") {
   CHECK(load("transformer").loss(tokens, tokens).weight.item<double>() == 5 * 6);
 }
 
+TEST_CASE("a map's tensors go to the loss's arguments of their names", "[python]") {
+  auto model = load("convnet");
+  model.eval();
+  const std::map<std::string, at::Tensor, std::greater<>> reversed{{"images", images()},
+                                                                   {"labels", labels()}};
+  CHECK(model.loss(reversed).mean.equal(model.loss(images(), labels()).mean));
+}
+
 TEST_CASE("a change that the graph cannot follow is refused", "[python]") {
   auto model = load("convnet");
   const auto loss = [&] { model.loss(images(), labels()); };

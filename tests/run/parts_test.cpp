@@ -79,6 +79,42 @@ TEST_CASE("a checkpoint of parts has the same bytes from any layout", "[run]") {
     CHECK((read_file(one / file) == read_file(three / file)));
 }
 
+/// A host with a clock of its own, which trains at every third tick.
+const RankProgram ticking("parts: ticking", [](Group& group, const Json& arguments) {
+  Toy toy(group,
+          {.micro_batch = 1,
+           .length = steps(6),
+           .checkpoints = {.directory = arguments["directory"].get<std::string>(), .every = steps(2)}});
+  auto parts = toy.run.add_parts("parts", 2, [](std::int64_t index) { return index; });
+  int time = 0;
+  toy.run.add("time", time);
+  auto steps = toy.run.steps(parts);
+  const auto first_time = time;
+  while (time < arguments["until"].get<int>()) {
+    if (++time % 3 != 0) continue;
+    toy.train(*steps.next());
+    if (!steps.end_step()) break;
+  }
+  if (arguments.value("save", false)) toy.run.checkpoint();
+  return Json{first_time, toy.run.ending()};
+});
+
+TEST_CASE("a host that leaves its loop hears of unsaved steps, and of a run that had finished", "[run]") {
+  const TempDir folder;
+  const auto start = [&](int ranks, int until, bool save, const Json& expected) {
+    const TempDir results;
+    auto output = run_ok(ticking.command(
+        ranks, {{"directory", folder.path()}, {"until", until}, {"save", save}}, results.path()));
+    CHECK(agreed(RankProgram::read_results(ranks, results.path())) == expected);
+    return output;
+  };
+  const Says unsaved({"steps 3 to 3 are in no checkpoint", "run.checkpoint()"});
+  CHECK_THAT(start(3, 10, false, {0, Ending::none}), unsaved);
+  CHECK_THAT(start(2, 10, true, {6, Ending::none}), !Says({"in no checkpoint"}));
+  CHECK_THAT(start(1, 18, false, {10, Ending::finished}), !Says({"in no checkpoint"}));
+  CHECK_THAT(start(1, 18, false, {18, Ending::finished}), Says({"had finished"}));
+}
+
 struct Picky {
   int state() const { return value; }
   void restore(int saved) {

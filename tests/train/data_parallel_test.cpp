@@ -1,3 +1,5 @@
+#include <lockstep/data/torch_loader.hpp>
+
 #include "support/training.hpp"
 
 namespace data_parallel_test {
@@ -122,6 +124,74 @@ TEST_CASE("DataParallel resumes on other layouts with the same bits", "[train][d
   CHECK(resumed["digest"] == with_run.run(1, {{"fp16", true}})[0]["digest"]);
 }
 
+struct Numbers : torch::data::Dataset<Numbers, torch::data::TensorExample> {
+  torch::data::TensorExample get(std::size_t index) override {
+    return torch::tensor(static_cast<float>(index));
+  }
+  std::optional<std::size_t> size() const override { return 37; }
+};
+
+/// Leaves its loop after step `stop`, and goes on with a new sampler and loader.
+const RankProgram with_torch_loader("data parallel: torch loader", [](Group& group, const Json& arguments) {
+  constexpr std::int64_t micro_batch = 2;
+  const auto seed = batches.seed;
+  const auto ramp = batches.batch;
+  set_seed(seed);
+  Network model;
+  model.to(group.device());
+  torch::optim::AdamW optimizer(model.parameters(), 0.01);
+  ProcessAwareScheduler scheduler(optimizer, schedule());
+  DataParallel parallel(group, model,
+                        {.full_determinism = true,
+                         .seed = arguments["seeded"] ? std::optional(seed) : std::nullopt,
+                         .max_grad_norm = 1.0,
+                         .expected_weight = micro_batch});
+  std::int64_t steps_done = 0;
+  std::optional<TorchSampler::State> saved;
+  for (const auto stop : {std::int64_t{4}, last_step}) {
+    TorchSampler sampler({.size = 37,
+                          .layout = group.layout(),
+                          .seed = seed,
+                          .remainder = Remainder::uneven,
+                          .micro_batch = micro_batch},
+                         ramp);
+    if (saved) sampler.restore(*saved);
+    const auto loader = torch::data::make_data_loader(
+        Numbers().map(torch::data::transforms::Stack<torch::data::TensorExample>()), sampler,
+        torch::data::DataLoaderOptions().workers(2));
+    while (steps_done < stop) {
+      for (auto& batch : sampler.epoch_of(*loader)) {
+        const auto pieces = batch.data.to(group.device()).split(micro_batch);
+        const auto own = parallel.begin_step(steps_done, sampler.last_batch().micro_batches);
+        for (std::size_t k = 0; k < own.size(); ++k)
+          parallel.backward_mean(model.loss(pieces[k]), pieces[k].size(0));
+        if (parallel.reduce().applied()) {
+          optimizer.step();
+          scheduler.step();
+        }
+        if (++steps_done == stop) break;
+      }
+    }
+    saved = sampler.state();
+  }
+  return Json(weights_digest(model));
+});
+
+TEST_CASE("LibTorch's loader and DataParallel have the bits of Run, with idle ranks too", "[train][device]") {
+  const auto expected = with_run.run(1, Json::object())[0]["digest"];
+  for (const int ranks : {1, 3}) {
+    CAPTURE(ranks);
+    CHECK(agreed(with_torch_loader.run(ranks, {{"seeded", true}})) == expected);
+  }
+}
+
+TEST_CASE("DataParallel tells of dropout that no seed keys", "[train][device]") {
+  const bool seeded = GENERATE(false, true);
+  const TempDir results;
+  const auto output = run_ok(with_torch_loader.command(1, {{"seeded", seeded}}, results.path()));
+  CHECK(Says({"step 1 drew random numbers", "set seed"}).match(output) == !seeded);
+}
+
 /// Rank r has r micro-batches, whose means are 10 r, 10 r + 1, ... and whose weights are 1, 2, ...
 const RankProgram uncounted("data parallel: uncounted", [](Group& group, const Json& arguments) {
   OneWeight model(group.device());
@@ -236,7 +306,7 @@ TEST_CASE("mistakes with DataParallel are explained, and change nothing", "[trai
                        Says({"seed is 7", "begin_step"}));
 
   DataParallel parallel(group, model);
-  CHECK_THROWS_MATCHES(parallel.begin_step(0, 0), OptionError, Says({"micro_batches is 0"}));
+  CHECK_THROWS_MATCHES(parallel.begin_step(0, 0), OptionError, Says({"micro_batches is 0", "a micro_batch"}));
   parallel.begin_step(0, 2);
   CHECK_THROWS_MATCHES(parallel.backward_sum(torch::ones({}), 1), UsageError, Says({"detach()"}));
   CHECK_THROWS_MATCHES(parallel.backward_sum(model.weight * 1, -1), OptionError, Says({"weight is -1"}));

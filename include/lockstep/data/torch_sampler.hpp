@@ -22,11 +22,13 @@ namespace lockstep {
 
 /// The batch that `TorchSampler::epoch_of` last gave.
 struct LoadedBatch {
-  std::int64_t samples = 0;  ///< In the whole step, over all replicas, padding aside.
-  std::int64_t padding = 0;  ///< The last so many of this replica's samples are repeats.
+  std::int64_t samples = 0;        ///< In the whole step, over all replicas, padding aside.
+  std::int64_t padding = 0;        ///< The last so many of this replica's samples are repeats.
+  std::int64_t micro_batches = 0;  ///< In the whole step. 0 for a sampler with no `micro_batch`.
 };
 
 /// A DistributedSampler for LibTorch's loader. Copies share one state, so the loader's cannot go stale.
+/// That loader cannot deliver an empty batch, so a replica with no micro-batch gets one sample of padding.
 class TorchSampler {
   struct Shared;
 
@@ -146,19 +148,15 @@ class TorchSampler {
 
  private:
   struct Shared {
-    explicit Shared(const SamplerOptions& options) : ahead(options), done{.sampler = ahead.state()} {
-      detail::require(!options.micro_batch,
-                      "TorchSampler: micro_batch is {}, but LibTorch's loader cannot deliver the empty batch "
-                      "of an idle replica; leave it out, or use a DistributedSampler or a Loader",
-                      options.micro_batch.value_or(0));
-    }
+    explicit Shared(const SamplerOptions& options) : ahead(options), done{.sampler = ahead.state()} {}
 
     void require_nonempty_shares(std::int64_t batch) const {
-      const auto replicas = ahead.options().layout.replicas();
+      const auto& options = ahead.options();
+      const auto replicas = options.layout.replicas();
       detail::require(
-          ahead.options().sharding != Sharding::split_batches || batch >= replicas,
+          options.sharding != Sharding::split_batches || options.micro_batch || batch >= replicas,
           "TorchSampler: a batch of {0} leaves some of {1} replicas none, which LibTorch's loader "
-          "cannot deliver; give {1} or more",
+          "cannot deliver; give {1} or more, or set micro_batch",
           batch, replicas);
     }
 

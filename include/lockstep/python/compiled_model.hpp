@@ -45,8 +45,8 @@ class CompiledModel : public detail::MirrorModule {
       : CompiledModel(detail::Package(path, at::empty({0}, device).device())) {}
 
   /// `batch` is the tensors that the Python loss takes: one by one, or in a pair, tuple, vector, map or
-  /// struct with fields(). In training mode this computes the gradients too, and keeps them for the loss's
-  /// backward.
+  /// struct with fields(). A map's keys may be the names of the loss's arguments. In training mode this
+  /// computes the gradients too, and keeps them for the loss's backward.
   template <class... Batch>
   WeightedLoss loss(const Batch&... batch) {
     auto outputs = forward(batch...);
@@ -109,23 +109,32 @@ class CompiledModel : public detail::MirrorModule {
   template <class Batch>
   void append(std::vector<at::Tensor>& inputs, Batch& batch) const {
     if constexpr (requires { std::string_view(batch.begin()->first); }) {
-      for (auto& [name, value] : batch) {
-        require_place(name, inputs.size());
-        append(inputs, value);
+      std::vector<decltype(&*batch.begin())> entries;
+      entries.reserve(batch.size());
+      for (auto& entry : batch) entries.push_back(&entry);
+      const auto place = [&](const auto* entry) { return place_of(entry->first); };
+      if (std::ranges::count(entries, arguments_.size(), place) == 0) std::ranges::sort(entries, {}, place);
+      for (auto* entry : entries) {
+        require_place(entry->first, inputs.size());
+        append(inputs, entry->second);
       }
     } else {
       detail::for_each_tensor(batch, [&](const at::Tensor& tensor) { inputs.push_back(tensor); });
     }
   }
 
+  /// The number of arguments, if none has that name.
+  std::size_t place_of(std::string_view name) const {
+    return static_cast<std::size_t>(std::ranges::find(arguments_, name) - arguments_.begin());
+  }
+
   /// A map's order is not the user's choice, and inputs of one shape and type would swap unnoticed.
   void require_place(std::string_view name, std::size_t place) const {
-    if (place >= arguments_.size() || arguments_[place] == name || std::ranges::count(arguments_, name) == 0)
-      return;
+    if (place >= arguments_.size() || place_of(name) == place || place_of(name) == arguments_.size()) return;
     detail::fail(
-        "CompiledModel: a map gives its tensors in the order of their names, so '{}' would be the loss's "
-        "argument '{}'; pass them one by one, or export a loss whose arguments have that order",
-        name, arguments_[place]);
+        "CompiledModel: the map's '{}' would be the loss's argument '{}'; name its keys after the arguments, "
+        "{}, or pass the tensors one by one",
+        name, arguments_[place], arguments_);
   }
 
   std::vector<at::Tensor> run(at::TensorList batch) {

@@ -3,6 +3,7 @@
 #include <lockstep/comm/group.hpp>
 #include <lockstep/detail/base/range.hpp>
 #include <lockstep/detail/step/control_message.hpp>
+#include <lockstep/random/seed.hpp>
 #include <lockstep/train/data_parallel_options.hpp>
 #include <lockstep/train/model_ref.hpp>
 #include <lockstep/train/number.hpp>
@@ -81,6 +82,7 @@ class DataParallel {
                const Optimizers* optimizers);
 
   UpdateResult end_step();
+  void warn_of_unkeyed_draws();
   void require_between_steps(std::string_view call) const;
   void open_step(std::int64_t steps_done, std::optional<std::int64_t> micro_batches);
 
@@ -94,8 +96,9 @@ class DataParallel {
   ModelRef module_;
   std::unique_ptr<detail::StepState> step_;
   std::unique_ptr<detail::TrainedModel> model_;
-  detail::Range own_;            ///< This rank's micro-batches in the step.
-  std::int64_t steps_here_ = 0;  ///< Those that this object has reduced.
+  detail::Range own_;                      ///< This rank's micro-batches in the step.
+  std::int64_t steps_here_ = 0;            ///< Those that this object has reduced.
+  std::optional<GeneratorState> unkeyed_;  ///< As a step began that should draw nothing from them.
   bool warned_of_layout_ = false;
 };
 

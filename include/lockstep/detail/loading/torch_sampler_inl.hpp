@@ -65,7 +65,9 @@ LOCKSTEP_INLINE std::optional<TorchSampler::BatchRequestType> TorchSampler::next
   if (!batch) return std::nullopt;
   const auto samples = shared.ahead.position() - before;
   shared.samples_ahead += samples;
-  if (shared.in_epoch_loop) shared.fetched.push_back({samples, batch->padding});
+  if (batch->items.empty()) *batch = {.items = {0}, .padding = 1};
+  if (shared.in_epoch_loop)
+    shared.fetched.push_back({samples, batch->padding, shared.ahead.last_step().micro_batches});
   return BatchRequestType{{batch->items.begin(), batch->items.end()}, shared.ahead.options().seed, *batch};
 }
 

@@ -15,6 +15,7 @@
 #include <lockstep/detail/step/trained_model.hpp>
 #include <lockstep/detail/transport/agreement.hpp>
 #include <lockstep/random/determinism.hpp>
+#include <lockstep/random/seed.hpp>
 #include <lockstep/train/autocast.hpp>
 #include <lockstep/train/data_parallel.hpp>
 #include <lockstep/train/data_parallel_options.hpp>
@@ -133,8 +134,9 @@ LOCKSTEP_INLINE std::ranges::iota_view<std::int64_t, std::int64_t> DataParallel:
     std::int64_t steps_done, std::int64_t micro_batches) {
   detail::require(steps_done >= 0, "DataParallel: steps_done is {}; give 0 or more", steps_done);
   detail::require(micro_batches >= 1 && micro_batches <= detail::SumTree::most_leaves,
-                  "DataParallel: micro_batches is {}; give 1 to {}, counted over all ranks", micro_batches,
-                  detail::SumTree::most_leaves);
+                  "DataParallel: micro_batches is {}; give 1 to {}, counted over all ranks{}", micro_batches,
+                  detail::SumTree::most_leaves,
+                  micro_batches == 0 ? ". A sampler counts them only if it has a micro_batch" : "");
   require_between_steps("begin_step");
   // Ranks that disagreed would send buckets of unequal sizes. One that alone sees a change waits here, and
   // the watchdog reports it.
@@ -145,6 +147,8 @@ LOCKSTEP_INLINE std::ranges::iota_view<std::int64_t, std::int64_t> DataParallel:
   model_->buffers().begin_pass();
   own_ = detail::StepChains(micro_batches, options_.max_ranks).share(group_.rank(), group_.size());
   open_step(steps_done, micro_batches);
+  if (options_.full_determinism && !options_.seed && !warned_of_layout_ && own_.contains(0))
+    unkeyed_ = generator_state(group_.device());
   return std::views::iota(own_.begin, own_.end);
 }
 
@@ -186,11 +190,26 @@ LOCKSTEP_INLINE UpdateResult DataParallel::end_step() {
     model_->buffers().begin_pass();  // So that all ranks take rank 0's as they are now.
   }
   model_->require_no_stray_gradient();
+  warn_of_unkeyed_draws();
   step_->end_pass(true);
   auto result = model_->update(*step_);
-  if (detail::is_replica_check_due(options_.check_replicas_every, step_->info().number, ++steps_here_))
-    check_replicas(group_, module_);
+  if (detail::is_replica_check_due(options_.check_replicas_every, step_->info().number, ++steps_here_)) {
+    detail::require_equal_replicas(
+        group_, module_,
+        ". All ranks must also take every step, at the same rate; a sampler with Remainder::uneven needs a "
+        "micro_batch for that");
+  }
   return result;
+}
+
+LOCKSTEP_INLINE void DataParallel::warn_of_unkeyed_draws() {
+  const auto before = std::exchange(unkeyed_, std::nullopt);
+  if (!before || *before == generator_state(group_.device())) return;
+  warned_of_layout_ = true;
+  detail::warn(
+      "DataParallel: step {} drew random numbers, as dropout does, and those depend on the number of ranks; "
+      "set seed in its options",
+      step_->info().number);
 }
 
 LOCKSTEP_INLINE double DataParallel::loss_scale() const { return model_->loss_scale(); }

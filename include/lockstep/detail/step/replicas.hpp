@@ -1,6 +1,7 @@
 #pragma once
 
 #include <lockstep/comm/group.hpp>
+#include <lockstep/core/error.hpp>
 #include <lockstep/detail/base/named_texts.hpp>
 #include <lockstep/detail/base/require.hpp>
 #include <lockstep/detail/step/buffer_copy.hpp>
@@ -15,6 +16,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace lockstep::detail {
@@ -43,6 +45,26 @@ inline void broadcast_weights(const Group& group, const std::vector<NamedTensor>
     if (bytes >= batch_bytes) send();
   }
   send();
+}
+
+/// Collective. `advice` ends the error's message.
+inline void require_equal_replicas(const Group& group, const ModelRef& model, std::string_view advice = {}) {
+  if (group.size() == 1) return;
+  const auto weights = unique_weights(*model);
+  std::vector<std::uint32_t> checksums;
+  checksums.reserve(weights.size());
+  for (const auto& weight : weights) checksums.push_back(checksum_of(weight.tensor));
+
+  const auto by_rank = group.all_gather(checksums);
+  for (std::size_t index = 0; index < weights.size(); ++index) {
+    for (std::size_t rank = 1; rank < by_rank.size(); ++rank) {
+      require<GroupError>(
+          by_rank[rank].size() == by_rank[0].size() && by_rank[rank][index] == by_rank[0][index],
+          "check_replicas: {} differs between rank 0 and rank {}; look for code that changes it on some "
+          "ranks only or in forward, as Embedding's max_norm does, or for ranks on unlike hardware{}",
+          weights[index].name, rank, advice);
+    }
+  }
 }
 
 /// Collective. Refuses models that differ in form, then gives every rank the main rank's values.

@@ -92,6 +92,9 @@ class RunLoop {
   /// if a checkpoint was requested.
   void leave_loop() noexcept;
 
+  /// After `leave_loop`, for a host whose own loop may end before the run does.
+  void warn_of_unsaved_steps() const;
+
   void request_checkpoint(std::optional<double> score);
   void finish();
   void print(std::string_view line);

@@ -103,7 +103,11 @@ LOCKSTEP_INLINE void RunLoop::start(const StepOrder& order, c10::function_ref<Da
   if (group_.is_main() && !data.files.empty()) note("{}", data.files);
   restore(order, data);
   data_ = identity;
-  if (saves_->saved_step()) print(fmt::format("resumed after step {}", *saves_->saved_step()));
+  if (!saves_->saved_step()) return;
+  print(fmt::format("resumed after step {}", *saves_->saved_step()));
+  if (reason_to_end() != Ending::finished) return;
+  ending_ = Ending::finished;
+  print("the run had finished; give a greater length to go on");
 }
 
 LOCKSTEP_INLINE void RunLoop::enter_loop(RunStep::IndicesOf indices_of) {
@@ -190,6 +194,17 @@ LOCKSTEP_INLINE void RunLoop::leave_loop() noexcept {
       warn("Run: the checkpoint that was requested in step {} is not saved: {}", step.info().number,
            error.what());
   }
+}
+
+LOCKSTEP_INLINE void RunLoop::warn_of_unsaved_steps() const {
+  const auto saved = saves_->saved_step().value_or(0);
+  if (!group_.is_main() || !saves_->enabled() || state_.progress.steps <= saved ||
+      std::uncaught_exceptions() > exceptions_at_entry_)
+    return;
+  warn(
+      "Run: steps {} to {} are in no checkpoint; to keep them, call run.checkpoint() before you leave your "
+      "loop",
+      saved + 1, state_.progress.steps);
 }
 
 LOCKSTEP_INLINE void RunLoop::request_checkpoint(std::optional<double> score) {
