@@ -84,7 +84,8 @@ const RankProgram own_loop("second release: own loop", [](Group& group, const Js
                          .shard_optimizer = true});
   Checkpointer checkpointer(group, {.directory = arguments["folder"].get<std::string>()});
   checkpointer.add("sampler", sampler);
-  checkpointer.add("model", model, optimizer);
+  checkpointer.add("model", model);
+  checkpointer.add("optimizer", model, optimizer);
   checkpointer.add("parallel", parallel);
   auto step = checkpointer.resume().value_or(0);
   while (step < arguments["stop"].get<int>()) {

@@ -250,7 +250,8 @@ TEST_CASE("a rank takes the memory that plan prints, also in a save and a resume
     const double growth =
         results[lean][0].get<double>() - measured.run(4, {{"lean", lean}, {"layers", 8}})[0][0].get<double>();
     CAPTURE(lean, planned, growth);
-    CHECK(std::abs(growth / planned - 1) < 0.1);
+    // With sharding, gaps in the heap add 1 to 13 MiB, by the ranks' timing. A copy of the weights adds 38.
+    CHECK((growth > 0.9 * planned && growth < (lean ? 1.2 : 1.1) * planned));
   }
   CAPTURE(results);
   CHECK(results[false][1].get<double>() > 48e6);

@@ -70,6 +70,7 @@ class Checkpointer {
   void write(std::int64_t step, std::optional<double> score, detail::SpreadState* others);
   void restore(detail::StreamedState& streamed, const RunSettings& saved, const RunSettings& current) const;
   void require_room() const;
+  void warn_of_unsaved_weights();
   void warn_of_unequal_ranks();
 
   Group group_;
@@ -79,6 +80,7 @@ class Checkpointer {
   RunSettings saved_settings_;     ///< Of the checkpoint that was resumed.
   std::set<std::string> unequal_;  ///< Objects that were found to differ between ranks.
   bool resumed_ = false;
+  bool warned_of_weights_ = false;
   bool has_branched_ = false;                       ///< The resume was from `resume_from`.
   std::shared_ptr<detail::CheckpointStore> store_;  ///< On the main rank.
   std::future<void> writing_;

@@ -81,6 +81,8 @@ class StateRegistry {
   }
 
   bool has_spread_state() const;
+  /// The name of an optimizer's entry, if there is no module's. Else empty.
+  std::string optimizer_without_module() const { return has_module_ ? "" : optimizer_name_; }
   void require_new_name(const std::string& name) const;
 
   void note_start() const;
@@ -112,6 +114,8 @@ class StateRegistry {
                  const std::function<void(const StateReader&, std::int64_t)>& read);
 
   bool omit_frozen_;
+  bool has_module_ = false;
+  std::string optimizer_name_;
   std::vector<Entry> entries_;
 };
 

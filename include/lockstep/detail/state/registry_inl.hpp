@@ -84,6 +84,7 @@ LOCKSTEP_INLINE void StateRegistry::add_model(const std::string& name, const Mod
     };
   }
   add(std::move(entry));
+  has_module_ = true;
 }
 
 LOCKSTEP_INLINE void StateRegistry::add(const std::string& name, const ModelRef& model,
@@ -118,6 +119,7 @@ LOCKSTEP_INLINE void StateRegistry::add(const std::string& name, const ModelRef&
   add({.name = name, .write = write, .read = read, .note_start = note_start, .is_spread = [group] {
          return state_of(group).has_sharded_optimizers;
        }});
+  optimizer_name_ = name;
 }
 
 LOCKSTEP_INLINE void StateRegistry::add_parts(

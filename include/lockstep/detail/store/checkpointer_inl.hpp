@@ -122,6 +122,7 @@ LOCKSTEP_INLINE void Checkpointer::save(std::int64_t step, std::optional<double>
   if (!enabled()) return;
   const detail::ActivityScope activity(group_, "checkpoint");
   detail::require_sound_results(group_);
+  warn_of_unsaved_weights();
   warn_of_unequal_ranks();
   if (!registry_.has_spread_state()) return on_main([&] { write(step, score, nullptr); });
   detail::SpreadState others(group_,
@@ -243,6 +244,13 @@ LOCKSTEP_INLINE void Checkpointer::require_room() const {
                              "Checkpointer: {} has {} bytes free, and a checkpoint needs {} or more; make "
                              "room, or use another directory",
                              options_.directory.string(), space.available, needed);
+}
+
+LOCKSTEP_INLINE void Checkpointer::warn_of_unsaved_weights() {
+  const auto name = registry_.optimizer_without_module();
+  if (name.empty() || !group_.is_main() || std::exchange(warned_of_weights_, true)) return;
+  detail::warn("Checkpointer: '{}' holds an optimizer's state, but not the weights; add the model too, alone",
+               name);
 }
 
 LOCKSTEP_INLINE void Checkpointer::warn_of_unequal_ranks() {
