@@ -233,7 +233,7 @@ TEST_CASE("every rank learns of a failure, and the user is warned of damage and 
 }
 
 const support::RankProgram forgetful("checkpointer: forgetful", [](Group& group, const Json& arguments) {
-  Net net;
+  Net net(1);
   torch::optim::AdamW optimizer(net.trained(), 0.1);
   Checkpointer checkpoints(group, {.directory = arguments["directory"].get<std::string>()});
   checkpoints.add("net", net, optimizer);
