@@ -64,7 +64,7 @@ TEST_CASE("guide: LibTorch's loader gives a step's micro-batches", "[api]") {
   lockstep::DataParallel parallel(group, model, {.full_determinism = true, .seed = 42});
   for (auto& batch : sampler.epoch_of(*loader)) {
     const auto pieces = batch.data.to(group.device()).split(8);
-    const auto own = parallel.begin_step(steps_done++, sampler.last_batch().micro_batches);
+    const auto own = parallel.begin_step(steps_done++, sampler.last_step().micro_batches);
     for (std::size_t k = 0; k < own.size(); ++k) parallel.backward_mean(loss(pieces[k]), pieces[k].size(0));
     if (parallel.reduce().applied()) optimizer.step();
   }
@@ -94,7 +94,7 @@ TEST_CASE("guide: a host's own clock is saved with its parts", "[api]") {
     step->update();
     if (!steps.end_step()) break;
   }
-  run.checkpoint();
+  if (run.ending() == lockstep::Ending::none) run.checkpoint();
   CHECK(lockstep::list_checkpoints(folder.path()).back().step == 10);
 }
 

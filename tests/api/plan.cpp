@@ -93,7 +93,7 @@ TEST_CASE("api: LibTorch's loader, and seeding", "[api]") {
   const LoadedBatch last = sampler.last_batch();
   const TorchSampler::State state = sampler.state();
   sampler.restore(state);
-  CHECK((last.samples == 4 && last.padding == 0 && last.micro_batches == 0 && sampler.epoch() == 1));
+  CHECK((last.samples == 4 && last.padding == 0 && sampler.last_step().samples == 4 && sampler.epoch() == 1));
 
   set_seed(42);
   const GeneratorState generators = generator_state(torch::kCPU);

@@ -162,7 +162,7 @@ const RankProgram with_torch_loader("data parallel: torch loader", [](Group& gro
     while (steps_done < stop) {
       for (auto& batch : sampler.epoch_of(*loader)) {
         const auto pieces = batch.data.to(group.device()).split(micro_batch);
-        const auto own = parallel.begin_step(steps_done, sampler.last_batch().micro_batches);
+        const auto own = parallel.begin_step(steps_done, sampler.last_step().micro_batches);
         for (std::size_t k = 0; k < own.size(); ++k)
           parallel.backward_mean(model.loss(pieces[k]), pieces[k].size(0));
         if (parallel.reduce().applied()) {

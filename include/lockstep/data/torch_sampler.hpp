@@ -16,15 +16,15 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <utility>
 
 namespace lockstep {
 
 /// The batch that `TorchSampler::epoch_of` last gave.
 struct LoadedBatch {
-  std::int64_t samples = 0;        ///< In the whole step, over all replicas, padding aside.
-  std::int64_t padding = 0;        ///< The last so many of this replica's samples are repeats.
-  std::int64_t micro_batches = 0;  ///< In the whole step. 0 for a sampler with no `micro_batch`.
+  std::int64_t samples = 0;  ///< In the whole step, over all replicas, padding aside.
+  std::int64_t padding = 0;  ///< The last so many of this replica's samples are repeats.
 };
 
 /// A DistributedSampler for LibTorch's loader. Copies share one state, so the loader's cannot go stale.
@@ -134,6 +134,8 @@ class TorchSampler {
 
   std::int64_t epoch() const { return state().sampler.epoch; }
   const LoadedBatch& last_batch() const { return shared_->last; }
+  /// The step that the latest batch is a part of.
+  StepSize last_step() const { return shared_->last_step; }
 
   /// Resumes after the batch that the loop has now.
   State state() const;
@@ -173,7 +175,7 @@ class TorchSampler {
     void deliver() {
       detail::require<UsageError>(!fetched.empty(),
                                   "TorchSampler: the loader has another sampler; make it with this one");
-      last = fetched.front();
+      std::tie(last, last_step) = fetched.front();
       fetched.pop_front();
       done.sampler.position += last.samples;
       done.samples += last.samples;
@@ -191,8 +193,9 @@ class TorchSampler {
     State done;                // As far as the loop has come.
     std::optional<BatchSchedule> schedule;
     std::int64_t samples_ahead = 0;
-    std::deque<LoadedBatch> fetched;
+    std::deque<std::pair<LoadedBatch, StepSize>> fetched;
     LoadedBatch last;
+    StepSize last_step;
     bool in_epoch_loop = false;      // An Epoch is alive.
     bool iterated_directly = false;  // The loader's last pass began without one.
     bool drained = false;

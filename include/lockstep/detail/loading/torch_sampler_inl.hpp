@@ -67,7 +67,7 @@ LOCKSTEP_INLINE std::optional<TorchSampler::BatchRequestType> TorchSampler::next
   shared.samples_ahead += samples;
   if (batch->items.empty()) *batch = {.items = {0}, .padding = 1};
   if (shared.in_epoch_loop)
-    shared.fetched.push_back({samples, batch->padding, shared.ahead.last_step().micro_batches});
+    shared.fetched.emplace_back(LoadedBatch{samples, batch->padding}, shared.ahead.last_step());
   return BatchRequestType{{batch->items.begin(), batch->items.end()}, shared.ahead.options().seed, *batch};
 }
 
