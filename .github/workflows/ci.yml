@@ -9,15 +9,15 @@ permissions:
   contents: read
 
 jobs:
-  # The parts of .ci/run. Together their environments would not fit on one runner's disk.
+  # The parts of .ci/run, and two slower checks. Together their environments would not fit on one runner's disk.
   ci:
     name: ${{ matrix.command }}
     strategy:
       fail-fast: false
       matrix:
-        command: [test, lint, build-cuda]
+        command: [test, lint, build-cuda, test -L long, test-headers]
     runs-on: ubuntu-24.04
-    timeout-minutes: 45
+    timeout-minutes: 60
     env:
       CCACHE_DIR: ${{ github.workspace }}/.deps/ccache
       CCACHE_MAXSIZE: 500M

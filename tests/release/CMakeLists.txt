@@ -21,12 +21,16 @@ endforeach()
 add_library(released_plain_headers OBJECT ${plain_units})
 target_link_libraries(released_plain_headers PRIVATE lockstep::lockstep)
 
-# These take minutes, so `./run lint` builds them. Linking the units together shows a definition that is not inline.
+# Linking the units together shows a definition that is not inline. `./run test-headers` compiles each alone, which
+# takes minutes; `./run lint` compiles them in two batches.
 file(CONFIGURE OUTPUT released_headers/main.cpp CONTENT "int main() {}\n")
-add_executable(released_headers EXCLUDE_FROM_ALL ${CMAKE_CURRENT_BINARY_DIR}/released_headers/main.cpp ${torch_units}
-               $<$<BOOL:${HDF5_FOUND}>:${hdf5_units}>)
-target_link_libraries(released_headers PRIVATE released_plain_headers lockstep::lockstep CLI11::CLI11
-                      $<TARGET_NAME_IF_EXISTS:HighFive::HighFive>)
-foreach(target released_plain_headers released_headers)
+foreach(target released_headers released_headers_batched)
+  add_executable(${target} EXCLUDE_FROM_ALL ${CMAKE_CURRENT_BINARY_DIR}/released_headers/main.cpp ${torch_units}
+                 $<$<BOOL:${HDF5_FOUND}>:${hdf5_units}>)
+  target_link_libraries(${target} PRIVATE released_plain_headers lockstep::lockstep CLI11::CLI11
+                        $<TARGET_NAME_IF_EXISTS:HighFive::HighFive>)
+endforeach()
+set_target_properties(released_headers_batched PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 15)
+foreach(target released_plain_headers released_headers released_headers_batched)
   target_compile_options(${target} PRIVATE -O0 -ULOCKSTEP_COMPILED)
 endforeach()
