@@ -13,7 +13,7 @@ endif()
 
 set(examples minimal gpt gan components torch_loader python_model ppo)
 if(MPI_CXX_FOUND)
-  list(APPEND examples mpi_solver)
+  lockstep_add_example(mpi_solver) # MPI may add -pthread, which the shared precompiled header lacks.
 endif()
 if(ZLIB_FOUND)
   list(APPEND examples fashion_mnist)

@@ -6,6 +6,7 @@
 
 #include <bit>
 #include <string>
+#include <utility>
 
 namespace sum_tree_test {
 using namespace lockstep::detail;
@@ -87,7 +88,7 @@ TEST_CASE("with max_ranks, any number of ranks adds in one order, in few buffers
       for (int ranks = 1; ranks <= 9; ++ranks) {
         std::size_t deepest = 0;
         CHECK(added(micro_batches, max_ranks, ranks, deepest) == added(micro_batches, max_ranks, 1, unused));
-        if (max_ranks == 8 && 8 % ranks == 0) CHECK(deepest <= std::bit_width(8U / ranks));
+        if (max_ranks == 8 && 8 % ranks == 0) CHECK(std::cmp_less_equal(deepest, std::bit_width(8U / ranks)));
       }
     }
   }

@@ -6,6 +6,7 @@
 #include <c10/core/Event.h>
 
 #include <chrono>
+#include <concepts>
 #include <optional>
 
 namespace lockstep::detail {
@@ -31,8 +32,17 @@ class DeviceTimer {
  private:
   using Clock = std::chrono::steady_clock;
 
+  /// Older versions of LibTorch have only the second name, and newer ones deprecate it.
+  template <std::same_as<c10::EventFlag> Flag = c10::EventFlag>
+  static Flag timing_flag() {
+    if constexpr (requires { Flag::TIMING; })
+      return Flag::TIMING;
+    else
+      return Flag::BACKEND_DEFAULT;
+  }
+
   void mark(std::optional<c10::Event>& event) const {
-    event.emplace(device_.type(), c10::EventFlag::BACKEND_DEFAULT).record(current_stream(device_));
+    event.emplace(device_.type(), timing_flag()).record(current_stream(device_));
   }
 
   c10::Device device_;

@@ -12,6 +12,19 @@
 
 namespace lockstep::detail {
 
+/// Leaves each backward pass to the base engine: only the first engine that runs in a process gets threads
+/// for its devices. The parameters of `execute` differ between LibTorch's versions, so they are deduced.
+template <class Execute>
+struct ForwardingEngine;
+
+template <class... Parameters>
+struct ForwardingEngine<torch::autograd::variable_list (torch::autograd::Engine::*)(Parameters...)>
+    : torch::autograd::Engine {
+  torch::autograd::variable_list execute(Parameters... arguments) override {
+    return get_base_engine().execute(arguments...);
+  }
+};
+
 /// While it lives, each tensor that autograd saves on this thread goes to hooks from `make`. LibTorch asks
 /// its default engine for such hooks, and only Python's has any, so this installs one that differs in nothing
 /// else.
@@ -33,17 +46,9 @@ class SavingHooks {
   ~SavingHooks() { current = outer_; }
 
  private:
-  struct HookedEngine : torch::autograd::Engine {
+  struct HookedEngine : ForwardingEngine<decltype(&torch::autograd::Engine::execute)> {
     Hooks get_default_saved_variable_hooks() override {
       return current != nullptr ? current->make_() : nullptr;
-    }
-
-    /// Only the first engine that runs in a process gets threads for its devices.
-    torch::autograd::variable_list execute(const torch::autograd::edge_list& roots,
-                                           const torch::autograd::variable_list& inputs, bool keep_graph,
-                                           bool create_graph, bool accumulate_grad,
-                                           const torch::autograd::edge_list& outputs) override {
-      return get_base_engine().execute(roots, inputs, keep_graph, create_graph, accumulate_grad, outputs);
     }
   };
 
