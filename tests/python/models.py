@@ -14,6 +14,8 @@ import lockstep_export
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.jit._script import script  # PyTorch 2.16 has no public name for these two.
+from torch.jit._trace import trace
 from torch.nn import functional
 
 DEVICE = os.environ.get("LOCKSTEP_TEST_DEVICE", "cpu")
@@ -164,11 +166,9 @@ def export(name, folder):
     inputs = [each.to(DEVICE) for each in data.values()]
     if name == "scripted":
         warnings.simplefilter("ignore")  # TorchScript is deprecated.
-        torch.jit.script(model).save(folder / "model.pt")
-        torch.jit.script(Counting()).save(folder / "counting.pt")
-        torch.jit.trace(nn.Sequential(nn.Linear(4, 4), nn.Dropout()).eval(), data["x"]).save(
-            folder / "traced.pt"
-        )
+        script(model).save(folder / "model.pt")
+        script(Counting()).save(folder / "counting.pt")
+        trace(nn.Sequential(nn.Linear(4, 4), nn.Dropout()).eval(), data["x"]).save(folder / "traced.pt")
     else:
         lockstep_export.export(model, loss, [each[:3] for each in inputs], folder / "model.pt2", **options)
     if name == "transformer":
