@@ -128,7 +128,7 @@ void train(const lockstep::Group& group, const lockstep::Flags& flags) {
 
 int main(int argc, char** argv) {
   lockstep::Flags flags{
-      .run = {.seed = 42, .micro_batch = 64 * carts_in_world, .length = lockstep::steps(60)}};
+      .run = {.seed = 42, .micro_batch = 64 * carts_in_world, .length = lockstep::steps(120)}};
   CLI::App app("Balances CartPole with PPO. --steps counts rounds of rollouts.");
   lockstep::add_flags(app, flags);
   app.remove_option(app.get_option("--data"));
