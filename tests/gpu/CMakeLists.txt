@@ -36,12 +36,12 @@ target_link_libraries(gpu_test PRIVATE simulator)
 target_link_libraries(torch_test PRIVATE simulator)
 
 # With one device the ranks share it over Gloo. With four, each has its own, and they use the stand-in for NCCL.
-function(lockstep_test_simulated program devices spec label)
+function(lockstep_test_simulated program devices spec)
   catch_discover_tests(${program} TEST_SPEC "${spec}" TEST_PREFIX "simulated GPU x${devices}: " DISCOVERY_MODE PRE_TEST
                        EXTRA_ARGS --name ${program}_x${devices}
-                       PROPERTIES TIMEOUT 900 LABELS ${label} ENVIRONMENT LOCKSTEP_SIMULATED_GPUS=${devices})
+                       PROPERTIES TIMEOUT 900 LABELS simulated-gpu ENVIRONMENT LOCKSTEP_SIMULATED_GPUS=${devices})
 endfunction()
-lockstep_test_simulated(torch_test 1 "[device]~[slow]" simulated-gpu-long)
-lockstep_test_simulated(torch_test 4 "[device]" simulated-gpu)
-lockstep_test_simulated(gpu_test 1 "[one-gpu]" simulated-gpu)
-lockstep_test_simulated(gpu_test 4 "[gpu]" simulated-gpu)
+lockstep_test_simulated(torch_test 1 "[device]~[slow]")
+lockstep_test_simulated(torch_test 4 "[device]")
+lockstep_test_simulated(gpu_test 1 "[one-gpu]")
+lockstep_test_simulated(gpu_test 4 "[gpu]")
