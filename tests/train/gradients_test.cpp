@@ -171,6 +171,41 @@ TEST_CASE("gradients that were sent in a dropped step never reach a later one", 
   }
 }
 
+/// Step 2 freezes a parameter. The last rank then throws before its backward, and the others after theirs.
+const RankProgram freezes_and_drops("freezes_and_drops", [](Group& group, const Json& arguments) {
+  Run run(group, quiet({.batch = 2,
+                        .micro_batch = 1,
+                        .length = steps(3),
+                        .full_determinism = true,
+                        .reduction = {.bucket_bytes = 1024},
+                        .shard_optimizer = arguments["sharded"]}));
+  OneWeight model(group.device());
+  const auto other = model.register_parameter("other", torch::ones({4096}, group.device()));
+  torch::optim::SGD optimizer(model.parameters(), 1.0);
+  run.attach("model", model, optimizer);
+  const auto train = [&](std::int64_t failing_step) {
+    for (auto& step : run.steps()) {
+      const bool fails = step.number() == failing_step;
+      if (fails) other.set_requires_grad(false);
+      if (fails && group.rank() + 1 == group.size()) throw InjectedFailure();
+      for ([[maybe_unused]] auto& batch : step) step.backward_mean(model.weight + other.sum(), 1);
+      if (fails) throw InjectedFailure();
+      step.update();
+    }
+  };
+  ignoring_failure([&] { train(2); });
+  other.set_requires_grad(arguments["thaws"]);
+  train(0);
+  return Json{model.weight.item<double>(), other.mean().item<double>()};
+});
+
+TEST_CASE("a dropped step is repeated even if only some ranks had seen what it froze", "[run][device]") {
+  const auto [ranks, sharded, thaws] =
+      GENERATE(table<int, bool, bool>({{2, false, false}, {2, true, true}, {3, false, true}}));
+  CHECK(agreed(freezes_and_drops.run(ranks, {{"sharded", sharded}, {"thaws", thaws}})) ==
+        Json{1 - 3, thaws ? 1 - 3 : 1 - 1});
+}
+
 const RankProgram own_loop_drifts("own_loop_drifts", [](Group& group, const Json&) {
   OneWeight model(group.device());
   auto count = model.register_buffer("count", torch::zeros({}, group.device()));

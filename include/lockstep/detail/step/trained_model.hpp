@@ -137,11 +137,13 @@ class TrainedModel {
   /// Collective. Completes the exchange that some ranks began in a step that was then dropped.
   void finish_dropped_exchange(const StepState& step) {
     const bool began = reducer_ && reducer_->is_exchanging();
-    const auto micro_batches = group_.all_reduce(began ? *step.info().micro_batches : 0, Reduce::max);
-    if (micro_batches == 0) return;
+    const int sender = group_.all_reduce(began ? group_.rank() : -1, Reduce::max);
+    if (sender < 0) return;
+    // The other ranks may have left the step before they saw its size, or which parameters it trains.
+    const auto micro_batches = group_.broadcast(step.info().micro_batches.value_or(0), sender);
+    trainable_ = group_.broadcast(trainable_, sender);
     if (!began) {
       discard_gradients();
-      if (trainable_.empty()) note_trainable();
       open(0, micro_batches);
     }
     reducer_->start_exchange();
