@@ -2,11 +2,11 @@ include(CMakePackageConfigHelpers)
 
 set(package_dir ${CMAKE_INSTALL_DATADIR}/cmake/lockstep)
 foreach(component IN LISTS lockstep_components)
-  install(TARGETS lockstep_${component} EXPORT ${component} FILE_SET HEADERS FILE_SET detail FILE_SET definitions)
+  install(TARGETS lockstep_${component} EXPORT ${component})
   install(EXPORT ${component} NAMESPACE lockstep:: FILE lockstep-${component}-targets.cmake DESTINATION ${package_dir})
 endforeach()
 install(DIRECTORY src DESTINATION ${package_dir})
-install(DIRECTORY include/lockstep/comm/gloo_stand_ins DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/lockstep/comm)
+install(DIRECTORY include/lockstep DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 
 write_basic_package_version_file(lockstepConfigVersion.cmake COMPATIBILITY SameMajorVersion ARCH_INDEPENDENT)
 install(FILES cmake/lockstepConfig.cmake cmake/lockstepCompiled.cmake cmake/lockstepTorch.cmake

@@ -35,14 +35,6 @@ if(TARGET lockstep::lockstep)
     endif()
   endif()
 
-  # Headers are verified alone, as declarations. The opt-in ones need their libraries for that.
-  if(CMAKE_VERIFY_INTERFACE_HEADER_SETS)
-    target_compile_definitions(lockstep_plan INTERFACE $<BUILD_INTERFACE:LOCKSTEP_COMPILED>)
-    foreach(library HighFive::HighFive CLI11::CLI11 MPI::MPI_CXX nlohmann_json::nlohmann_json)
-      target_link_libraries(lockstep_torch INTERFACE $<BUILD_INTERFACE:${library}>)
-    endforeach()
-  endif()
-
   # LibTorch's headers take most of a program's compile time, so all optimised programs share one copy.
   file(CONFIGURE OUTPUT precompiled.cpp CONTENT "")
   add_library(lockstep_precompiled OBJECT EXCLUDE_FROM_ALL ${PROJECT_BINARY_DIR}/precompiled.cpp)

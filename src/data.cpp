@@ -3,24 +3,18 @@
 #error "Define LOCKSTEP_COMPILED for this file, and for every file that includes lockstep."
 #endif
 
-#include <lockstep/detail/loading/file_list_inl.hpp>
-#include <lockstep/detail/loading/gather_rows_inl.hpp>
-#include <lockstep/detail/loading/padding_inl.hpp>
-#include <lockstep/detail/loading/sample_failure_inl.hpp>
-#include <lockstep/detail/loading/text_lines_inl.hpp>
-#include <lockstep/detail/loading/token_files_inl.hpp>
-#include <lockstep/detail/loading/torch_sampler_inl.hpp>
-#include <lockstep/detail/loading/transfer_inl.hpp>
-#include <lockstep/detail/order/batch_schedule_inl.hpp>
-#include <lockstep/detail/order/dataset_reader_inl.hpp>
-#include <lockstep/detail/order/mixture_inl.hpp>
-#include <lockstep/detail/order/rampup_inl.hpp>
-#include <lockstep/detail/order/sample_weights_inl.hpp>
-#include <lockstep/detail/order/sampler_inl.hpp>
-#include <lockstep/detail/order/step_plan_inl.hpp>
-#include <lockstep/detail/random/determinism_inl.hpp>
-#include <lockstep/detail/random/seed_inl.hpp>
-#include <lockstep/detail/schedule/describe_inl.hpp>
-#include <lockstep/detail/schedule/lr_curve_inl.hpp>
-#include <lockstep/detail/schedule/lr_schedule_inl.hpp>
-#include <lockstep/detail/schedule/schedule_clock_inl.hpp>
+#include <lockstep/data/detail/dataset_readers_inl.hpp>
+#include <lockstep/data/detail/transfer_inl.hpp>
+#include <lockstep/data/file_list_inl.hpp>
+#include <lockstep/data/text_lines_inl.hpp>
+#include <lockstep/data/token_files_inl.hpp>
+#include <lockstep/data/torch_loader_inl.hpp>
+#include <lockstep/plan/batch_schedule_inl.hpp>
+#include <lockstep/plan/describe_inl.hpp>
+#include <lockstep/plan/detail/schedule_clock_inl.hpp>
+#include <lockstep/plan/lr_schedule_inl.hpp>
+#include <lockstep/plan/sampler_inl.hpp>
+#include <lockstep/plan/sampling_inl.hpp>
+#include <lockstep/plan/step_plan_inl.hpp>
+#include <lockstep/random/determinism_inl.hpp>
+#include <lockstep/random/seed_inl.hpp>

@@ -3,6 +3,6 @@
 #error "Define LOCKSTEP_COMPILED for this file, and for every file that includes lockstep."
 #endif
 
-#include <lockstep/detail/launch/connect_inl.hpp>
-#include <lockstep/detail/launch/launch_inl.hpp>
-#include <lockstep/detail/transport/group_inl.hpp>
+#include <lockstep/comm/connect_inl.hpp>
+#include <lockstep/comm/group_inl.hpp>
+#include <lockstep/comm/launch_inl.hpp>

@@ -1,6 +1,6 @@
 // Each hand-written fast path beside the plain code that it replaces. One that gains nothing here should go.
-#include <lockstep/detail/gradients/gradient_stack.hpp>
-#include <lockstep/detail/loading/gather_rows.hpp>
+#include <lockstep/data/in_memory.hpp>
+#include <lockstep/train/detail/gradient_stack.hpp>
 
 #include <fmt/format.h>
 #include <torch/torch.h>

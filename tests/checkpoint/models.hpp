@@ -1,10 +1,10 @@
 #pragma once
 
 #include <lockstep/checkpoint/checkpointer.hpp>
+#include <lockstep/checkpoint/detail/manifest.hpp>
+#include <lockstep/checkpoint/detail/module_state.hpp>
+#include <lockstep/checkpoint/detail/safetensors_io.hpp>
 #include <lockstep/checkpoint/weights.hpp>
-#include <lockstep/detail/formats/safetensors_io.hpp>
-#include <lockstep/detail/state/weight_match.hpp>
-#include <lockstep/detail/store/manifest.hpp>
 
 #include "support/errors.hpp"
 #include "support/ranks.hpp"

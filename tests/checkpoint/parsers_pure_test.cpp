@@ -1,9 +1,9 @@
 #include <lockstep/checkpoint/catalog.hpp>
-#include <lockstep/detail/base/file.hpp>
-#include <lockstep/detail/formats/json.hpp>
-#include <lockstep/detail/formats/safetensors_header.hpp>
-#include <lockstep/detail/store/folders.hpp>
-#include <lockstep/detail/store/manifest.hpp>
+#include <lockstep/checkpoint/detail/folders.hpp>
+#include <lockstep/checkpoint/detail/manifest.hpp>
+#include <lockstep/checkpoint/detail/safetensors_header.hpp>
+#include <lockstep/core/detail/file.hpp>
+#include <lockstep/core/detail/json.hpp>
 
 #include "support/errors.hpp"
 #include "support/files.hpp"

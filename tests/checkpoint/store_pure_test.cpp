@@ -1,7 +1,7 @@
-#include <lockstep/detail/base/file.hpp>
-#include <lockstep/detail/store/folders.hpp>
-#include <lockstep/detail/store/manifest.hpp>
-#include <lockstep/detail/store/store.hpp>
+#include <lockstep/checkpoint/detail/folders.hpp>
+#include <lockstep/checkpoint/detail/manifest.hpp>
+#include <lockstep/checkpoint/detail/store.hpp>
+#include <lockstep/core/detail/file.hpp>
 
 #include <catch2/generators/catch_generators.hpp>
 

@@ -1,6 +1,6 @@
-#include <lockstep/detail/formats/safetensors_header.hpp>
-#include <lockstep/detail/formats/safetensors_io.hpp>
-#include <lockstep/detail/state/weight_match.hpp>
+#include <lockstep/checkpoint/detail/module_state.hpp>
+#include <lockstep/checkpoint/detail/safetensors_header.hpp>
+#include <lockstep/checkpoint/detail/safetensors_io.hpp>
 
 #include "checkpoint/models.hpp"
 

@@ -1,6 +1,6 @@
-#include <lockstep/detail/launch/process_limits.hpp>
-#include <lockstep/detail/launch/signals.hpp>
-#include <lockstep/detail/watchdog/diagnosis.hpp>
+#include <lockstep/comm/detail/job_store.hpp>
+#include <lockstep/comm/detail/placement.hpp>
+#include <lockstep/comm/detail/signals.hpp>
 
 #include <atomic>
 #include <latch>

@@ -1,9 +1,7 @@
-#include <lockstep/detail/launch/endpoint.hpp>
-#include <lockstep/detail/launch/environment.hpp>
-#include <lockstep/detail/launch/launch_checks.hpp>
-#include <lockstep/detail/launch/membership.hpp>
-#include <lockstep/detail/launch/placement.hpp>
-#include <lockstep/detail/launch/signals.hpp>
+#include <lockstep/comm/detail/environment.hpp>
+#include <lockstep/comm/detail/membership.hpp>
+#include <lockstep/comm/detail/placement.hpp>
+#include <lockstep/comm/detail/signals.hpp>
 
 #include <catch2/matchers/catch_matchers.hpp>
 

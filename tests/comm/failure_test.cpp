@@ -1,7 +1,7 @@
+#include <lockstep/comm/detail/c10d.hpp>
+#include <lockstep/comm/detail/collectives.hpp>
+#include <lockstep/comm/detail/signals.hpp>
 #include <lockstep/comm/launch.hpp>
-#include <lockstep/detail/launch/signals.hpp>
-#include <lockstep/detail/transport/group_access.hpp>
-#include <lockstep/detail/transport/sockets.hpp>
 
 #include <sys/resource.h>
 

@@ -1,7 +1,6 @@
+#include <lockstep/comm/detail/channel.hpp>
+#include <lockstep/comm/detail/collectives.hpp>
 #include <lockstep/comm/launch.hpp>
-#include <lockstep/detail/transport/agreement.hpp>
-#include <lockstep/detail/transport/channel.hpp>
-#include <lockstep/detail/transport/group_access.hpp>
 
 #include "support/errors.hpp"
 #include "support/ranks.hpp"

@@ -1,8 +1,8 @@
+#include <lockstep/core/detail/math.hpp>
+#include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/layout.hpp>
 #include <lockstep/core/seed.hpp>
 #include <lockstep/core/units.hpp>
-#include <lockstep/detail/base/checks.hpp>
-#include <lockstep/detail/base/range.hpp>
 
 #include <limits>
 #include <set>

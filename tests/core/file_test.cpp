@@ -1,5 +1,5 @@
-#include <lockstep/detail/base/crc32c.hpp>
-#include <lockstep/detail/base/file.hpp>
+#include <lockstep/core/detail/crc32c.hpp>
+#include <lockstep/core/detail/file.hpp>
 
 #include "support/errors.hpp"
 #include "support/files.hpp"

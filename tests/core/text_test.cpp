@@ -1,5 +1,5 @@
-#include <lockstep/detail/base/text.hpp>
-#include <lockstep/detail/base/unicode.hpp>
+#include <lockstep/core/detail/text.hpp>
+#include <lockstep/core/detail/utf8.hpp>
 
 #include <catch2/catch_test_macros.hpp>
 

@@ -1,6 +1,6 @@
+#include <lockstep/data/detail/token_formats.hpp>
 #include <lockstep/data/file_list.hpp>
 #include <lockstep/data/text_lines.hpp>
-#include <lockstep/detail/formats/token_parsing.hpp>
 
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>

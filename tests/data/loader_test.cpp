@@ -1,8 +1,8 @@
+#include <lockstep/data/detail/feed.hpp>
 #include <lockstep/data/in_memory.hpp>
 #include <lockstep/data/loader.hpp>
 #include <lockstep/data/padding.hpp>
 #include <lockstep/data/subset.hpp>
-#include <lockstep/detail/loading/feed.hpp>
 
 #include <ATen/autocast_mode.h>
 

@@ -1,10 +1,8 @@
 // Which samples each step takes. All ranks are played in one process.
-#include <lockstep/detail/order/index_reader.hpp>
-#include <lockstep/detail/order/rank_files_reader.hpp>
-#include <lockstep/detail/order/shard_ranges.hpp>
-#include <lockstep/detail/order/step_reader.hpp>
-#include <lockstep/detail/order/step_share.hpp>
-#include <lockstep/detail/order/stream_reader.hpp>
+#include <lockstep/data/detail/dataset_readers_inl.hpp>
+#include <lockstep/data/detail/step_reader.hpp>
+#include <lockstep/data/detail/stream_readers.hpp>
+#include <lockstep/plan/shards.hpp>
 
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>

@@ -1,7 +1,6 @@
-#include <lockstep/detail/base/mix.hpp>
-#include <lockstep/detail/base/range.hpp>
-#include <lockstep/detail/loading/block_cache.hpp>
-#include <lockstep/detail/loading/prefetcher.hpp>
+#include <lockstep/core/detail/math.hpp>
+#include <lockstep/data/detail/block_cache.hpp>
+#include <lockstep/data/detail/prefetcher.hpp>
 
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>

@@ -1,5 +1,5 @@
+#include <lockstep/core/detail/math.hpp>
 #include <lockstep/core/seed.hpp>
-#include <lockstep/detail/base/mix.hpp>
 
 #include <fmt/format.h>
 

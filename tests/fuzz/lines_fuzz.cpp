@@ -1,6 +1,6 @@
 // Any bytes are refused, or give lines that do not depend on the size of a read or on where reading starts.
-#include <lockstep/detail/formats/line_reader.hpp>
-#include <lockstep/detail/formats/text_position.hpp>
+#include <lockstep/data/detail/file_offsets.hpp>
+#include <lockstep/data/detail/line_reader.hpp>
 
 #include <cstdlib>
 #include <vector>

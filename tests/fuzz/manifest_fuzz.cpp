@@ -1,4 +1,4 @@
-#include <lockstep/detail/store/manifest.hpp>
+#include <lockstep/checkpoint/detail/manifest.hpp>
 
 #include <cstdlib>
 

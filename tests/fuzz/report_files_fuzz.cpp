@@ -1,8 +1,7 @@
 // What a resume keeps of a log or an event file lies within it, and a second resume keeps all of that.
-#include <lockstep/detail/report/json_log.hpp>
-#include <lockstep/detail/report/record_file.hpp>
-#include <lockstep/detail/report/record_text.hpp>
-#include <lockstep/detail/report/tensorboard.hpp>
+#include <lockstep/report/detail/json_log.hpp>
+#include <lockstep/report/detail/record_file.hpp>
+#include <lockstep/report/detail/tensorboard.hpp>
 
 #include <cstdlib>
 #include <sstream>

@@ -1,4 +1,4 @@
-#include <lockstep/detail/formats/safetensors_header.hpp>
+#include <lockstep/checkpoint/detail/safetensors_header.hpp>
 
 #include <cstdlib>
 

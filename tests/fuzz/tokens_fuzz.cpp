@@ -1,6 +1,6 @@
 // Any bytes are a token file whose tokens lie within it, or are refused.
-#include <lockstep/detail/formats/npy.hpp>
-#include <lockstep/detail/formats/token_parsing.hpp>
+#include <lockstep/data/detail/npy.hpp>
+#include <lockstep/data/detail/token_formats.hpp>
 
 #include <cstdlib>
 #include <vector>

@@ -1,5 +1,5 @@
 // Faults that only the simulator can inject.
-#include <lockstep/detail/transport/c10d.hpp>
+#include <lockstep/comm/detail/c10d.hpp>
 
 #include <deque>
 

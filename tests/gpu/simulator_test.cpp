@@ -1,5 +1,5 @@
 // The simulator must catch what is planted for it, and let the mended program pass.
-#include <lockstep/detail/transport/group_access.hpp>
+#include <lockstep/comm/detail/collectives.hpp>
 
 #include "gpu/simulator/simulator.hpp"
 #include "gpu/streams.hpp"

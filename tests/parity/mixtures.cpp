@@ -1,4 +1,4 @@
-#include <lockstep/plan/mixture.hpp>
+#include <lockstep/plan/sampling.hpp>
 
 #include "parity/vectors.hpp"
 

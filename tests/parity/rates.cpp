@@ -1,4 +1,4 @@
-#include <lockstep/detail/schedule/schedule_clock.hpp>
+#include <lockstep/plan/detail/schedule_clock.hpp>
 #include <lockstep/train/loss_scaler.hpp>
 
 #include <algorithm>

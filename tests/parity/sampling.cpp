@@ -1,4 +1,4 @@
-#include <lockstep/detail/order/pytorch_order.hpp>
+#include <lockstep/plan/detail/sample_order.hpp>
 #include <lockstep/plan/iterable_shard.hpp>
 #include <lockstep/plan/sampler.hpp>
 

@@ -1,5 +1,5 @@
-#include <lockstep/detail/schedule/schedule_clock.hpp>
 #include <lockstep/plan/describe.hpp>
+#include <lockstep/plan/detail/schedule_clock.hpp>
 
 #include <catch2/catch_approx.hpp>
 #include <catch2/catch_test_macros.hpp>

@@ -1,4 +1,4 @@
-#include <lockstep/detail/base/counts.hpp>
+#include <lockstep/core/detail/math.hpp>
 #include <lockstep/plan/rampup.hpp>
 #include <lockstep/plan/step_plan.hpp>
 

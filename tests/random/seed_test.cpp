@@ -1,4 +1,4 @@
-#include <lockstep/detail/random/generators.hpp>
+#include <lockstep/random/detail/generators.hpp>
 #include <lockstep/random/determinism.hpp>
 #include <lockstep/random/seed.hpp>
 

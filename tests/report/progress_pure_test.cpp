@@ -1,6 +1,5 @@
-#include <lockstep/detail/base/file.hpp>
-#include <lockstep/detail/report/progress.hpp>
-#include <lockstep/detail/report/progress_text.hpp>
+#include <lockstep/core/detail/file.hpp>
+#include <lockstep/report/detail/progress.hpp>
 #include <lockstep/report/reporter.hpp>
 
 #include <catch2/catch_approx.hpp>

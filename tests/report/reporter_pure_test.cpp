@@ -1,6 +1,6 @@
-#include <lockstep/detail/report/json_log.hpp>
-#include <lockstep/detail/report/record_file.hpp>
-#include <lockstep/detail/report/tensorboard.hpp>
+#include <lockstep/report/detail/json_log.hpp>
+#include <lockstep/report/detail/record_file.hpp>
+#include <lockstep/report/detail/tensorboard.hpp>
 #include <lockstep/report/reporter.hpp>
 
 #include <catch2/catch_test_macros.hpp>

@@ -3,9 +3,9 @@
 
 #include <lockstep/core/seed.hpp>
 #include <lockstep/core/units.hpp>
-#include <lockstep/plan/mixture.hpp>
+#include <lockstep/plan/sampling.hpp>
 #include <lockstep/plan/step_plan.hpp>
-#include <lockstep/train/precision.hpp>
+#include <lockstep/train/autocast.hpp>
 
 #include <algorithm>
 #include <optional>

@@ -1,5 +1,5 @@
-#include <lockstep/detail/store/folders.hpp>
-#include <lockstep/detail/store/manifest.hpp>
+#include <lockstep/checkpoint/detail/folders.hpp>
+#include <lockstep/checkpoint/detail/manifest.hpp>
 
 #include <sys/resource.h>
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <lockstep/detail/transport/sockets.hpp>
+#include <lockstep/comm/detail/c10d.hpp>
 
 #include <chrono>
 #include <filesystem>

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <lockstep/comm/launch_options.hpp>
+#include <lockstep/comm/options.hpp>
 
 #include <c10/core/Device.h>
 #include <nlohmann/json.hpp>

@@ -1,4 +1,4 @@
-#include <lockstep/detail/step/model_tensors.hpp>
+#include <lockstep/model/detail/modules.hpp>
 
 #include "support/training.hpp"
 

@@ -1,6 +1,5 @@
-#include <lockstep/detail/base/range.hpp>
-#include <lockstep/detail/order/step_chains.hpp>
-#include <lockstep/detail/order/sum_tree.hpp>
+#include <lockstep/core/detail/math.hpp>
+#include <lockstep/plan/detail/shares.hpp>
 
 #include <catch2/catch_test_macros.hpp>
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <lockstep/checkpoint/checkpoint_info.hpp>
+#include <lockstep/checkpoint/options.hpp>
 #include <lockstep/core/better.hpp>
 #include <lockstep/core/error.hpp>
 
@@ -22,5 +22,5 @@ std::optional<CheckpointInfo> best_checkpoint(const std::filesystem::path& direc
 }  // namespace lockstep
 
 #ifndef LOCKSTEP_COMPILED
-#include <lockstep/detail/store/catalog_inl.hpp>
+#include <lockstep/checkpoint/catalog_inl.hpp>
 #endif

@@ -1,12 +1,11 @@
 #pragma once
 
 #include <lockstep/checkpoint/catalog.hpp>
+#include <lockstep/checkpoint/detail/registry.hpp>
 #include <lockstep/checkpoint/options.hpp>
-#include <lockstep/checkpoint/saveable.hpp>
 #include <lockstep/comm/group.hpp>
-#include <lockstep/detail/state/registry.hpp>
-#include <lockstep/train/model_ref.hpp>
-#include <lockstep/train/optimizers.hpp>
+#include <lockstep/model/model_ref.hpp>
+#include <lockstep/model/saveable.hpp>
 
 #include <cstdint>
 #include <functional>
@@ -18,12 +17,13 @@
 #include <utility>
 
 namespace lockstep {
-
 namespace detail {
+
 class CheckpointStore;
 class RunSaves;
 class SpreadState;
 class StreamedState;
+
 }  // namespace detail
 
 /// Saves named objects to a directory, and restores them. Only the main rank touches the directory: it saves
@@ -89,5 +89,5 @@ class Checkpointer {
 }  // namespace lockstep
 
 #ifndef LOCKSTEP_COMPILED
-#include <lockstep/detail/store/checkpointer_inl.hpp>
+#include <lockstep/checkpoint/checkpointer_inl.hpp>
 #endif

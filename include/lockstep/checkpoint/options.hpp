@@ -1,10 +1,11 @@
 #pragma once
 
 #include <lockstep/core/better.hpp>
+#include <lockstep/core/detail/text.hpp>
 #include <lockstep/core/units.hpp>
-#include <lockstep/detail/base/named_texts.hpp>
 
 #include <chrono>
+#include <cstdint>
 #include <filesystem>
 #include <optional>
 #include <string>
@@ -38,6 +39,12 @@ struct RunSettings {
   /// A difference is an error, but the name may be new or gone: for a setting that older checkpoints lack.
   detail::NamedTexts match_if_saved{};
   detail::NamedTexts may_change{};  ///< A difference takes effect, with a warning.
+};
+
+struct CheckpointInfo {
+  std::filesystem::path path{};
+  std::int64_t step = 0;
+  std::optional<double> score{};
 };
 
 }  // namespace lockstep

@@ -17,5 +17,5 @@ Safetensors load_safetensors(const std::filesystem::path& path);
 }  // namespace lockstep
 
 #ifndef LOCKSTEP_COMPILED
-#include <lockstep/detail/formats/safetensors_inl.hpp>
+#include <lockstep/checkpoint/safetensors_inl.hpp>
 #endif

@@ -2,7 +2,7 @@
 
 #include <lockstep/checkpoint/catalog.hpp>
 #include <lockstep/checkpoint/safetensors.hpp>
-#include <lockstep/train/model_ref.hpp>
+#include <lockstep/model/model_ref.hpp>
 
 #include <torch/nn/module.h>
 
@@ -50,5 +50,5 @@ LoadedWeights load_weights(const ModelRef& model, const std::filesystem::path& p
 }  // namespace lockstep
 
 #ifndef LOCKSTEP_COMPILED
-#include <lockstep/detail/state/weights_inl.hpp>
+#include <lockstep/checkpoint/weights_inl.hpp>
 #endif

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <lockstep/comm/connect_options.hpp>
 #include <lockstep/comm/group.hpp>
+#include <lockstep/comm/options.hpp>
 
 #include <cstddef>
 #include <functional>
@@ -9,9 +9,10 @@
 #include <span>
 
 namespace lockstep {
-
 namespace detail {
+
 class Session;
+
 }  // namespace detail
 
 /// Collective, as MPI_Bcast is: gives all ranks the `bytes` of `root`. All pass the same size.
@@ -50,5 +51,5 @@ class Connection {
 }  // namespace lockstep
 
 #ifndef LOCKSTEP_COMPILED
-#include <lockstep/detail/launch/connect_inl.hpp>
+#include <lockstep/comm/connect_inl.hpp>
 #endif

@@ -1,10 +1,9 @@
 #pragma once
 
-#include <lockstep/comm/reduce.hpp>
+#include <lockstep/comm/detail/channel.hpp>
+#include <lockstep/comm/detail/wire.hpp>
+#include <lockstep/comm/options.hpp>
 #include <lockstep/core/layout.hpp>
-#include <lockstep/detail/transport/channel.hpp>
-#include <lockstep/detail/transport/group_state.hpp>
-#include <lockstep/detail/transport/small_value.hpp>
 
 #include <ATen/core/Tensor.h>
 #include <c10/core/Device.h>
@@ -25,8 +24,10 @@ namespace lockstep {
 class Group;
 
 namespace detail {
+
 GroupState& state_of(const Group& group);
 Group make_group(std::shared_ptr<GroupState> state);
+
 }  // namespace detail
 
 /// The processes of a job, as one of them sees it. A cheap handle: copies are the same group.
@@ -155,5 +156,5 @@ class Group {
 }  // namespace lockstep
 
 #ifndef LOCKSTEP_COMPILED
-#include <lockstep/detail/transport/group_inl.hpp>
+#include <lockstep/comm/group_inl.hpp>
 #endif

@@ -1,12 +1,25 @@
 #pragma once
 
 #include <lockstep/comm/group.hpp>
-#include <lockstep/comm/launch_options.hpp>
-#include <lockstep/detail/launch/launch_body.hpp>
+#include <lockstep/comm/options.hpp>
 
+#include <concepts>
+#include <functional>
 #include <type_traits>
 
 namespace lockstep {
+namespace detail {
+
+template <class Body>
+concept LaunchBody =
+    std::invocable<Body&, Group&> && (std::is_void_v<std::invoke_result_t<Body&, Group&>> ||
+                                      std::same_as<std::invoke_result_t<Body&, Group&>, int>);
+
+using RankBody = std::function<int(Group&)>;
+
+int launch_body(int argc, char** argv, const LaunchOptions& options, const RankBody& body);
+
+}  // namespace detail
 
 /// Runs `body` on every rank of the job, and returns the status that `main` should return.
 ///
@@ -26,3 +39,7 @@ template <detail::LaunchBody Body>
 }
 
 }  // namespace lockstep
+
+#ifndef LOCKSTEP_COMPILED
+#include <lockstep/comm/launch_inl.hpp>
+#endif

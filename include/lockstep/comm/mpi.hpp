@@ -1,12 +1,11 @@
+// Opt-in: needs MPI.
 #pragma once
 
-// Opt-in: needs MPI.
-
 #include <lockstep/comm/connect.hpp>
-#include <lockstep/comm/connect_options.hpp>
+#include <lockstep/comm/detail/membership.hpp>
+#include <lockstep/comm/options.hpp>
+#include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/error.hpp>
-#include <lockstep/detail/base/require.hpp>
-#include <lockstep/detail/launch/membership.hpp>
 
 #include <mpi.h>
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <lockstep/detail/base/mix.hpp>
+#include <lockstep/core/detail/math.hpp>
 
 #include <concepts>
 #include <cstdint>

@@ -1,7 +1,7 @@
 #pragma once
 
+#include <lockstep/core/detail/traits.hpp>
 #include <lockstep/core/error.hpp>
-#include <lockstep/detail/base/traits.hpp>
 
 namespace lockstep {
 

@@ -1,11 +1,9 @@
 #pragma once
 
+#include <lockstep/core/detail/require.hpp>
 #include <lockstep/data/dataset.hpp>
-#include <lockstep/detail/base/require.hpp>
-#include <lockstep/detail/loading/dataset_traits.hpp>
-#include <lockstep/detail/loading/fetch.hpp>
-#include <lockstep/detail/loading/tensor_visitor.hpp>
-#include <lockstep/detail/step/data_summary.hpp>
+#include <lockstep/data/detail/fetch.hpp>
+#include <lockstep/model/detail/tensors.hpp>
 
 #include <ATen/core/Generator.h>
 #include <ATen/ops/tensor.h>

@@ -19,5 +19,5 @@ std::vector<std::filesystem::path> list_files(const Paths& paths,
 }  // namespace lockstep
 
 #ifndef LOCKSTEP_COMPILED
-#include <lockstep/detail/loading/file_list_inl.hpp>
+#include <lockstep/data/file_list_inl.hpp>
 #endif

@@ -1,21 +1,17 @@
+// Opt-in: a program that includes this header links HighFive.
 #pragma once
 
-// Opt-in: a program that includes this header links HighFive.
-
+#include <lockstep/core/detail/file.hpp>
+#include <lockstep/core/detail/math.hpp>
+#include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/error.hpp>
 #include <lockstep/core/layout.hpp>
 #include <lockstep/core/seed.hpp>
+#include <lockstep/data/detail/block_cache.hpp>
+#include <lockstep/data/detail/file_selection.hpp>
+#include <lockstep/data/detail/hdf5.hpp>
 #include <lockstep/data/file_list.hpp>
 #include <lockstep/data/paths.hpp>
-#include <lockstep/detail/base/file.hpp>
-#include <lockstep/detail/base/range.hpp>
-#include <lockstep/detail/base/require.hpp>
-#include <lockstep/detail/formats/hdf5.hpp>
-#include <lockstep/detail/formats/hdf5_checks.hpp>
-#include <lockstep/detail/loading/block_cache.hpp>
-#include <lockstep/detail/loading/data_digest.hpp>
-#include <lockstep/detail/loading/file_selection.hpp>
-#include <lockstep/plan/block_shuffle.hpp>
 #include <lockstep/plan/shards.hpp>
 
 #include <ATen/core/Tensor.h>

@@ -1,16 +1,17 @@
 #pragma once
 
+#include <lockstep/core/detail/require.hpp>
 #include <lockstep/data/collate.hpp>
-#include <lockstep/detail/base/require.hpp>
-#include <lockstep/detail/loading/data_digest.hpp>
-#include <lockstep/detail/loading/gather_rows.hpp>
-#include <lockstep/detail/loading/tensor_visitor.hpp>
+#include <lockstep/data/detail/block_cache.hpp>
+#include <lockstep/model/detail/tensors.hpp>
 
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/empty.h>
 
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <optional>
 #include <span>
 #include <string>
@@ -18,6 +19,12 @@
 #include <vector>
 
 namespace lockstep {
+namespace detail {
+
+/// index_select, but plain memory is copied directly, while the processor fetches a later row.
+at::Tensor gather_rows(const at::Tensor& tensor, std::span<const std::int64_t> indices);
+
+}  // namespace detail
 
 /// The rows of a tensor, or of the tensors in a pair, tuple, map, Example or struct with fields().
 /// A batch has the same form: `InMemory dataset(std::pair(images, labels));` gives pairs.
@@ -69,4 +76,31 @@ class InMemory {
   std::int64_t size_ = 0;
 };
 
+namespace detail {
+
+inline at::Tensor gather_rows(const at::Tensor& tensor, std::span<const std::int64_t> indices) {
+  const bool plain = tensor.is_cpu() && tensor.layout() == at::kStrided && tensor.is_contiguous() &&
+                     !tensor.is_quantized() && !tensor.is_conj() && !tensor.is_neg() && tensor.numel() > 0;
+  if (!plain) return tensor.index_select(0, to_tensor(indices).to(tensor.device()));
+
+  auto shape = tensor.sizes().vec();
+  shape[0] = std::ssize(indices);
+  auto rows = at::empty(shape, tensor.options());
+  const auto bytes = tensor.nbytes() / static_cast<std::size_t>(tensor.size(0));
+  const auto row = [&, data = static_cast<const char*>(tensor.const_data_ptr())](std::size_t i) {
+    return data + static_cast<std::size_t>(indices[i]) * bytes;
+  };
+  auto* out = static_cast<char*>(rows.data_ptr());
+  constexpr std::size_t cache_line = 64;
+  const auto ahead = std::min(bytes, 64 * cache_line);
+  for (std::size_t i = 0; i < indices.size(); ++i) {
+    for (std::size_t byte = 0; i + 2 < indices.size() && byte < ahead; byte += cache_line) {
+      __builtin_prefetch(row(i + 2) + byte, /*write=*/0, /*locality=*/2);
+    }
+    std::memcpy(out + i * bytes, row(i), bytes);
+  }
+  return rows;
+}
+
+}  // namespace detail
 }  // namespace lockstep

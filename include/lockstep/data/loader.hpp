@@ -1,14 +1,13 @@
 #pragma once
 
 #include <lockstep/comm/group.hpp>
-#include <lockstep/data/batch_options.hpp>
+#include <lockstep/core/detail/require.hpp>
+#include <lockstep/core/detail/traits.hpp>
 #include <lockstep/data/data_source.hpp>
-#include <lockstep/detail/base/checks.hpp>
-#include <lockstep/detail/base/loop_iterator.hpp>
-#include <lockstep/detail/base/require.hpp>
-#include <lockstep/detail/loading/feed.hpp>
-#include <lockstep/detail/order/shard_ranges.hpp>
-#include <lockstep/detail/order/step_share.hpp>
+#include <lockstep/data/detail/feed.hpp>
+#include <lockstep/data/detail/step_reader.hpp>
+#include <lockstep/data/options.hpp>
+#include <lockstep/plan/shards.hpp>
 #include <lockstep/plan/step_plan.hpp>
 
 #include <fmt/format.h>

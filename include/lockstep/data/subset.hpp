@@ -1,12 +1,10 @@
 #pragma once
 
+#include <lockstep/core/detail/require.hpp>
 #include <lockstep/data/dataset.hpp>
-#include <lockstep/detail/base/require.hpp>
-#include <lockstep/detail/loading/dataset_traits.hpp>
-#include <lockstep/detail/loading/fetch.hpp>
-#include <lockstep/detail/order/shard_ranges.hpp>
+#include <lockstep/data/detail/fetch.hpp>
+#include <lockstep/plan/options.hpp>
 #include <lockstep/plan/shards.hpp>
-#include <lockstep/plan/source.hpp>
 
 #include <ATen/core/Generator.h>
 

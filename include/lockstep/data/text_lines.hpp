@@ -1,12 +1,11 @@
 #pragma once
 
+#include <lockstep/core/detail/math.hpp>
 #include <lockstep/core/layout.hpp>
 #include <lockstep/core/seed.hpp>
+#include <lockstep/data/detail/file_offsets.hpp>
 #include <lockstep/data/file_list.hpp>
 #include <lockstep/data/paths.hpp>
-#include <lockstep/detail/base/range.hpp>
-#include <lockstep/detail/formats/text_position.hpp>
-#include <lockstep/plan/block_shuffle.hpp>
 #include <lockstep/plan/shards.hpp>
 
 #include <cstdint>
@@ -25,10 +24,12 @@ struct TextLinesOptions {
 };
 
 namespace detail {
+
 class DataDigest;
 class LineReader;
 template <class Block>
 class BlockCache;
+
 }  // namespace detail
 
 /// The lines of text files that are not blank, as UTF-8 strings with no line end. Opening reads the files
@@ -65,5 +66,5 @@ class TextLines {
 }  // namespace lockstep
 
 #ifndef LOCKSTEP_COMPILED
-#include <lockstep/detail/loading/text_lines_inl.hpp>
+#include <lockstep/data/text_lines_inl.hpp>
 #endif

@@ -2,11 +2,10 @@
 
 #include <lockstep/core/layout.hpp>
 #include <lockstep/core/seed.hpp>
+#include <lockstep/data/detail/file_offsets.hpp>
 #include <lockstep/data/file_list.hpp>
+#include <lockstep/data/options.hpp>
 #include <lockstep/data/paths.hpp>
-#include <lockstep/data/raw_tokens.hpp>
-#include <lockstep/detail/formats/token_format.hpp>
-#include <lockstep/plan/block_shuffle.hpp>
 #include <lockstep/plan/shards.hpp>
 
 #include <ATen/core/Tensor.h>
@@ -31,9 +30,11 @@ struct TokenFilesOptions {
 };
 
 namespace detail {
+
 template <class Block>
 class BlockCache;
 class DataDigest;
+
 }  // namespace detail
 
 /// Windows of `context + 1` tokens, `context` apart, from memory-mapped files. No window spans two files.
@@ -78,5 +79,5 @@ class TokenFiles {
 }  // namespace lockstep
 
 #ifndef LOCKSTEP_COMPILED
-#include <lockstep/detail/loading/token_files_inl.hpp>
+#include <lockstep/data/token_files_inl.hpp>
 #endif

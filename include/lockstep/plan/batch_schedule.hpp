@@ -94,5 +94,5 @@ class BatchSchedule {
 }  // namespace lockstep
 
 #ifndef LOCKSTEP_COMPILED
-#include <lockstep/detail/order/batch_schedule_inl.hpp>
+#include <lockstep/plan/batch_schedule_inl.hpp>
 #endif

@@ -2,7 +2,6 @@
 
 #include <lockstep/core/units.hpp>
 #include <lockstep/plan/lr_schedule.hpp>
-#include <lockstep/plan/scheduler_options.hpp>
 #include <lockstep/plan/step_plan.hpp>
 
 #include <cstdint>
@@ -28,5 +27,5 @@ std::string describe_run(const DescribeOptions& options);
 }  // namespace lockstep
 
 #ifndef LOCKSTEP_COMPILED
-#include <lockstep/detail/schedule/describe_inl.hpp>
+#include <lockstep/plan/describe_inl.hpp>
 #endif

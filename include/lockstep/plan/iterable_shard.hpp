@@ -1,17 +1,13 @@
 #pragma once
 
+#include <lockstep/core/detail/require.hpp>
+#include <lockstep/core/detail/traits.hpp>
 #include <lockstep/core/error.hpp>
 #include <lockstep/core/layout.hpp>
 #include <lockstep/core/state.hpp>
-#include <lockstep/detail/base/checks.hpp>
-#include <lockstep/detail/base/require.hpp>
-#include <lockstep/detail/base/traits.hpp>
-#include <lockstep/detail/order/round.hpp>
-#include <lockstep/detail/order/source_reader.hpp>
-#include <lockstep/detail/order/source_traits.hpp>
-#include <lockstep/plan/remainder.hpp>
-#include <lockstep/plan/shard_batch.hpp>
-#include <lockstep/plan/source.hpp>
+#include <lockstep/plan/detail/shares.hpp>
+#include <lockstep/plan/detail/source_reader.hpp>
+#include <lockstep/plan/options.hpp>
 
 #include <algorithm>
 #include <cstddef>

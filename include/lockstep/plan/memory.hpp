@@ -1,8 +1,8 @@
 #pragma once
 
-#include <lockstep/detail/base/range.hpp>
-#include <lockstep/detail/base/require.hpp>
-#include <lockstep/detail/order/step_chains.hpp>
+#include <lockstep/core/detail/math.hpp>
+#include <lockstep/core/detail/require.hpp>
+#include <lockstep/plan/detail/shares.hpp>
 
 #include <algorithm>
 #include <cstdint>

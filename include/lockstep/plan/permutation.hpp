@@ -1,11 +1,9 @@
 #pragma once
 
+#include <lockstep/core/detail/math.hpp>
+#include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/layout.hpp>
 #include <lockstep/core/seed.hpp>
-#include <lockstep/detail/base/counts.hpp>
-#include <lockstep/detail/base/mix.hpp>
-#include <lockstep/detail/base/range.hpp>
-#include <lockstep/detail/base/require.hpp>
 
 #include <algorithm>
 #include <array>

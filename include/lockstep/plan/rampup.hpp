@@ -1,5 +1,7 @@
 #pragma once
 
+#include <lockstep/core/detail/math.hpp>
+#include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/layout.hpp>
 #include <lockstep/core/state.hpp>
 #include <lockstep/plan/batch_schedule.hpp>
@@ -7,6 +9,7 @@
 
 #include <cstdint>
 #include <string>
+#include <utility>
 
 namespace lockstep {
 
@@ -64,8 +67,38 @@ class RampupBatchManager {
   std::int64_t samples_;
 };
 
-}  // namespace lockstep
+inline RampupBatchManager::RampupBatchManager(BatchSchedule schedule, std::int64_t steps_done)
+    : plan_({.batch = std::move(schedule)}),
+      steps_(steps_done),
+      samples_(plan_.after_steps(steps_done).samples) {}
 
-#ifndef LOCKSTEP_COMPILED
-#include <lockstep/detail/order/rampup_inl.hpp>
-#endif
+inline RampupBatchManager::RampupBatchManager(const RampOptions& ramp, std::int64_t steps_done)
+    : RampupBatchManager(BatchSchedule::ramp(ramp), steps_done) {}
+
+inline std::int64_t RampupBatchManager::accumulation(std::int64_t micro_batch, const Layout& layout) const {
+  detail::validate(layout, "RampupBatchManager");
+  detail::require(micro_batch >= 1, "RampupBatchManager: micro_batch is {}; give 1 or more", micro_batch);
+  return detail::share_of(detail::divide_up(batch_size(), micro_batch), layout.replica(), layout.replicas())
+      .size();
+}
+
+inline void RampupBatchManager::update(std::int64_t samples) {
+  detail::require(samples >= 0, "RampupBatchManager: the step took {} samples; give 0 or more", samples);
+  samples_ = detail::add_product(samples_, 1, samples);
+  ++steps_;
+}
+
+inline void RampupBatchManager::restore(const State& state) {
+  detail::require_state_version("RampupBatchManager", state.version, 1);
+  detail::require(state.schedule == schedule().describe(),
+                  R"(RampupBatchManager: the state's schedule is "{}" and this one is "{}"; keep the same )"
+                  "global sizes",
+                  state.schedule, schedule().describe());
+  detail::require(state.steps >= 0 && state.samples >= 0,
+                  "RampupBatchManager: the state has {} steps and {} samples; take it from state()",
+                  state.steps, state.samples);
+  steps_ = state.steps;
+  samples_ = state.samples;
+}
+
+}  // namespace lockstep

@@ -2,12 +2,10 @@
 
 #include <lockstep/core/layout.hpp>
 #include <lockstep/core/state.hpp>
-#include <lockstep/detail/order/round.hpp>
-#include <lockstep/detail/order/sample_order.hpp>
-#include <lockstep/plan/order.hpp>
-#include <lockstep/plan/remainder.hpp>
+#include <lockstep/plan/detail/sample_order.hpp>
+#include <lockstep/plan/detail/shares.hpp>
+#include <lockstep/plan/options.hpp>
 #include <lockstep/plan/sampling.hpp>
-#include <lockstep/plan/shard_batch.hpp>
 #include <lockstep/plan/shards.hpp>
 
 #include <algorithm>
@@ -164,5 +162,5 @@ class DistributedSampler {
 }  // namespace lockstep
 
 #ifndef LOCKSTEP_COMPILED
-#include <lockstep/detail/order/sampler_inl.hpp>
+#include <lockstep/plan/sampler_inl.hpp>
 #endif

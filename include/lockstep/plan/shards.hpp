@@ -1,9 +1,12 @@
 #pragma once
 
-#include <lockstep/detail/base/require.hpp>
-#include <lockstep/plan/block_shuffle.hpp>
+#include <lockstep/core/detail/math.hpp>
+#include <lockstep/core/detail/require.hpp>
+
+#include <fmt/format.h>
 
 #include <algorithm>
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <limits>
@@ -12,6 +15,13 @@
 #include <vector>
 
 namespace lockstep {
+
+/// How a dataset of many files is shuffled. Each file is cut into blocks, the blocks are put in a random
+/// order, and the samples of `blocks` blocks at a time are mixed. So only that many files are in use.
+struct BlockShuffle {
+  std::int64_t block_size = 512;  ///< Samples.
+  std::int64_t blocks = 32;
+};
 
 /// What is known of the files behind some shards. Each may be empty.
 struct ShardsOrigin {
@@ -63,4 +73,30 @@ class Shards {
   ShardsOrigin origin_;
 };
 
+namespace detail {
+
+template <class T>
+concept HasShards = requires(const T& dataset) {
+  { dataset.shards() } -> std::convertible_to<const Shards&>;
+};
+
+/// The indices of each shard that has any.
+inline std::vector<Range> filled_shards(const Shards& shards) {
+  std::vector<Range> ranges;
+  for (std::int64_t shard = 0; shard < shards.count(); ++shard) {
+    if (shards.size(shard) > 0) ranges.push_back({shards.start(shard), shards.start(shard + 1)});
+  }
+  return ranges;
+}
+
+/// Equal for shards that are read in the same order.
+inline std::string describe_shards(const Shards& shards) {
+  const auto ranges = filled_shards(shards);
+  std::uint64_t digest = 0;
+  for (const auto& range : ranges) digest = absorb(digest, static_cast<std::uint64_t>(range.size()));
+  return fmt::format("{} with lengths {:016x}, mixed {} blocks of {} at a time", ranges.size(), digest,
+                     shards.shuffle().blocks, shards.shuffle().block_size);
+}
+
+}  // namespace detail
 }  // namespace lockstep

@@ -1,7 +1,7 @@
 #pragma once
 
+#include <lockstep/core/detail/math.hpp>
 #include <lockstep/core/units.hpp>
-#include <lockstep/detail/base/counts.hpp>
 #include <lockstep/plan/batch_schedule.hpp>
 
 #include <cstdint>
@@ -114,5 +114,5 @@ struct RunExtent {
 }  // namespace lockstep
 
 #ifndef LOCKSTEP_COMPILED
-#include <lockstep/detail/order/step_plan_inl.hpp>
+#include <lockstep/plan/step_plan_inl.hpp>
 #endif

@@ -1,16 +1,14 @@
+// Opt-in: not part of lockstep.hpp.
 #pragma once
 
-// Opt-in: not part of lockstep.hpp.
-
+#include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/error.hpp>
-#include <lockstep/detail/base/require.hpp>
-#include <lockstep/detail/gradients/known_gradients.hpp>
-#include <lockstep/detail/loading/tensor_visitor.hpp>
-#include <lockstep/detail/python/compiled_graph.hpp>
-#include <lockstep/detail/python/package.hpp>
-#include <lockstep/detail/state/mirror_module.hpp>
-#include <lockstep/detail/step/buffer_copy.hpp>
-#include <lockstep/train/precision.hpp>
+#include <lockstep/model/detail/modules.hpp>
+#include <lockstep/model/detail/tensors.hpp>
+#include <lockstep/python/detail/compiled_graph.hpp>
+#include <lockstep/python/detail/package.hpp>
+#include <lockstep/train/autocast.hpp>
+#include <lockstep/train/detail/known_gradients.hpp>
 
 #include <ATen/autocast_mode.h>
 #include <ATen/core/Tensor.h>

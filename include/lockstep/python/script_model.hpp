@@ -1,13 +1,12 @@
+// Opt-in: not part of lockstep.hpp.
 #pragma once
 
-// Opt-in: not part of lockstep.hpp.
-
+#include <lockstep/core/detail/file.hpp>
+#include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/error.hpp>
-#include <lockstep/detail/base/file.hpp>
-#include <lockstep/detail/base/require.hpp>
-#include <lockstep/detail/device/torch_error.hpp>
-#include <lockstep/detail/python/script_state.hpp>
-#include <lockstep/detail/state/mirror_module.hpp>
+#include <lockstep/model/detail/device.hpp>
+#include <lockstep/model/detail/modules.hpp>
+#include <lockstep/python/detail/script_state.hpp>
 
 #include <ATen/core/Tensor.h>
 #include <ATen/core/ivalue.h>

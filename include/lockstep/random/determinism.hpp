@@ -29,5 +29,5 @@ std::vector<std::string> enable_full_determinism(const DeterminismOptions& optio
 }  // namespace lockstep
 
 #ifndef LOCKSTEP_COMPILED
-#include <lockstep/detail/random/determinism_inl.hpp>
+#include <lockstep/random/determinism_inl.hpp>
 #endif

@@ -41,5 +41,5 @@ void restore_generator_state(const GeneratorState& state);
 }  // namespace lockstep
 
 #ifndef LOCKSTEP_COMPILED
-#include <lockstep/detail/random/seed_inl.hpp>
+#include <lockstep/random/seed_inl.hpp>
 #endif

@@ -28,5 +28,5 @@ RunComparison diff_runs(const std::filesystem::path& first, const std::filesyste
 }  // namespace lockstep
 
 #ifndef LOCKSTEP_COMPILED
-#include <lockstep/detail/report/diff_runs_inl.hpp>
+#include <lockstep/report/diff_runs_inl.hpp>
 #endif

@@ -18,9 +18,11 @@ struct ReportOptions {
 };
 
 namespace detail {
+
 class EventLog;
 class JsonLog;
 class ProgressDisplay;
+
 }  // namespace detail
 
 /// Shows and records the steps of a run. Make one on a single rank, and use it from one thread.
@@ -55,5 +57,5 @@ class Reporter {
 }  // namespace lockstep
 
 #ifndef LOCKSTEP_COMPILED
-#include <lockstep/detail/report/reporter_inl.hpp>
+#include <lockstep/report/reporter_inl.hpp>
 #endif

@@ -1,19 +1,152 @@
+// Opt-in: needs CLI11.
 #pragma once
 
-// Opt-in: needs CLI11.
-
+#include <lockstep/comm/detail/environment.hpp>
+#include <lockstep/comm/detail/membership.hpp>
 #include <lockstep/comm/launch.hpp>
-#include <lockstep/comm/launch_options.hpp>
-#include <lockstep/detail/launch/flag_groups.hpp>
+#include <lockstep/comm/options.hpp>
+#include <lockstep/core/detail/file.hpp>
+#include <lockstep/core/detail/math.hpp>
+#include <lockstep/core/detail/require.hpp>
+#include <lockstep/core/detail/text.hpp>
+#include <lockstep/core/error.hpp>
+#include <lockstep/plan/batch_schedule.hpp>
 #include <lockstep/run/number_flags.hpp>
 #include <lockstep/run/options.hpp>
 #include <lockstep/run/run.hpp>
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <CLI/CLI.hpp>
 
+#include <algorithm>
+#include <chrono>
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
 #include <filesystem>
+#include <functional>
+#include <limits>
+#include <string>
+#include <utility>
+#include <vector>
 
 namespace lockstep {
+namespace detail {
+
+/// Adds a flag whose text goes to `set`, and puts the flag's name and value on the errors of that.
+inline CLI::Option* add_flag(CLI::App& app, const std::string& name, const std::string& type,
+                             const std::string& help, std::function<void(const std::string&)> set) {
+  const auto checked = [name, set = std::move(set)](const std::string& text) {
+    try {
+      set(text);
+    } catch (const Error& error) {
+      throw CLI::ValidationError(fmt::format("{} \"{}\"", name, text), error.what());
+    }
+  };
+  return app.add_option_function<std::string>(name, checked, help)->type_name(type);
+}
+
+template <std::integral T>
+T integer_from(const std::string& text, T least) {
+  const auto count = parse_count(text);
+  // The largest seeds are beyond any count.
+  const auto value = parse_integer<T>(count && count->whole ? std::to_string(count->value) : text);
+  require(value && *value >= least, "give a whole number from {} to {}", least,
+          std::numeric_limits<T>::max());
+  return *value;
+}
+
+template <std::integral T, class Target>
+CLI::Option* add_integer(CLI::App& app, const std::string& name, const std::string& help, T least,
+                         Target& target) {
+  return add_flag(app, name, "N", help,
+                  [least, &target](const auto& text) { target = integer_from(text, least); });
+}
+
+/// `names` are in the order of the enumerators.
+template <class Enum>
+void add_choice(CLI::App& app, const std::string& name, const std::string& help,
+                const std::vector<std::string>& names, Enum& target) {
+  add_flag(app, name, fmt::format("{}", fmt::join(names, "|")), help,
+           [names, &target](const std::string& text) {
+             const auto found = std::ranges::find(names, text);
+             require(found != names.end(), "choose from {}", names);
+             target = static_cast<Enum>(found - names.begin());
+           })
+      ->default_str(names[static_cast<std::size_t>(target)]);
+}
+
+inline void add_layout_flags(CLI::App& app, LaunchOptions& launch, RunOptions& run) {
+  add_integer(app, "--nproc", "Local processes, unless a launcher has started several", 1, launch.nproc);
+  add_integer(app, "--workers", "Loader threads on each rank", 0, run.loader.workers);
+  add_integer(app, "--threads", "Compute threads on each rank", 1, run.threads);
+  add_choice(app, "--device", "Where to compute", {"auto", "cpu", "cuda"}, launch.device);
+  add_choice(app, "--backend", "How ranks talk", {"auto", "gloo", "nccl"}, launch.backend);
+  add_flag(app, "--timeout", "SECONDS", "How long a rank waits for the others",
+           [&launch](const auto& text) { launch.timeout = std::chrono::seconds(integer_from(text, 1)); });
+}
+
+inline void add_training_flags(CLI::App& app, RunOptions& run) {
+  constexpr std::int64_t one = 1;
+  add_integer(app, "--seed", "64 bits", std::uint64_t{0}, run.seed)->default_str(fmt::to_string(run.seed));
+  app.add_flag("--full-determinism", run.full_determinism, "The same bits on any number of ranks");
+  add_choice(app, "--precision", "Of forward and backward", {"fp32", "bf16", "fp16"}, run.precision);
+  add_flag(app, "--steps", "N", "Length of the run; the rate's schedule ends there",
+           [&run, one](const auto& text) { run.length = steps(integer_from(text, one)); })
+      ->default_str(run.length ? to_string(*run.length) : "");
+  const auto* batch =
+      add_flag(app, "--batch", "SIZE", "Global batch, as 64 or by samples consumed as \"0:16 4096:64\"",
+               [&run](const auto& text) { run.batch = BatchSchedule::parse(text); })
+          ->default_str(run.batch.describe());
+  add_flag(app, "--rampup", "START:INCREMENT:SAMPLES", "Linear ramp of the global batch up to --batch",
+           [&run, batch](const auto& text) {
+             require(batch->empty() || run.batch.size_at(0) == run.batch.largest_size(),
+                     "--batch is a schedule already; give --batch one size");
+             run.batch = BatchSchedule::parse_ramp(text, run.batch.largest_size());
+           });
+  add_integer(app, "--micro-batch", "Samples in one forward and backward", one, run.micro_batch)
+      ->default_str(fmt::to_string(run.micro_batch));
+}
+
+inline void add_storage_flags(CLI::App& app, RunOptions& run, std::filesystem::path& data,
+                              std::filesystem::path& export_file) {
+  constexpr std::int64_t one = 1;
+  const auto add_path = [&app](const std::string& name, const std::string& help,
+                               std::filesystem::path& target) {
+    return add_flag(app, name, "PATH", help, [&target](const std::string& text) {
+      require(!text.empty(), "give a path");
+      target = text;
+    });
+  };
+  add_path("--data", "A file or a directory", data);
+  auto* directory =
+      add_path("--checkpoint-dir", "Save there, and resume from there", run.checkpoints.directory);
+  add_flag(app, "--checkpoint-every", "N", "Steps between checkpoints", [&run, one](const auto& text) {
+    run.checkpoints.every = steps(integer_from(text, one));
+  })->needs(directory);
+  app.add_flag("--checkpoint-in-background", run.checkpoints.background, "Wait only for the copy")
+      ->needs(directory);
+  app.add_option("--allow-change", run.checkpoints.allow_changes,
+                 "What may differ from the checkpoint's, such as lr, batch or data")
+      ->needs(directory);
+  add_integer(app, "--stop-after", "Checkpoint and exit once N steps of the run are done", one,
+              run.stop.after_steps);
+  add_flag(app, "--time-limit", "SECONDS", "Checkpoint and exit after this long",
+           [&run](const auto& text) { run.stop.time_limit = std::chrono::seconds(integer_from(text, 1)); });
+  add_path("--log", "JSON Lines, one object a step", run.report.log);
+  add_path("--tensorboard", "A directory for event files", run.report.tensorboard);
+  add_flag(app, "--export", "PATH", "The final weights, as safetensors",
+           [&export_file](const std::string& text) {
+             export_file = text;
+             require(export_file.has_filename() && !std::filesystem::is_directory(export_file),
+                     "give the name of a file");
+             // Other ranks may be on hosts that lack the folder.
+             if (is_known_as_rank_0(process_environment)) require_writable(export_file);
+           });
+}
+
+}  // namespace detail
 
 /// What the usual flags of a training program decide.
 struct Flags {

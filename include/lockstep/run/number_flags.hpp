@@ -1,10 +1,10 @@
 // Opt-in: needs CLI11, but no LibTorch.
 #pragma once
 
+#include <lockstep/core/detail/math.hpp>
+#include <lockstep/core/detail/require.hpp>
+#include <lockstep/core/detail/text.hpp>
 #include <lockstep/core/error.hpp>
-#include <lockstep/detail/base/counts.hpp>
-#include <lockstep/detail/base/require.hpp>
-#include <lockstep/detail/base/text.hpp>
 
 #include <CLI/CLI.hpp>
 

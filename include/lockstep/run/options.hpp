@@ -2,13 +2,12 @@
 
 #include <lockstep/checkpoint/options.hpp>
 #include <lockstep/core/units.hpp>
-#include <lockstep/data/loader_options.hpp>
+#include <lockstep/data/options.hpp>
 #include <lockstep/plan/batch_schedule.hpp>
 #include <lockstep/plan/step_plan.hpp>
 #include <lockstep/report/reporter.hpp>
-#include <lockstep/run/step_range.hpp>
-#include <lockstep/train/precision.hpp>
-#include <lockstep/train/reduction_options.hpp>
+#include <lockstep/train/autocast.hpp>
+#include <lockstep/train/update.hpp>
 
 #include <chrono>
 #include <csignal>
@@ -18,6 +17,14 @@
 #include <vector>
 
 namespace lockstep {
+
+/// Steps by their numbers, which count from 1. Both ends are included.
+struct StepRange {
+  std::int64_t first = 0;
+  std::int64_t last = 0;
+
+  bool contains(std::int64_t step) const { return first <= step && step <= last; }
+};
 
 /// When to pause a run before its end: it finishes the step, writes a checkpoint and leaves the loop.
 struct StopOptions {
@@ -70,4 +77,25 @@ struct RunOptions {
   std::filesystem::path fingerprints{};
 };
 
+/// Why the loop over a run's steps ended. The same on every rank.
+enum class Ending {
+  none,         ///< It has not, or it was left by `break`.
+  finished,     ///< The run reached its length or the end of its data, or `finish` was called.
+  stopped,      ///< By `request_stop` or `stop.after_steps`.
+  interrupted,  ///< By a signal or `stop.time_limit`. `launch` then returns `interrupted_status`.
+};
+
+namespace detail {
+
+inline BatchOptions batch_options_of(const RunOptions& options) {
+  return {.seed = options.seed,
+          .batch = options.batch,
+          .micro_batch = options.micro_batch,
+          .epoch_end = options.epoch_end,
+          .max_steps_per_epoch = options.max_steps_per_epoch,
+          .loader = options.loader,
+          .max_ranks = options.max_ranks};
+}
+
+}  // namespace detail
 }  // namespace lockstep

@@ -1,12 +1,19 @@
 #pragma once
 
-#include <lockstep/detail/base/loop_iterator.hpp>
-#include <lockstep/detail/loading/tensor_visitor.hpp>
-#include <lockstep/detail/step/control_message.hpp>
-#include <lockstep/detail/step/run_step.hpp>
-#include <lockstep/run/step_totals.hpp>
-#include <lockstep/run/trainee.hpp>
-#include <lockstep/train/number.hpp>
+#include <lockstep/core/detail/require.hpp>
+#include <lockstep/core/detail/traits.hpp>
+#include <lockstep/core/error.hpp>
+#include <lockstep/data/detail/feed.hpp>
+#include <lockstep/data/detail/fetch.hpp>
+#include <lockstep/data/detail/stream_use.hpp>
+#include <lockstep/model/detail/tensors.hpp>
+#include <lockstep/plan/lr_schedule.hpp>
+#include <lockstep/run/detail/loop.hpp>
+#include <lockstep/run/detail/run_step.hpp>
+#include <lockstep/run/options.hpp>
+#include <lockstep/run/parts.hpp>
+#include <lockstep/train/detail/control_message.hpp>
+#include <lockstep/train/scheduler.hpp>
 #include <lockstep/train/update.hpp>
 
 #include <ATen/core/Tensor.h>
@@ -14,13 +21,58 @@
 #include <cstdint>
 #include <functional>
 #include <iterator>
+#include <memory>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <type_traits>
 #include <utility>
 #include <vector>
 
 namespace lockstep {
+namespace detail {
+
+class TrainedModel;
+
+}  // namespace detail
+
+/// What `Run::attach` returns. It names the model in calls of a step, when a run has several.
+class Trainee {
+ public:
+  const std::string& name() const;
+  /// The work that its optimizers have applied, which skipped updates do not add to.
+  const AppliedWork& applied() const;
+  /// 1 unless the run is in fp16.
+  double loss_scale() const;
+
+  /// In the next backward, a hook sees the gradient of the micro-batch's summed loss times this.
+  double gradient_scale() const;
+
+ protected:
+  explicit Trainee(std::shared_ptr<detail::TrainedModel> model) : model_(std::move(model)) {}
+
+ private:
+  template <class>
+  friend class Step;
+
+  std::shared_ptr<detail::TrainedModel> model_;
+};
+
+/// A `Trainee` that remembers the type of its schedule.
+template <Schedule S>
+class ScheduledTrainee : public Trainee {
+ public:
+  /// The run steps it. It is here for reading rates and for feeding a plateau schedule.
+  ProcessAwareScheduler<S>& scheduler() const { return *scheduler_; }
+
+ private:
+  friend class Run;
+
+  ScheduledTrainee(std::shared_ptr<detail::TrainedModel> model, ProcessAwareScheduler<S>& scheduler)
+      : Trainee(std::move(model)), scheduler_(&scheduler) {}
+
+  ProcessAwareScheduler<S>* scheduler_;
+};
 
 /// One global batch. Iterate it for this rank's micro-batches, of which there may be none, then update.
 /// It can be iterated several times, with or without backward.
@@ -138,4 +190,84 @@ class Step {
   std::optional<std::conditional_t<std::is_reference_v<Batch>, std::reference_wrapper<Item>, Batch>> batch_;
 };
 
+/// The steps of a run that are still to do. Iterate it, or call `next`. Saves and stops happen as a step
+/// ends.
+template <class Source>
+class Steps {
+  using Feed = detail::Feed<std::remove_reference_t<Source>>;
+
+ public:
+  using Batch = typename Feed::Batch;
+
+  auto begin() {
+    detail::require<UsageError>(!std::exchange(begun_, true),
+                                "Run: these steps were iterated before; call steps() again to go on");
+    loop_.enter_loop([this](std::int64_t local) { return feed_.indices(local); });
+    return Iterator(*this);
+  }
+  std::default_sentinel_t end() const { return {}; }
+
+  /// For a program that has a loop of its own. Ends the step under way, if any, and begins the next. Null
+  /// from the end of the run on.
+  Step<Batch>* next() {
+    if (has_ended_) return nullptr;
+    is_driven_ = true;
+    // An exception destroys this, and so leaves the loop.
+    auto iterator = driven_ ? std::move(++*std::exchange(driven_, std::nullopt)) : begin();
+    has_ended_ = iterator == end();
+    if (has_ended_) return nullptr;
+    driven_.emplace(std::move(iterator));
+    return &step_;
+  }
+
+  /// Ends the step now, with its report and any checkpoint. Call it if saved state changes before the next
+  /// step is asked for. False if the run has ended.
+  bool end_step() {
+    if (has_ended_) return false;
+    return loop_.end_step() || (driven_ && next() != nullptr);
+  }
+
+ private:
+  using Iterator = detail::LoopIterator<Steps, Step<Batch>>;
+  friend Iterator;
+  friend class Run;
+
+  Steps(detail::RunLoop& loop, Source&& source)
+      : loop_(loop),
+        source_(std::forward<Source>(source)),
+        use_(loop.group(), source_, /*for_training=*/true),
+        feed_(source_, loop.group(), detail::batch_options_of(loop.options())),
+        step_(loop.step(), [this](std::int64_t local) -> Batch { return feed_.batch(local); }) {
+    loop.start(feed_.order(), [&] { return detail::summarise(source_); });
+    use_.begin();
+    feed_.pass_over([&loop](std::int64_t number) { return loop.passes_over(number); });
+    feed_.start(loop.progress());
+  }
+
+  Step<Batch>* advance() {
+    return loop_.next_step([&] { return feed_.next(); }) ? &step_ : nullptr;
+  }
+
+  void leave() noexcept {
+    loop_.leave_loop();
+    if (is_driven_) loop_.warn_of_unsaved_steps();
+    feed_.stop();
+    use_.end();
+  }
+
+  detail::RunLoop& loop_;
+  Source source_;  ///< A reference, unless a temporary was passed.
+  detail::StreamUse use_;
+  Feed feed_;
+  Step<Batch> step_;
+  bool begun_ = false;
+  bool has_ended_ = false;
+  bool is_driven_ = false;
+  std::optional<Iterator> driven_;  ///< The loop that `next` is in.
+};
+
 }  // namespace lockstep
+
+#ifndef LOCKSTEP_COMPILED
+#include <lockstep/run/step_inl.hpp>
+#endif

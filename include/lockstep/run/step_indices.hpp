@@ -1,11 +1,10 @@
 #pragma once
 
 #include <lockstep/comm/group.hpp>
+#include <lockstep/core/detail/require.hpp>
 #include <lockstep/data/dataset.hpp>
-#include <lockstep/detail/base/require.hpp>
-#include <lockstep/detail/loading/fetch.hpp>
-#include <lockstep/detail/loading/source_kind.hpp>
-#include <lockstep/detail/step/batch_options_of.hpp>
+#include <lockstep/data/detail/fetch.hpp>
+#include <lockstep/data/detail/source.hpp>
 #include <lockstep/plan/step_plan.hpp>
 #include <lockstep/run/options.hpp>
 

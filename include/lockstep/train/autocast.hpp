@@ -1,11 +1,18 @@
 #pragma once
 
-#include <lockstep/train/precision.hpp>
-
 #include <c10/core/Device.h>
 #include <c10/core/ScalarType.h>
 
+#include <string_view>
+
 namespace lockstep {
+
+/// The type that matrix products and convolutions compute in. Parameters stay as they are.
+enum class Precision { fp32, bf16, fp16 };
+
+constexpr std::string_view to_string(Precision precision) {
+  return precision == Precision::fp32 ? "fp32" : precision == Precision::bf16 ? "bf16" : "fp16";
+}
 
 /// Whether a weight that is used twice in one scope is cast twice.
 enum class WeightCache {
@@ -39,5 +46,5 @@ class Autocast {
 }  // namespace lockstep
 
 #ifndef LOCKSTEP_COMPILED
-#include <lockstep/detail/step/autocast_inl.hpp>
+#include <lockstep/train/autocast_inl.hpp>
 #endif

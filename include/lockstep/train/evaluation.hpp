@@ -1,30 +1,106 @@
 #pragma once
 
 #include <lockstep/comm/group.hpp>
+#include <lockstep/core/detail/traits.hpp>
 #include <lockstep/data/data_source.hpp>
-#include <lockstep/detail/base/loop_iterator.hpp>
-#include <lockstep/detail/loading/feed.hpp>
-#include <lockstep/detail/loading/stream_use.hpp>
-#include <lockstep/detail/step/control_message.hpp>
-#include <lockstep/detail/step/evaluation_pass.hpp>
+#include <lockstep/data/detail/feed.hpp>
+#include <lockstep/data/detail/step_reader.hpp>
+#include <lockstep/data/detail/stream_use.hpp>
+#include <lockstep/data/options.hpp>
+#include <lockstep/model/model_ref.hpp>
 #include <lockstep/train/autocast.hpp>
-#include <lockstep/train/evaluation_options.hpp>
-#include <lockstep/train/evaluation_result.hpp>
+#include <lockstep/train/detail/control_message.hpp>
 #include <lockstep/train/model.hpp>
-#include <lockstep/train/model_ref.hpp>
-#include <lockstep/train/number.hpp>
+#include <lockstep/train/update.hpp>
 
 #include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
 
 #include <cstdint>
+#include <functional>
 #include <iterator>
+#include <map>
 #include <memory>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
 namespace lockstep {
+
+struct EvaluationOptions {
+  /// Samples in a batch. `Run::evaluate` takes the run's own when this is left out.
+  std::optional<std::int64_t> micro_batch{};
+  /// Leaves out a last batch that is short.
+  bool drop_last = false;
+  /// Evaluates only this many batches from the start, counted over all ranks.
+  std::optional<std::int64_t> max_batches{};
+  /// Loader threads on each rank.
+  int workers = 0;
+  /// Keys any randomness in the dataset or the model. `Run::evaluate` takes the run's own when left out.
+  std::optional<std::uint64_t> seed{};
+  /// fp32 when left out; `Run::evaluate` then takes the run's own.
+  std::optional<Precision> precision{};
+};
+
+/// The same on every rank, and for any number of ranks.
+struct EvaluationResult {
+  std::int64_t samples = 0;
+  Metrics metrics{};
+  /// What was gathered, by name: on the CPU, in the dataset's order.
+  std::map<std::string, at::Tensor, std::less<>> rows{};
+};
+
+namespace detail {
+
+class EvaluationScope;
+class GatheredRows;
+
+/// An Evaluation, whatever the type of its batches. It goes in rounds, each of which gives a rank one batch
+/// at most.
+class EvaluationPass {
+ public:
+  EvaluationPass(Group group, std::vector<ModelRef> models, const EvaluationOptions& options);
+  ~EvaluationPass();
+  BatchOptions batch_options() const;
+  void begin();
+
+  /// Calls `read` for each round, and `load(k)` for this rank's k-th batch in it. False after the last batch.
+  bool next_batch(c10::function_ref<std::optional<StepShare>()> read,
+                  c10::function_ref<void(std::int64_t)> load);
+
+  void leave() noexcept;
+  void add_metric(std::string_view name, Aggregation aggregation, const Number& value, const Number& weight);
+  void gather(std::string_view name, const at::Tensor& rows);
+
+  /// Collective.
+  EvaluationResult finish();
+
+ private:
+  std::int64_t current_batch() const;
+  bool next_round(c10::function_ref<std::optional<StepShare>()> read);
+
+  Group group_;
+  std::vector<ModelRef> models_;
+  EvaluationOptions options_;
+  std::vector<MetricTerm> metrics_;
+  std::unique_ptr<GatheredRows> rows_;
+  std::unique_ptr<EvaluationScope> scope_;
+
+  bool begun_ = false;
+  bool complete_ = false;
+  std::optional<StepShare> round_;
+  std::int64_t first_batch_ = 0;  ///< Of this round, counted over all ranks.
+  std::int64_t evaluated_ =
+      0;                      ///< Batches of all ranks, up to the end of this round. Only for `max_batches`.
+  std::int64_t wanted_ = 0;   ///< How many of this rank's batches in the round are evaluated.
+  std::int64_t taken_ = 0;    ///< Of those.
+  std::int64_t samples_ = 0;  ///< That this rank evaluates.
+  std::optional<std::int64_t> batch_;  ///< The one that the loop has, counted over all ranks.
+};
+
+}  // namespace detail
 
 /// One pass over a dataset in which every sample counts once: nothing is padded, and batches are cut and
 /// added up in the same way on any number of ranks. Iterate it for this rank's batches, then call `finish`.
@@ -87,3 +163,7 @@ class Evaluation {
 };
 
 }  // namespace lockstep
+
+#ifndef LOCKSTEP_COMPILED
+#include <lockstep/train/evaluation_inl.hpp>
+#endif

@@ -1,19 +1,42 @@
 #pragma once
 
 #include <lockstep/comm/group.hpp>
-#include <lockstep/comm/reduce.hpp>
+#include <lockstep/comm/options.hpp>
+#include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/error.hpp>
-#include <lockstep/detail/base/require.hpp>
-#include <lockstep/detail/step/out_of_memory.hpp>
 #include <lockstep/random/seed.hpp>
 
 #include <ATen/DeviceAccelerator.h>
+#include <c10/util/Exception.h>
 
+#include <algorithm>
+#include <array>
 #include <concepts>
 #include <cstdint>
 #include <exception>
+#include <new>
+#include <string_view>
 
 namespace lockstep {
+namespace detail {
+
+/// Only the CUDA allocator has a type for it. The CPU allocator, the CUDA libraries and the workers of
+/// LibTorch's loader say it in words.
+inline bool is_out_of_memory(const std::exception& error) {
+  constexpr std::array<std::string_view, 6> phrases = {
+      "can't allocate memory",
+      "out of memory",
+      "std::bad_alloc",
+      "_STATUS_ALLOC_FAILED",
+      "_ALLOCATION_FAILED",
+      "CUDNN_STATUS_NOT_SUPPORTED"};  // cuDNN's answer when no algorithm's workspace fits.
+  const std::string_view message = error.what();
+  return dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr ||
+         dynamic_cast<const std::bad_alloc*>(&error) != nullptr ||
+         std::ranges::any_of(phrases, [&](auto phrase) { return message.find(phrase) != message.npos; });
+}
+
+}  // namespace detail
 
 /// Halves a micro-batch size, from `largest`, until `trial(size)` runs out of memory on no rank.
 /// The trial is one forward and backward pass, with no collective. Its random draws are undone.

@@ -9,9 +9,10 @@
 #include <vector>
 
 namespace lockstep {
-
 namespace detail {
+
 class AdamWBatch;
+
 }  // namespace detail
 
 /// AdamW on LibTorch's fused kernel, as Python's `AdamW(fused=True)`. Its options and state are those of
@@ -49,5 +50,5 @@ std::vector<torch::optim::OptimizerParamGroup> weight_decay_groups(const std::ve
 }  // namespace lockstep
 
 #ifndef LOCKSTEP_COMPILED
-#include <lockstep/detail/step/fused_adamw_inl.hpp>
+#include <lockstep/train/fused_adamw_inl.hpp>
 #endif

@@ -2,7 +2,7 @@
 
 #include <lockstep/comm/group.hpp>
 #include <lockstep/core/seed.hpp>
-#include <lockstep/train/model_ref.hpp>
+#include <lockstep/model/model_ref.hpp>
 
 #include <torch/nn/module.h>
 
@@ -20,5 +20,5 @@ void check_replicas(const Group& group, const ModelRef& model);
 }  // namespace lockstep
 
 #ifndef LOCKSTEP_COMPILED
-#include <lockstep/detail/step/model_inl.hpp>
+#include <lockstep/train/model_inl.hpp>
 #endif

@@ -1,11 +1,11 @@
 #pragma once
 
-#include <lockstep/detail/loading/tensor_visitor.hpp>
-#include <lockstep/detail/step/recomputation.hpp>
-#include <lockstep/train/model_ref.hpp>
+#include <lockstep/model/detail/tensors.hpp>
+#include <lockstep/model/model_ref.hpp>
 
 #include <ATen/core/Tensor.h>
 #include <c10/core/GradMode.h>
+#include <c10/util/FunctionRef.h>
 
 #include <concepts>
 #include <functional>
@@ -14,6 +14,13 @@
 #include <vector>
 
 namespace lockstep {
+namespace detail {
+
+/// Calls `forward`, and drops what autograd saves in it. Backward gets that from a call of `again`.
+void run_without_saving(const ModelRef& block, std::vector<at::Tensor> inputs, std::function<void()> again,
+                        c10::function_ref<void()> forward);
+
+}  // namespace detail
 
 /// Returns `function(inputs...)`, but keeps only the inputs for backward, which calls it again. The gradients
 /// have the bits of a plain call. `block` is the module whose buffers it uses. The function is kept, so
@@ -32,3 +39,7 @@ auto recompute(const ModelRef& block, Function function, Inputs... inputs) {
 }
 
 }  // namespace lockstep
+
+#ifndef LOCKSTEP_COMPILED
+#include <lockstep/train/recompute_inl.hpp>
+#endif

@@ -1,22 +1,14 @@
 #pragma once
 
+#include <lockstep/core/detail/require.hpp>
+#include <lockstep/core/detail/resume_changes.hpp>
 #include <lockstep/core/error.hpp>
 #include <lockstep/core/layout.hpp>
 #include <lockstep/core/state.hpp>
-#include <lockstep/detail/base/checks.hpp>
-#include <lockstep/detail/base/require.hpp>
-#include <lockstep/detail/base/resume_changes.hpp>
-#include <lockstep/detail/schedule/rates.hpp>
-#include <lockstep/detail/schedule/schedule_clock.hpp>
-#include <lockstep/detail/step/schedule_traits.hpp>
-#include <lockstep/detail/step/torch_optim.hpp>
-#include <lockstep/plan/applied_work.hpp>
+#include <lockstep/model/model_ref.hpp>
+#include <lockstep/plan/detail/schedule_clock.hpp>
 #include <lockstep/plan/lr_schedule.hpp>
-#include <lockstep/plan/plateau.hpp>
-#include <lockstep/plan/scheduler_options.hpp>
 #include <lockstep/plan/step_plan.hpp>
-#include <lockstep/train/optimizers.hpp>
-#include <lockstep/train/scheduler_state.hpp>
 
 #include <c10/util/Type.h>
 #include <fmt/format.h>
@@ -32,11 +24,67 @@
 #include <numeric>
 #include <string>
 #include <string_view>
+#include <type_traits>
 #include <typeinfo>
 #include <utility>
 #include <vector>
 
 namespace lockstep {
+namespace detail {
+
+template <class S>
+concept BuiltInSchedule = std::same_as<S, LrSchedule> || std::same_as<S, PlateauSchedule>;
+
+template <class S>
+concept TorchSchedule =
+    std::derived_from<std::remove_reference_t<std::unwrap_reference_t<S>>, torch::optim::LRScheduler>;
+
+template <class S>
+concept CountSchedule = std::is_invocable_r_v<double, S&, std::int64_t>;
+
+template <class S>
+concept WorkSchedule = std::is_invocable_r_v<double, S&, const AppliedWork&>;
+
+/// A `Group`, or whatever stands for one in a program with collectives of its own.
+template <class Ranks>
+concept GathersNumbers = requires(const Ranks& group, double value) {
+  { group.all_gather(value) } -> std::convertible_to<std::vector<double>>;
+};
+
+/// LibTorch's schedulers have no way to save or load their counter.
+struct TorchStepCount : torch::optim::LRScheduler {
+  static unsigned& of(torch::optim::LRScheduler& scheduler) {
+    return scheduler.*&TorchStepCount::step_count_;
+  }
+};
+
+void set_momentum(torch::optim::OptimizerOptions& options, double momentum);
+
+}  // namespace detail
+
+struct SchedulerState {
+  int version = 2;
+  detail::ClockState clock{};
+  std::vector<double> peaks{};  ///< By parameter group.
+  /// For the next update, if a LibTorch scheduler or the program itself has set them.
+  std::vector<double> rates{};
+  std::int64_t torch_steps = 0;       ///< A LibTorch scheduler's own counter.
+  std::vector<double> asked_peaks{};  ///< Those that the program started with.
+  std::string schedule{};             ///< In words, for comparing.
+
+  void fields(auto&& field) {
+    field("version", version);
+    field("clock", clock);
+    field("peaks", peaks);
+    field("rates", rates);
+    field("torch_steps", torch_steps);
+    if (version < 2) return;
+    field("asked_peaks", asked_peaks);
+    field("schedule", schedule);
+  }
+
+  bool operator==(const SchedulerState&) const = default;
+};
 
 /// One of ours; a `torch::optim::LRScheduler`, or `std::ref` of one; or a callable that returns a factor of
 /// the peak, given the clock's count or the AppliedWork.
@@ -320,3 +368,7 @@ class ProcessAwareScheduler {
 };
 
 }  // namespace lockstep
+
+#ifndef LOCKSTEP_COMPILED
+#include <lockstep/train/scheduler_inl.hpp>
+#endif

@@ -1,12 +1,41 @@
 #pragma once
 
+#include <lockstep/core/detail/require.hpp>
+#include <lockstep/core/error.hpp>
 #include <lockstep/train/loss_scaler.hpp>
-#include <lockstep/train/metrics.hpp>
+
+#include <ATen/core/Tensor.h>
+#include <fmt/ranges.h>
 
 #include <cstdint>
+#include <functional>
+#include <map>
 #include <optional>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <utility>
+#include <vector>
 
 namespace lockstep {
+
+/// Named values, totalled over all ranks and equal on each.
+class Metrics {
+ public:
+  using Values = std::map<std::string, double, std::less<>>;
+
+  Metrics() = default;
+  explicit Metrics(Values values) : values_(std::move(values)) {}
+
+  bool contains(std::string_view name) const { return values_.contains(name); }
+  double operator[](std::string_view name) const;
+
+  auto begin() const { return values_.begin(); }
+  auto end() const { return values_.end(); }
+
+ private:
+  Values values_;
+};
 
 struct UpdateOptions {
   /// Gradients whose joint 2-norm is larger are scaled down to it.
@@ -57,6 +86,57 @@ struct UpdateResult {
   Metrics metrics{};     ///< What was added since the previous update.
 
   bool applied() const { return skip == Skip::none; }
+};
+
+/// A plain number or a tensor of one element. One on a GPU stays there, so the host does not wait for it.
+class Number {
+ public:
+  template <class T>
+    requires std::is_arithmetic_v<T>
+  Number(T value) : value_(static_cast<double>(value)) {}
+
+  Number(const at::Tensor& tensor);
+
+  /// Defined when the value is on a GPU; `value()` is then 0.
+  const at::Tensor& on_device() const { return on_device_; }
+  double value() const { return value_; }
+
+ private:
+  double value_ = 0;
+  at::Tensor on_device_;
+};
+
+/// How gradients travel. Under full determinism neither option changes a bit of the result.
+struct ReductionOptions {
+  /// Sends finished buckets while the last backward still runs. Needs one backward to reach a parameter
+  /// once, which a backward started inside another (activation checkpointing) may not do.
+  bool overlap = true;
+  std::int64_t bucket_bytes = std::int64_t{16} << 20;
+};
+
+inline double Metrics::operator[](std::string_view name) const {
+  if (const auto found = values_.find(name); found != values_.end()) return found->second;
+  std::vector<std::string_view> names;
+  for (const auto& entry : values_) names.push_back(entry.first);
+  detail::fail("Metrics: nothing was added under \"{}\"; choose from {}", name, names);
+}
+
+inline Number::Number(const at::Tensor& tensor) {
+  detail::require(tensor.defined() && tensor.numel() == 1,
+                  "a loss, weight or metric has {} elements; reduce it to one with sum() or mean()",
+                  tensor.defined() ? tensor.numel() : 0);
+  if (tensor.is_cpu()) {
+    value_ = tensor.item<double>();
+  } else {
+    on_device_ = tensor.detach().reshape({}).to(at::kDouble, false, true);
+  }
+}
+
+/// What the micro-batches of all ranks have added and gathered. The same bits on every rank and any layout.
+struct StepTotals {
+  Metrics metrics{};
+  /// By name: on the group's device, outside autograd, in the order of the micro-batches.
+  std::map<std::string, at::Tensor, std::less<>> rows{};
 };
 
 }  // namespace lockstep

@@ -1,6 +1,6 @@
 #include "gpu/simulator/nccl.hpp"
 
-#include <lockstep/detail/transport/c10d.hpp>
+#include <lockstep/comm/detail/c10d.hpp>
 
 #include <atomic>
 #include <condition_variable>

@@ -1,0 +1,335 @@
+#pragma once
+
+#include <lockstep/checkpoint/detail/folders.hpp>
+#include <lockstep/checkpoint/detail/manifest.hpp>
+#include <lockstep/checkpoint/options.hpp>
+#include <lockstep/core/better.hpp>
+#include <lockstep/core/detail/file.hpp>
+#include <lockstep/core/detail/require.hpp>
+#include <lockstep/core/error.hpp>
+
+#include <fmt/format.h>
+
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <cstdio>
+#include <exception>
+#include <filesystem>
+#include <functional>
+#include <optional>
+#include <set>
+#include <string>
+#include <string_view>
+#include <system_error>
+#include <thread>
+#include <utility>
+#include <vector>
+
+namespace lockstep::detail {
+
+/// Keeps other jobs out of a directory. The kernel drops the lock with the process, however that ends.
+class DirectoryLock {
+ public:
+  DirectoryLock(const std::filesystem::path& directory, std::chrono::milliseconds timeout)
+      : file_(directory / ".lockstep-lock", File::Mode::append) {
+    const auto start = std::chrono::steady_clock::now();
+    bool announced = false;
+    while (::flock(file_.descriptor(), LOCK_EX | LOCK_NB) != 0) {
+      // File systems with no locks answer with many codes, some of their own: Cray's with 524.
+      if (errno != EWOULDBLOCK && errno != EINTR) {
+        warn("the file system of {} has no locks (error {}), so a second job on it would go unnoticed",
+             directory.string(), int{errno});
+        return;
+      }
+      const auto waited =
+          std::chrono::duration_cast<std::chrono::milliseconds>(std::chrono::steady_clock::now() - start);
+      if (waited >= timeout) {
+        fail<FileError>(
+            "Checkpointer: {} is in use by another job ({}); stop that job, or use another directory",
+            directory.string(), holder());
+      }
+      if (!announced && waited >= std::chrono::seconds(2)) {
+        warn("waiting for another job ({}) to let go of {}", holder(), directory.string());
+        announced = true;
+      }
+      std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    }
+    sign();
+  }
+
+  bool is_deleted() const { return file_.is_deleted(); }
+
+ private:
+  void sign() {
+    std::array<char, 256> host{};
+    ::gethostname(host.data(), host.size() - 1);
+    try {
+      file_.truncate(0);
+      file_.write_all(fmt::format("process {} on {}", ::getpid(), host.data()));
+    } catch (const FileError&) {  // NOLINT(bugprone-empty-catch): a full disk must not prevent a resume.
+    }
+  }
+
+  std::string holder() const {
+    const auto size = std::min<std::int64_t>(file_.size(), 300);
+    return size > 0 ? file_.read_at(0, static_cast<std::size_t>(size)) : "unknown process";
+  }
+
+  File file_;
+};
+
+using ByteSink = std::function<void(const void* data, std::size_t size)>;
+/// Passes the bytes of a file, piece by piece, to a sink.
+using ByteSource = std::function<void(const ByteSink&)>;
+
+/// A locked directory of checkpoints. A checkpoint is written under a hidden name and appears by one
+/// rename, once it is on the disk; it disappears by one rename too.
+class CheckpointStore {
+ public:
+  /// Called before each operation that changes the disk. What it throws is that operation's failure.
+  using Observer = std::function<void(std::string_view action, const std::filesystem::path&)>;
+
+  explicit CheckpointStore(const CheckpointOptions& options, Observer observer = {})
+      : observer_(std::move(observer)),
+        directory_(make_directories(options.directory)),
+        lock_timeout_(options.lock_timeout),
+        lock_(directory_, lock_timeout_),
+        keep_(options.keep),
+        keep_best_(options.keep_best) {
+    rehearse_save();
+  }
+
+  std::optional<CheckpointInfo> open_newest(const CheckpointOpener& open) {
+    const auto folders = checkpoint_folders(directory_);
+    auto newest = first_whole_checkpoint(folders, open);
+    if (newest) damaged_.erase(newest->path);
+    for (const auto& folder : folders) {
+      if (folder.path == newest->path) break;
+      damaged_.insert(folder.path);
+    }
+    return newest;
+  }
+
+  /// Returns once the checkpoint is durable. Whenever it fails, the newest checkpoint is a whole one.
+  void save(Manifest manifest, const ByteSource& tensors) {
+    recreate_if_deleted();
+    const auto revision = take_over_step(manifest);
+    const auto folder = directory_ / checkpoint_name(manifest.step, revision);
+    remove_leftovers();
+    const auto partial = hidden(folder);
+    try {
+      perform("create", partial, [&] { return ::mkdir(partial.c_str(), 0777); });
+      manifest.tensors = write_durably(partial / tensors_file_name, tensors);
+      const auto text = encode_manifest(manifest, (folder / manifest_file_name).string());
+      write_durably(partial / manifest_file_name,
+                    [&](const ByteSink& sink) { sink(text.data(), text.size()); });
+      sync_directory(partial);
+    } catch (const std::exception&) {
+      remove_leftovers();
+      throw;
+    }
+    try {
+      rename(partial, folder);
+    } catch (const FileError& error) {
+      fail<FileError>("{}; that folder holds the whole checkpoint, so move it to {} before the next start",
+                      error.what(), folder.string());
+    }
+    sync_directory(directory_);
+    tidy([&] { apply_retention(manifest.step, /*replaced=*/revision > 0); });
+    if (revision > 0) tidy([&] { drop_revision(folder, manifest.step); });
+  }
+
+ private:
+  static constexpr std::string_view hidden_prefix = ".lockstep-partial-";
+
+  /// Absolute, so that it survives a change of the working directory.
+  static std::filesystem::path make_directories(const std::filesystem::path& given) {
+    std::error_code error;
+    auto directory = std::filesystem::absolute(given, error);
+    std::error_code ignored;
+    require(!has_manifest(directory) || !std::filesystem::exists(directory / tensors_file_name, ignored),
+            "Checkpointer: the directory {} is itself a checkpoint; give the one that holds it, or use "
+            "load_weights to start a new run from it",
+            given.string());
+    std::vector<std::filesystem::path> parents_of_new;
+    for (auto path = directory; !error && !std::filesystem::exists(path, error); path = path.parent_path()) {
+      parents_of_new.push_back(path.parent_path());
+    }
+    if (!error) std::filesystem::create_directories(directory, error);
+    if (error) fail_on_file("create the directory", given, error.value());
+    for (const auto& parent : parents_of_new) File(parent, File::Mode::directory).sync();
+    return directory;
+  }
+
+  /// Makes and renames a folder as a save does, which mounted object stores cannot. A full disk does not
+  /// prevent a resume.
+  void rehearse_save() {
+    const auto first = hidden(directory_ / "trial");
+    const auto second = hidden(directory_ / "trial-renamed");
+    remove_leftovers();
+    try {
+      perform("create", first, [&] { return ::mkdir(first.c_str(), 0777); });
+      write_durably(first / manifest_file_name, [](const ByteSink&) {});
+      rename(first, second);
+    } catch (const SystemError& error) {
+      remove_leftovers();
+      const bool full = error.code() == ENOSPC || error.code() == EDQUOT;
+      require<FileError>(full && !checkpoint_folders(directory_).empty(),
+                         "Checkpointer: {} cannot hold checkpoints: {}; use a file system with free space "
+                         "that can rename folders",
+                         directory_.string(), error.what());
+      warn("Checkpointer: {}; make room before the next save", error.what());
+    }
+    remove_leftovers();
+  }
+
+  void recreate_if_deleted() {
+    std::error_code error;
+    if (std::filesystem::exists(directory_, error) && !lock_.is_deleted()) return;
+    warn("Checkpointer: {} was deleted or emptied during the run, and is made again", directory_.string());
+    lock_ = DirectoryLock(make_directories(directory_), lock_timeout_);
+    damaged_.clear();
+  }
+
+  /// The revision that outranks the step's earlier saves. The manifest keeps their score if it has none.
+  std::int64_t take_over_step(Manifest& manifest) const {
+    for (const auto& folder : checkpoint_folders(directory_)) {
+      const bool damaged = damaged_.contains(folder.path);
+      require<UsageError>(
+          folder.step <= manifest.step || damaged,
+          "Checkpointer: cannot save step {}, since {} is later and would be resumed instead; "
+          "call resume() first, or use another directory",
+          manifest.step, folder.path.string());
+      if (folder.step != manifest.step) continue;
+      const auto earlier = manifest.score || damaged ? std::nullopt : describe_checkpoint(folder);
+      if (earlier) manifest.score = earlier->score;
+      return folder.revision + 1;
+    }
+    return 0;
+  }
+
+  void apply_retention(std::int64_t step, bool replaced) {
+    const auto folders = checkpoint_folders(directory_);
+    if (!replaced && damaged_.empty() && std::ssize(folders) <= keep_)
+      return;  // Spares reading the manifests.
+    std::vector<CheckpointInfo> sound;
+    std::vector<std::filesystem::path> unwanted;
+    for (const auto& folder : folders) {
+      std::optional<CheckpointInfo> checkpoint;
+      if (folder.step <= step) tidy([&] { checkpoint = describe_checkpoint(folder); });
+      if (!checkpoint) continue;
+      if (damaged_.contains(folder.path) || (!sound.empty() && sound.back().step == folder.step)) {
+        unwanted.push_back(folder.path);
+      } else {
+        sound.push_back(std::move(*checkpoint));
+      }
+    }
+    const auto ranked = keep_best_ ? ranked_by_score(sound, *keep_best_) : std::vector<CheckpointInfo>();
+    for (auto i = static_cast<std::size_t>(keep_); i < sound.size(); ++i) {
+      if (ranked.empty() || ranked.front().step != sound[i].step) unwanted.push_back(sound[i].path);
+    }
+    for (const auto& folder : unwanted) {
+      if (!holds_only_our_files(folder)) continue;
+      rename(folder, hidden(folder));
+      remove(hidden(folder));
+    }
+  }
+
+  void drop_revision(const std::filesystem::path& folder, std::int64_t step) {
+    const auto folders = checkpoint_folders(directory_);
+    const auto same_step = [&](const CheckpointFolder& other) { return other.step == step; };
+    if (std::count_if(folders.begin(), folders.end(), same_step) > 1) return;
+    rename(folder, directory_ / checkpoint_name(step));
+    sync_directory(directory_);
+  }
+
+  static bool holds_only_our_files(const std::filesystem::path& folder) {
+    if (!std::filesystem::is_directory(std::filesystem::symlink_status(folder))) return false;
+    for (const auto& path : directory_entries(folder)) {
+      if (path.filename() != manifest_file_name && path.filename() != tensors_file_name) return false;
+    }
+    return true;
+  }
+
+  static std::filesystem::path hidden(const std::filesystem::path& folder) {
+    return folder.parent_path() / (std::string(hidden_prefix) + folder.filename().string());
+  }
+
+  void remove_leftovers() const {
+    tidy([&] {
+      for (const auto& path : directory_entries(directory_)) {
+        if (path.filename().string().starts_with(hidden_prefix) && holds_only_our_files(path)) remove(path);
+      }
+    });
+  }
+
+  /// Tidying up that fails costs space, but no checkpoint.
+  static void tidy(const std::function<void()>& work) {
+    try {
+      work();
+    } catch (const std::exception& error) {
+      warn("Checkpointer: could not tidy up: {}", error.what());
+    }
+  }
+
+  FileChecksum write_durably(const std::filesystem::path& path, const ByteSource& source) const {
+    announce("create", path);
+    File file(path, File::Mode::write);
+    FileChecksum checksum;
+    source([&](const void* data, std::size_t size) {
+      announce("write", path);
+      checksum.add(data, size);
+      file.write_all(data, size);
+    });
+    announce("sync", path);
+    file.sync();
+    return checksum;
+  }
+
+  void sync_directory(const std::filesystem::path& path) const {
+    announce("sync", path);
+    File(path, File::Mode::directory).sync();
+  }
+
+  void rename(const std::filesystem::path& from, const std::filesystem::path& to) {
+    perform("rename", from, [&] { return std::rename(from.c_str(), to.c_str()); });
+    damaged_.erase(from);
+    damaged_.erase(to);
+  }
+
+  void remove(const std::filesystem::path& folder) const {
+    for (const auto* name : {tensors_file_name, manifest_file_name}) {
+      const auto path = folder / name;
+      perform("remove", path, [&] { return ::unlink(path.c_str()) == 0 || errno == ENOENT ? 0 : -1; });
+    }
+    perform("remove", folder, [&] { return ::rmdir(folder.c_str()); });
+  }
+
+  void announce(std::string_view action, const std::filesystem::path& path) const {
+    if (observer_) observer_(action, path);
+  }
+
+  template <class SystemCall>
+  void perform(std::string_view action, const std::filesystem::path& path, const SystemCall& call) const {
+    announce(action, path);
+    if (call() != 0) fail_on_file(action, path, errno);
+  }
+
+  Observer observer_;
+  std::filesystem::path directory_;
+  std::chrono::milliseconds lock_timeout_;
+  DirectoryLock lock_;
+  int keep_;
+  std::optional<Better> keep_best_;
+  std::set<std::filesystem::path> damaged_;  ///< Those that a resume passed over.
+};
+
+}  // namespace lockstep::detail

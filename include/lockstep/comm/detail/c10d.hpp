@@ -1,0 +1,234 @@
+// Everything that names one of c10d's stores or backends, or differs between versions of LibTorch.
+#pragma once
+
+#include <lockstep/comm/detail/environment.hpp>
+#include <lockstep/core/detail/require.hpp>
+#include <lockstep/core/error.hpp>
+#include <lockstep/model/detail/device.hpp>
+
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+
+#include <arpa/inet.h>
+#include <netdb.h>
+#include <netinet/in.h>
+#include <sched.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <chrono>
+#include <cstdint>
+#include <future>
+#include <memory>
+#include <optional>
+#include <string>
+#include <system_error>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#ifndef USE_C10D_GLOO
+#error "lockstep needs a LibTorch with Gloo. Link lockstep::torch, which defines USE_C10D_GLOO if it has it."
+#endif
+
+#ifdef USE_C10D_NCCL
+#include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+#endif
+
+namespace lockstep::detail {
+
+struct ListeningSocket {
+  int descriptor = -1;
+  int port = 0;
+};
+
+/// Left to itself, c10d's store listens on every interface. Port 0 takes a free one.
+inline ListeningSocket listen_on_loopback(int port) {
+  const int descriptor = ::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  sockaddr_in address{};
+  address.sin_family = AF_INET;
+  address.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
+  address.sin_port = htons(static_cast<std::uint16_t>(port));
+  auto* generic = reinterpret_cast<sockaddr*>(&address);
+  socklen_t length = sizeof(address);
+  const int on = 1;
+  if (descriptor < 0 || ::setsockopt(descriptor, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on)) != 0 ||
+      ::bind(descriptor, generic, length) != 0 || ::listen(descriptor, SOMAXCONN) != 0 ||
+      ::getsockname(descriptor, generic, &length) != 0) {
+    const auto reason = std::generic_category().message(errno);
+    ::close(descriptor);
+    fail<GroupError>("cannot listen on loopback port {}: {}", port, reason);
+  }
+  return {descriptor, ntohs(address.sin_port)};
+}
+
+/// This host's own address on its route to `host`. Sends nothing there.
+inline std::optional<std::string> own_address_towards(const std::string& host, int port) {
+  addrinfo hints{};
+  hints.ai_socktype = SOCK_DGRAM;
+  addrinfo* found = nullptr;
+  if (::getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found) != 0) return std::nullopt;
+  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, ::freeaddrinfo);
+  // IPv4 first, so that hosts which order a name's addresses differently still choose one family.
+  for (const int family : {AF_INET, AF_INET6}) {
+    for (const addrinfo* target = found; target != nullptr; target = target->ai_next) {
+      if (target->ai_family != family) continue;
+      const int probe = ::socket(family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+      sockaddr_storage own{};
+      auto* generic = reinterpret_cast<sockaddr*>(&own);
+      socklen_t length = sizeof(own);
+      std::array<char, NI_MAXHOST> text{};
+      const bool routed =
+          probe >= 0 && ::connect(probe, target->ai_addr, target->ai_addrlen) == 0 &&
+          ::getsockname(probe, generic, &length) == 0 &&
+          ::getnameinfo(generic, length, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST) == 0;
+      ::close(probe);
+      if (routed) return text.data();
+    }
+  }
+  return std::nullopt;
+}
+
+using StorePtr = c10::intrusive_ptr<c10d::Store>;
+using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
+using WorkPtr = c10::intrusive_ptr<c10d::Work>;
+using GlooDevice = std::shared_ptr<gloo::transport::Device>;
+
+/// Connects to the store at `endpoint`, after starting it if `serve`. Port 0 then becomes the one taken.
+inline StorePtr open_store(Endpoint& endpoint, bool serve, std::chrono::milliseconds timeout) {
+  c10d::TCPStoreOptions options;
+  options.isServer = serve;
+  options.waitWorkers = false;
+  options.timeout = timeout;
+  if (serve && endpoint.one_host) {
+    const auto socket = listen_on_loopback(endpoint.port);
+    options.masterListenFd = socket.descriptor;
+    endpoint.port = socket.port;
+  }
+  options.port = static_cast<std::uint16_t>(endpoint.port);
+  auto store = c10::make_intrusive<c10d::TCPStore>(endpoint.host, options);
+  endpoint.port = store->getPort();
+  return store;
+}
+
+inline StorePtr with_prefix(const std::string& prefix, const StorePtr& store) {
+  return c10::make_intrusive<c10d::PrefixStore>(prefix, store);
+}
+
+/// Threads that start while this lives do not preempt others when they wake. Gloo's network thread spins
+/// while a sender holds a connection's lock. With no core to spare it would preempt that very sender, and
+/// a collective of 0.3 ms would take a whole time slice, 4 ms.
+class WithoutPreemption {
+ public:
+  WithoutPreemption() : changed_(::sched_getscheduler(0) == SCHED_OTHER && set_policy(SCHED_BATCH)) {}
+  WithoutPreemption(const WithoutPreemption&) = delete;
+  WithoutPreemption& operator=(const WithoutPreemption&) = delete;
+  ~WithoutPreemption() {
+    if (changed_) set_policy(SCHED_OTHER);
+  }
+
+ private:
+  static bool set_policy(int policy) {
+    const sched_param no_priority{};
+    return ::sched_setscheduler(0, policy, &no_priority) == 0;
+  }
+
+  bool changed_;
+};
+
+/// Gloo's end of the network, with its one thread. Without a named interface it takes the one that leads
+/// to the rendezvous endpoint.
+inline GlooDevice open_gloo_device(const Endpoint& endpoint, const std::string& network_interface) {
+  using Gloo = c10d::ProcessGroupGloo;
+  const WithoutPreemption for_its_thread;
+  if (endpoint.one_host) return Gloo::createDeviceForHostname(loopback_address);
+  if (!network_interface.empty()) return Gloo::createDeviceForInterface(network_interface);
+  if (is_loopback(endpoint.host)) return Gloo::createDefaultDevice();
+  const auto address = own_address_towards(endpoint.host, endpoint.port);
+  return address ? Gloo::createDeviceForHostname(*address) : Gloo::createDefaultDevice();
+}
+
+inline BackendPtr connect_gloo(const StorePtr& store, const Membership& member, const GlooDevice& device,
+                               std::chrono::milliseconds timeout) {
+  auto options = c10d::ProcessGroupGloo::Options::create(timeout);
+  options->devices = {device};
+  options->threads = 1;  // Keeps collectives in order, as on NCCL.
+  return c10::make_intrusive<c10d::ProcessGroupGloo>(store, member.rank, member.size, options);
+}
+
+using NcclConnector = BackendPtr (*)(const StorePtr&, const Membership&, std::chrono::milliseconds timeout);
+
+#ifdef USE_C10D_NCCL
+inline BackendPtr connect_nccl(const StorePtr& store, const Membership& member,
+                               std::chrono::milliseconds timeout) {
+  // Streams of this priority are not in the pool that programs draw from, and overlap better.
+  auto options = c10d::ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);
+  options->timeout = timeout;
+  return c10::make_intrusive<c10d::ProcessGroupNCCL>(store, member.rank, member.size, options);
+}
+#else
+inline constexpr NcclConnector connect_nccl = nullptr;
+#endif
+
+/// Null if this LibTorch has no NCCL. The tests put a stand-in here.
+inline constinit NcclConnector nccl_connector = connect_nccl;
+
+/// After an error of NCCL's, PyTorch leaves this key in the store, and ends any job that finds it there 8
+/// minutes later. torchrun keeps its store over restarts.
+inline void forget_earlier_nccl_error(c10d::Store& unprefixed) { unprefixed.deleteKey("exception_dump"); }
+
+/// Blocks until the connection to `peer` closes, or `timeout` ends. No rank ever sends what it asks for.
+inline void wait_for_disconnect(c10d::Backend& gloo, int peer, std::chrono::milliseconds timeout) noexcept {
+  try {
+    std::vector<at::Tensor> buffer{at::empty({1}, at::kByte)};
+    gloo.recv(buffer, peer, 0)->wait(timeout);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the only way that the wait ends.
+  }
+}
+
+/// Closes a backend's connections, so that whatever waits on them, here or on other ranks, fails.
+inline void abort_backend(c10d::Backend& backend) {
+  if (backend.getBackendName() != c10d::GLOO_BACKEND_NAME) return backend.abort();
+  // Gloo has no abort, but closes all its connections when a receive on an open one times out.
+  for (int peer = 0; peer < backend.getSize(); ++peer) {
+    if (peer != backend.getRank()) wait_for_disconnect(backend, peer, std::chrono::milliseconds(1));
+  }
+}
+
+/// Each on a thread of its own: NCCL's abort waits for the kernels of the other communicators, and can block
+/// for good. The futures tell when they are done, and can be dropped.
+inline std::vector<std::future<void>> start_aborts(const std::vector<BackendPtr>& backends) {
+  std::vector<std::future<void>> aborts;
+  for (const auto& backend : backends) {
+    std::packaged_task<void()> task([backend] { abort_backend(*backend); });
+    aborts.push_back(task.get_future());
+    std::thread(std::move(task)).detach();
+  }
+  return aborts;
+}
+
+// These two collectives were renamed after 2.10. Templates, so that only the name in use must exist.
+
+template <class Backend>
+WorkPtr start_all_gather(Backend& backend, at::Tensor& out, at::Tensor& in) {
+  if constexpr (requires { backend.all_gather_single(out, in); }) {
+    return backend.all_gather_single(out, in);
+  } else {
+    return backend._allgather_base(out, in);
+  }
+}
+
+template <class Backend>
+WorkPtr start_all_to_all(Backend& backend, at::Tensor& out, at::Tensor& in,
+                         std::vector<std::int64_t>& out_splits, std::vector<std::int64_t>& in_splits) {
+  if constexpr (requires { backend.all_to_all_single(out, in, out_splits, in_splits); }) {
+    return backend.all_to_all_single(out, in, out_splits, in_splits);
+  } else {
+    return backend.alltoall_base(out, in, out_splits, in_splits);
+  }
+}
+
+}  // namespace lockstep::detail

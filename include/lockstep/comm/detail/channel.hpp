@@ -1,0 +1,134 @@
+#pragma once
+
+#include <lockstep/comm/options.hpp>
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/Device.h>
+#include <fmt/format.h>
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <typeinfo>
+#include <utility>
+#include <vector>
+
+namespace lockstep::detail {
+
+/// A collective under way. Dropping it neither waits nor cancels.
+class [[nodiscard]] Pending {
+ public:
+  Pending() = default;
+  Pending(std::function<bool()> done, std::function<void()> finish)
+      : done_(std::move(done)), finish_(std::move(finish)) {}
+  Pending(Pending&& other) noexcept { *this = std::move(other); }
+  Pending& operator=(Pending&& other) noexcept {
+    done_ = std::exchange(other.done_, nullptr);
+    finish_ = std::exchange(other.finish_, nullptr);
+    return *this;
+  }
+
+  /// Whether `wait` is known to depend on no other rank. NCCL is never asked.
+  bool done() const { return !done_ || done_(); }
+
+  /// Throws a GroupError that names the cause if the job fails first. On NCCL only the stream waits.
+  void wait() {
+    done_ = nullptr;
+    if (finish_) std::exchange(finish_, nullptr)();
+  }
+
+ private:
+  std::function<bool()> done_;
+  std::function<void()> finish_;
+};
+
+/// Asynchronous collectives on contiguous 1-D tensors that own their memory. They run in the order of the
+/// calls, which may come from any one thread at a time. Nothing checks that the ranks' calls match.
+class Channel {
+ public:
+  Channel() = default;
+  Channel(const Channel&) = delete;
+  Channel& operator=(const Channel&) = delete;
+  virtual ~Channel() = default;
+
+  /// Its collectives are kernels, and a first use of each kind waits for the other ranks.
+  virtual bool is_nccl() const = 0;
+  virtual std::int64_t begun() const = 0;
+  /// Throws GroupError if the job has failed. An aborted kernel of NCCL's ends as if all were well, so call
+  /// this between the host's wait and any use of the results.
+  virtual void require_sound() const = 0;
+
+  Pending all_reduce(const at::Tensor& tensor) { return all_reduce(tensor, Reduce::sum); }
+  virtual Pending all_reduce(const at::Tensor& tensor, Reduce reduce) = 0;
+  virtual Pending broadcast(const at::Tensor& tensor, int root) = 0;
+  /// `in` has the same size on every rank. It may be this rank's part of `out`.
+  virtual Pending all_gather(const at::Tensor& out, const at::Tensor& in) = 0;
+  /// The splits count elements, by rank, and may be 0.
+  virtual Pending all_to_all(const at::Tensor& out, const at::Tensor& in,
+                             std::vector<std::int64_t> out_splits, std::vector<std::int64_t> in_splits) = 0;
+};
+
+/// A stream that a run or an evaluation is reading, or has read and cannot restart.
+struct UsedStream {
+  const void* address = nullptr;
+  const std::type_info* type = nullptr;
+  bool for_training = false;
+  bool in_use = true;
+  /// The object's own bytes as it was left, which tell it from a new stream at the same address.
+  std::string bytes{};
+  bool bytes_changed = false;  ///< If not, its position is kept elsewhere.
+};
+
+/// The label of an update. Deadlock detection relies on a rank making no Group call in it while
+/// collectives of the step channel are pending.
+inline constexpr const char* update_activity = "update";
+
+inline constexpr const char* nccl_start_activity = "the start of NCCL";
+
+/// What a rank is doing, for failure reports. Its main thread writes this, and its watchdog reads it.
+struct Activity {
+  std::atomic<const char*> label{""};
+  std::atomic<std::int64_t> step{-1};
+  std::atomic<bool> waits_for_turn{false};  ///< In `main_first`.
+};
+
+inline std::string describe_activity(std::string_view label, std::int64_t step) {
+  return fmt::format("in {}{}", label.empty() ? "the program's own code" : label,
+                     step >= 0 ? fmt::format(" at step {}", step) : "");
+}
+
+class Channel;
+class ModelOptimizers;
+
+/// What the handles of one group share.
+struct GroupState {
+  int rank = 0;
+  int size = 1;
+  int local_rank = 0;
+  int local_size = 1;
+  c10::Device device = c10::kCPU;
+  std::shared_ptr<Activity> activity = std::make_shared<Activity>();
+  std::atomic<bool> interrupted = false;
+  bool host_keeps_signals = false;
+  std::atomic<int> data_parallels = 0;  ///< Those that are alive, and so share the step channel.
+  /// Of the step channel, by steps that were dropped. If ranks differ in this, later ones would pair wrongly.
+  std::atomic<std::int64_t> abandoned_collectives = 0;
+  /// Whether, at the latest collective call, some ranks had sent buckets that others had not.
+  bool step_channel_is_uneven = false;
+  /// By optimizer, so that a checkpoint finds where its state is.
+  std::map<const void*, std::weak_ptr<ModelOptimizers>> model_optimizers{};
+  bool has_sharded_optimizers = false;
+  std::vector<UsedStream> used_streams{};
+  bool warned_of_stream = false;
+
+  // A group of one has no channels.
+  std::shared_ptr<Channel> host_channel{};
+  std::shared_ptr<Channel> device_channel{};
+  std::shared_ptr<Channel> step_channel{};
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,134 @@
+#pragma once
+
+#include <lockstep/comm/detail/channel.hpp>
+#include <lockstep/comm/group.hpp>
+#include <lockstep/comm/options.hpp>
+#include <lockstep/core/detail/require.hpp>
+#include <lockstep/core/detail/text.hpp>
+#include <lockstep/core/error.hpp>
+#include <lockstep/model/detail/device.hpp>
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <exception>
+#include <functional>
+#include <map>
+#include <memory>
+#include <sstream>
+#include <string>
+#include <vector>
+
+namespace lockstep::detail {
+
+/// For the training step alone, so that a stray collective can never pair with gradients.
+inline Channel& step_channel(const Group& group) {
+  require<UsageError>(group.size() > 1, "Group: a group of one has no channel; skip the collective");
+  return *state_of(group).step_channel;
+}
+
+inline void note_step(const Group& group, std::int64_t step) { state_of(group).activity->step = step; }
+
+/// Makes `launch` return interrupted_status on every rank, unless the job fails.
+inline void mark_interrupted(const Group& group) { state_of(group).interrupted = true; }
+
+/// Labels a scope of the main thread for failure reports. `label` must be a literal. All ranks must make a
+/// collective call of the Group under the same label.
+class ActivityScope {
+ public:
+  ActivityScope(const Group& group, const char* label)
+      : activity_(state_of(group).activity), outer_(activity_->label.exchange(label)) {}
+  ActivityScope(const ActivityScope&) = delete;
+  ActivityScope& operator=(const ActivityScope&) = delete;
+  ~ActivityScope() { activity_->label = outer_; }
+
+ private:
+  std::shared_ptr<Activity> activity_;
+  const char* outer_;
+};
+
+/// Collective. Throws unless all that the ranks' devices were given has ended, with no rank's NCCL aborted: a
+/// rank that aborts can send garbage to one that does not yet know of the failure.
+inline void require_sound_results(const Group& group) {
+  if (group.size() == 1 || !step_channel(group).is_nccl()) return;
+  wait_for_device(group.device());
+  group.barrier();
+}
+
+/// Collective.
+inline void require_clear_step_channel(const Group& group) {
+  const auto counts = group.all_gather(state_of(group).abandoned_collectives.load());
+  require<GroupError>(std::ranges::count(counts, counts[0]) == group.size(),
+                      "Group: an earlier loop was left before its update, with gradients sent by only some "
+                      "ranks; start the job again, or call steps() on that Run before it is destroyed");
+}
+
+/// Collective. Unless all ranks give the same names and values in the same order, throws on all of them.
+inline void require_agreement(const Group& group, const NamedTexts& named_values) {
+  std::string mine;
+  for (const auto& [name, value] : named_values)
+    mine.append(name).append(1, '\0').append(value).append(1, '\0');
+  if (group.all_reduce(group.broadcast(mine) == mine, Reduce::min)) return;
+
+  std::vector<std::string> names;
+  std::map<std::string, std::vector<std::string>> values;
+  const auto texts = group.all_gather(mine);
+  for (std::size_t rank = 0; rank < texts.size(); ++rank) {
+    std::istringstream text(texts[rank]);
+    for (std::string name, value; std::getline(text, name, '\0') && std::getline(text, value, '\0');) {
+      const auto [entry, is_new] = values.try_emplace(name, texts.size(), "(absent)");
+      if (is_new) names.push_back(name);
+      entry->second[rank] = value.empty() ? "(empty)" : value;
+    }
+  }
+  std::string differences;
+  int shown = 0;
+  for (const auto& name : names) {
+    const auto& by_rank = values[name];
+    const bool differs = std::count(by_rank.begin(), by_rank.end(), by_rank[0]) != group.size();
+    if (differs && shown++ < 5) differences += fmt::format("\n{} differs:{}", name, list_by_rank(by_rank));
+  }
+  fail<GroupError>("Group: the ranks disagree; start all of them with the same program, options and data{}",
+                   differences.empty() ? "\nthey list the same things in different orders" : differences);
+}
+
+/// A letter for the type of the error, then its message.
+inline std::string encode_error(const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const OptionError& known) {
+    return std::string("O") + known.what();
+  } catch (const UsageError& known) {
+    return std::string("U") + known.what();
+  } catch (const FileError& known) {
+    return std::string("F") + known.what();
+  } catch (const std::exception& other) {
+    return std::string("E") + other.what();
+  } catch (...) {
+    return "Ean exception of unknown type";
+  }
+}
+
+/// Collective. Does `work` on each rank, and throws on all if it throws on any. `work` is not collective.
+inline void succeed_together(const Group& group, const std::function<void()>& work) {
+  std::exception_ptr own;
+  try {
+    work();
+  } catch (...) {
+    own = std::current_exception();
+  }
+  const auto errors = group.all_gather(own ? encode_error(own) : std::string());
+  if (own) std::rethrow_exception(own);
+  for (std::size_t rank = 0; rank < errors.size(); ++rank) {
+    if (errors[rank].empty()) continue;
+    const auto message = fmt::format("{} (on rank {})", errors[rank].substr(1), rank);
+    if (errors[rank][0] == 'O') throw OptionError(message);
+    if (errors[rank][0] == 'U') throw UsageError(message);
+    if (errors[rank][0] == 'F') throw FileError(message);
+    throw Error(message);
+  }
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <lockstep/comm/detail/c10d.hpp>
+#include <lockstep/comm/detail/environment.hpp>
+#include <lockstep/comm/detail/job_store.hpp>
+#include <lockstep/comm/detail/local_launcher.hpp>
+#include <lockstep/comm/detail/membership.hpp>
+#include <lockstep/comm/detail/placement.hpp>
+#include <lockstep/comm/detail/session.hpp>
+#include <lockstep/comm/group.hpp>
+#include <lockstep/comm/launch.hpp>
+#include <lockstep/comm/options.hpp>
+#include <lockstep/core/detail/require.hpp>
+
+#include <c10/core/DeviceGuard.h>
+#include <fmt/format.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <exception>
+#include <functional>
+#include <optional>
+#include <string>
+
+namespace lockstep::detail {
+
+inline int run_on_device(Group group, const LaunchOptions& options, const RankBody& body,
+                         const std::function<void(const std::string&)>& report) {
+  if (options.keep_freed_memory && group.device().is_cpu()) keep_freed_memory();
+  c10::OptionalDeviceGuard on_device;
+  std::optional<TerminateReport> on_terminate;
+  if (!group.device().is_cpu()) {
+    on_device.reset_device(group.device());
+    on_terminate.emplace(report);
+  }
+  const int status = body(group);
+  return status == 0 && state_of(group).interrupted ? interrupted_status : status;
+}
+
+inline int run_as_rank(const LaunchOptions& options, const Membership& member, const RankBody& body) {
+  if (member.launcher != Launcher::local && member.rank == 0 && options.nproc > 1 &&
+      options.nproc != member.size) {
+    warn(
+        "launch: nproc is {}, but {} say that {} ranks have been started, so it is ignored; ask the launcher "
+        "for the number that you want",
+        options.nproc, member.source, member.size);
+  }
+  Session session({options}, member,
+                  find_rendezvous_endpoint(process_environment, member, options.network_interface));
+  const auto report = [&](const std::string& error) {
+    session.abandon(fmt::format("rank {} failed: {}", member.rank, error));
+  };
+  try {
+    const int status = run_on_device(session.open_group(), options, body, report);
+    // A rank can be ended while it waits for the others, and what it has printed should not be lost.
+    std::fflush(stdout);
+    if (status == 0 || status == interrupted_status) {
+      return session.finish(status != 0) ? interrupted_status : 0;
+    }
+    session.abandon(fmt::format("rank {} returned status {}", member.rank, status));
+    return status;
+  } catch (...) {
+    report(current_exception_message());
+    return EXIT_FAILURE;
+  }
+}
+
+LOCKSTEP_INLINE int launch_body(int argc, char** argv, const LaunchOptions& options, const RankBody& body) {
+  try {
+    validate_launch(options);
+    const auto member = find_membership(process_environment);
+    if (member && member->size > 1) return run_as_rank(options, *member, body);
+    if (options.nproc > 1) return LocalLauncher(argc, argv, options).wait();
+    return run_on_device(Group::single(choose_device({options}, {})), options, body, print_failure);
+  } catch (...) {
+    print_failure(current_exception_message());
+    return EXIT_FAILURE;
+  }
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <lockstep/core/error.hpp>
+
+#include <chrono>
+#include <csignal>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace lockstep {
+
+/// The exit status of a job that stopped early in good order and can be resumed: EX_TEMPFAIL.
+inline constexpr int interrupted_status = 75;
+
+/// `automatic` is CUDA where LibTorch sees a GPU.
+enum class DeviceChoice { automatic, cpu, cuda };
+
+/// `automatic` is NCCL where each rank has a GPU of its own, and otherwise Gloo, with which ranks can share
+/// one.
+enum class Backend { automatic, gloo, nccl };
+
+struct LaunchOptions {
+  /// Ranks to start on this host. Ignored, with a warning, if a launcher has started several.
+  int nproc = 1;
+  DeviceChoice device = DeviceChoice::automatic;
+  Backend backend = Backend::automatic;
+  /// How long a rank waits for the others in a collective, and at the end of the job.
+  std::chrono::milliseconds timeout = std::chrono::minutes(10);
+  /// How long a rank waits for the others to start, and for NCCL to connect.
+  std::chrono::milliseconds start_timeout = std::chrono::minutes(5);
+  /// The interface between hosts, also NCCL's unless NCCL_SOCKET_IFNAME is set. Empty: for Gloo,
+  /// GLOO_SOCKET_IFNAME, or else the one that leads to MASTER_ADDR.
+  std::string network_interface{};
+  /// What the process that started local ranks passes on to them.
+  std::vector<int> forwarded_signals{SIGTERM, SIGINT, SIGUSR1, SIGHUP};
+  /// On a CPU, has glibc keep freed memory for the next step, rather than return it to the system.
+  bool keep_freed_memory = true;
+  /// How long a rank waits for its turn in `main_first`, if that is longer than `timeout`.
+  std::chrono::milliseconds main_first_timeout = std::chrono::hours(2);
+};
+
+/// Those that LaunchOptions has too mean the same.
+struct ConnectOptions {
+  DeviceChoice device = DeviceChoice::automatic;
+  Backend backend = Backend::automatic;
+  /// The number of this rank's GPU. Left out: that of its local rank.
+  std::optional<int> gpu{};
+  std::chrono::milliseconds timeout = LaunchOptions().timeout;
+  std::chrono::milliseconds start_timeout = LaunchOptions().start_timeout;
+  std::chrono::milliseconds main_first_timeout = LaunchOptions().main_first_timeout;
+  /// Where other hosts reach rank 0. Empty: its host name.
+  std::string address{};
+  std::string network_interface{};
+
+  /// Lets a Run catch its default `stop.signals`. Any other list is caught anyway.
+  bool catch_signals = false;
+  bool keep_freed_memory = false;
+  /// When the job fails, prints the cause, and ends this process unless it closes its connection within
+  /// seconds.
+  bool exit_on_failure = false;
+};
+
+enum class Reduce { sum, min, max };
+
+}  // namespace lockstep

@@ -1,7 +1,0 @@
-#pragma once
-
-namespace lockstep {
-
-enum class Reduce { sum, min, max };
-
-}  // namespace lockstep

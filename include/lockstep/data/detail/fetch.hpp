@@ -1,0 +1,176 @@
+#pragma once
+
+#include <lockstep/core/detail/require.hpp>
+#include <lockstep/core/detail/text.hpp>
+#include <lockstep/core/detail/traits.hpp>
+#include <lockstep/data/collate.hpp>
+#include <lockstep/data/dataset.hpp>
+#include <lockstep/data/detail/step_reader.hpp>
+#include <lockstep/plan/options.hpp>
+#include <lockstep/plan/shards.hpp>
+#include <lockstep/random/seed.hpp>
+
+#include <ATen/core/Generator.h>
+#include <c10/util/Exception.h>
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <exception>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+namespace lockstep::detail {
+
+/// Carries what a dataset threw to the loop's thread, with the samples that it was reading.
+struct SampleFailure {
+  std::exception_ptr cause;
+  std::string samples;
+};
+
+/// Throws the very object that the dataset threw. The samples are added to its message, or are printed if
+/// its type leaves no way to do that.
+[[noreturn]] void rethrow_with_samples(const SampleFailure& failure);
+
+template <Dataset T>
+std::int64_t sample_count(T& dataset) {
+  const auto size = source_size(dataset);
+  require(size.has_value(), "Loader: the dataset's size() is empty; return a size, or make it a stream");
+  return *size;
+}
+
+inline at::Generator generator_for(SampleKeys keys) { return seed_worker(keys.seed, keys.first_position); }
+
+template <class Source, class Item>
+auto collate_for(Source& source, std::vector<Item>&& items) {
+  if constexpr (requires { source.collate(std::move(items)); }) {
+    return source.collate(std::move(items));
+  } else {
+    return lockstep::collate(items);
+  }
+}
+
+/// Collates `make(i)` for each i below `count`. `name(begin, end)` says which samples some of those are.
+template <class Source, class Make, class Name>
+auto collate_each(Source& source, std::int64_t count, const Make& make, const Name& name) {
+  std::vector<std::decay_t<decltype(make(count))>> items;
+  items.reserve(static_cast<std::size_t>(count));
+  std::int64_t made = 0;
+  try {
+    for (; made < count; ++made) items.push_back(make(made));
+    return collate_for(source, std::move(items));
+  } catch (...) {
+    throw SampleFailure{std::current_exception(), made < count ? name(made, made + 1) : name(0, count)};
+  }
+}
+
+template <class T>
+auto get_item(T& dataset, std::int64_t index, SampleKeys keys) {
+  if constexpr (GetsRandomItems<T>) {
+    auto generator = generator_for(keys);
+    return dataset.get(index, generator);
+  } else if constexpr (HasGet<T>) {
+    return dataset.get(index);
+  } else {
+    return dataset[static_cast<std::size_t>(index)];
+  }
+}
+
+template <class T>
+auto get_whole_batch(T& dataset, Indices indices, SampleKeys keys) {
+  if constexpr (GetsRandomBatches<T>) {
+    std::vector<at::Generator> generators;
+    generators.reserve(indices.size());
+    for (std::int64_t i = 0; i < std::ssize(indices); ++i) generators.push_back(generator_for(keys.from(i)));
+    return dataset.get_batch(indices, std::span(generators));
+  } else if constexpr (GetsBatches<T>) {
+    return dataset.get_batch(indices);
+  } else {
+    const std::vector<std::size_t> request(indices.begin(), indices.end());
+    auto batch = dataset.get_batch(c10::ArrayRef<std::size_t>(request));
+    if constexpr (instance_of<decltype(batch), std::vector>) {
+      return collate_for(dataset, std::move(batch));
+    } else {
+      return batch;
+    }
+  }
+}
+
+/// After a whole batch has failed: its first sample that fails alone too, or else all of them.
+template <class T>
+Indices failing_samples(T& dataset, Indices indices, SampleKeys keys) {
+  for (std::size_t i = 0; i < indices.size() && indices.size() > 1; ++i) {
+    try {
+      get_whole_batch(dataset, indices.subspan(i, 1), keys.from(static_cast<std::int64_t>(i)));
+    } catch (...) {
+      return indices.subspan(i, 1);
+    }
+  }
+  return indices;
+}
+
+/// One batch, by the best way that the dataset offers. Throws SampleFailure.
+template <Dataset T>
+auto fetch(T& dataset, Indices indices, SampleKeys keys) {
+  if constexpr (GetsRandomBatches<T> || (!GetsRandomItems<T> && (GetsBatches<T> || !GetsItems<T>))) {
+    try {
+      return get_whole_batch(dataset, indices, keys);
+    } catch (...) {
+      throw SampleFailure{std::current_exception(), name_samples(failing_samples(dataset, indices, keys))};
+    }
+  } else {
+    const auto* index = indices.data();
+    return collate_each(
+        dataset, std::ssize(indices),
+        [&](std::int64_t i) { return get_item(dataset, index[i], keys.from(i)); },
+        [&](std::int64_t begin, std::int64_t end) { return name_samples({index + begin, index + end}); });
+  }
+}
+
+inline void rethrow_with_samples(const SampleFailure& failure) {
+  const auto note = "while loading " + failure.samples;
+  // Assigning to the standard base replaces the message and keeps the derived type.
+  const auto append = [&]<class Base>(Base& error) {
+    error = Base(fmt::format("{} ({})", error.Base::what(), note));
+    return std::string_view(error.what()).find(note) != std::string_view::npos;
+  };
+  bool noted = true;
+  try {
+    std::rethrow_exception(failure.cause);
+  } catch (c10::Error& error) {
+    error.add_context(note);
+  } catch (std::runtime_error& error) {
+    noted = append(error);
+  } catch (std::logic_error& error) {
+    noted = append(error);
+  } catch (...) {
+    noted = false;
+  }
+  if (!noted) warn("an exception was thrown {}", note);
+  std::rethrow_exception(failure.cause);
+}
+
+/// What a run says and compares of its data, besides their order. Each may be empty.
+struct DataSummary {
+  std::string files{};
+  std::string digest{};
+  bool from_files = false;  ///< Another digest is then an error, and else a warning.
+};
+
+template <class Source>
+DataSummary summarise(const Source& source) {
+  if constexpr (HasShards<Source>) {
+    const auto& origin = source.shards().origin();
+    if (!origin.digest.empty()) return {origin.files, origin.digest, true};
+  }
+  if constexpr (HasDigest<Source>) return {.digest = source.digest()};
+  return {};
+}
+
+}  // namespace lockstep::detail

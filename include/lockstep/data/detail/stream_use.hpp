@@ -1,0 +1,113 @@
+#pragma once
+
+#include <lockstep/comm/detail/channel.hpp>
+#include <lockstep/comm/group.hpp>
+#include <lockstep/core/detail/require.hpp>
+#include <lockstep/core/error.hpp>
+#include <lockstep/data/dataset.hpp>
+#include <lockstep/plan/detail/source_reader.hpp>
+#include <lockstep/plan/options.hpp>
+
+#include <algorithm>
+#include <cstddef>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <typeinfo>
+#include <utility>
+
+namespace lockstep::detail {
+
+/// Refuses a stream whose position is not the reader's own: one that a run is training on, or that was read
+/// before and cannot restart. Readers take items ahead, and how many depends on the layout.
+class StreamUse {
+ public:
+  template <class Source>
+  StreamUse(const Group& group, Source& source, bool for_training)
+      : group_(group), for_training_(for_training) {
+    if constexpr (is_shared<Source>()) {
+      address_ = std::addressof(source);
+      size_ = sizeof(Source);
+      type_ = &typeid(Source);
+      can_restart_ = SourceReader<Source>::can_restart;
+      require_unused();
+    }
+  }
+
+  /// Before the first item is read.
+  void begin() {
+    if (address_ == nullptr) return;
+    constexpr std::size_t remembered = 64;
+    auto& streams = state_of(group_).used_streams;
+    std::erase_if(streams, [&](const UsedStream& stream) { return is_this(stream); });
+    const auto oldest = std::ranges::find(streams, false, &UsedStream::in_use);
+    if (streams.size() >= remembered && oldest != streams.end()) streams.erase(oldest);
+    streams.push_back(
+        {.address = address_, .type = type_, .for_training = for_training_, .bytes = std::string(bytes())});
+    begun_ = true;
+  }
+
+  /// Once nothing reads any more.
+  void end() noexcept {
+    if (!std::exchange(begun_, false)) return;
+    auto& streams = state_of(group_).used_streams;
+    const auto stream =
+        std::ranges::find_if(streams, [&](const UsedStream& other) { return is_this(other); });
+    if (stream == streams.end()) return;
+    stream->in_use = false;
+    stream->bytes_changed = stream->bytes != bytes();
+    std::ranges::copy(bytes(), stream->bytes.begin());
+    if (can_restart_) streams.erase(stream);
+  }
+
+  StreamUse(const StreamUse&) = delete;
+  StreamUse& operator=(const StreamUse&) = delete;
+  ~StreamUse() { end(); }
+
+ private:
+  /// Whether two readers of it would share one position.
+  template <class Source>
+  static constexpr bool is_shared() {
+    if constexpr (StreamSource<Source> && !Dataset<Source>) return !SourceTraits<Source>::multi_pass;
+    return false;
+  }
+
+  std::string_view bytes() const { return {static_cast<const char*>(address_), size_}; }
+  bool is_this(const UsedStream& stream) const {
+    return stream.address == address_ && *stream.type == *type_;
+  }
+
+  void require_unused() const {
+    const char* who = for_training_ ? "Run" : "Evaluation";
+    for (const auto& stream : state_of(group_).used_streams) {
+      require<UsageError>(!is_this(stream) || !stream.in_use || (can_restart_ && !stream.for_training),
+                          "{}: the stream is being read for {}, which would lose the items taken here; give "
+                          "a stream of its own",
+                          who, stream.for_training ? "training" : "an evaluation");
+      if (stream.in_use || *stream.type != *type_ || stream.bytes != bytes()) continue;
+      // A run also refuses a copy of the stream that it read, since it would skip the consumed items again.
+      require<UsageError>(
+          !stream.bytes_changed || !(is_this(stream) || (for_training_ && stream.for_training)),
+          "{}: the stream was read before and cannot restart, so its next item depends on the layout; give "
+          "it a reset(), or make a new one",
+          who);
+      if (!is_this(stream) || !group_.is_main() || std::exchange(state_of(group_).warned_of_stream, true))
+        continue;
+      warn(
+          "{}: a stream that cannot restart was read at this address before; if it is the same one, its next "
+          "item depends on the layout, so give it a reset()",
+          who);
+    }
+  }
+
+  Group group_;
+  bool for_training_;
+  const void* address_ = nullptr;  ///< Null for a source that needs no care.
+  std::size_t size_ = 0;
+  const std::type_info* type_ = nullptr;
+  bool can_restart_ = false;
+  bool begun_ = false;
+};
+
+}  // namespace lockstep::detail

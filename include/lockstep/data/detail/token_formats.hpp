@@ -1,0 +1,239 @@
+#pragma once
+
+#include <lockstep/core/detail/file.hpp>
+#include <lockstep/core/detail/require.hpp>
+#include <lockstep/core/detail/utf8.hpp>
+#include <lockstep/core/error.hpp>
+#include <lockstep/data/detail/file_offsets.hpp>
+#include <lockstep/data/detail/npy.hpp>
+#include <lockstep/data/options.hpp>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace lockstep::detail {
+
+template <class Stored>
+void widen(const char* bytes, std::endian order, std::span<std::int64_t> out) {
+  const bool swap = order != std::endian::native;
+  for (auto& token : out) {
+    std::array<char, sizeof(Stored)> stored{};
+    std::memcpy(stored.data(), bytes, stored.size());
+    if (swap) std::reverse(stored.begin(), stored.end());
+    token = static_cast<std::int64_t>(
+        std::bit_cast<Stored>(stored));  // NOLINT(bugprone-signed-char-misuse): a number
+    bytes += stored.size();
+  }
+}
+
+inline void decode_tokens(const TokenFormat& format, const char* bytes, std::span<std::int64_t> out) {
+  const bool is_signed = format.is_signed;
+  const auto decode = format.width == 1   ? (is_signed ? widen<std::int8_t> : widen<std::uint8_t>)
+                      : format.width == 2 ? (is_signed ? widen<std::int16_t> : widen<std::uint16_t>)
+                      : format.width == 4 ? (is_signed ? widen<std::int32_t> : widen<std::uint32_t>)
+                                          : widen<std::int64_t>;
+  decode(bytes, format.order, out);
+}
+
+inline constexpr std::string_view megatron_magic{"MMIDIDX\0\0", 9};
+
+/// With fewer values than this, a file's first bytes say too little.
+inline constexpr std::size_t fewest_to_judge = 32;
+
+inline bool looks_like_text(std::string_view head) {
+  const auto is_control = [](unsigned char byte) {
+    return byte < ' ' && byte != '\n' && byte != '\r' && byte != '\t';
+  };
+  // The head may end within a character.
+  return head.size() >= 2 * fewest_to_judge && std::ranges::none_of(head, is_control) &&
+         decode_text(head, Encoding::utf8).bytes_read + 3 >= head.size();
+}
+
+/// Any bytes are valid raw tokens, so the files that are often taken for them are known by their first bytes.
+/// With tokens of one byte, any file but an archive may be meant.
+inline void require_no_other_format(std::string_view head, std::int64_t width, std::string_view name) {
+  require<FileError>(!head.starts_with("PK\x03\x04") && !head.starts_with("\x1f\x8b\x08"),
+                     "{}, byte 0: this is a compressed archive (zip, .npz or gzip), not tokens; unpack it",
+                     name);
+  if (width == 1) return;
+  const auto refuse_if = [&](bool found, std::string_view kind) {
+    require<FileError>(!found,
+                       "{}, byte 0: this is {}, not tokens; leave the file out, or save its tokens as .npy",
+                       name, kind);
+  };
+  using Signature = std::pair<std::string_view, std::string_view>;
+  for (const auto& [signature, kind] : {Signature{"\x89HDF", "HDF5"},
+                                        {"PAR1", "Parquet"},
+                                        {"ARROW1", "Arrow"},
+                                        {"GGUF", "GGUF"},
+                                        {"\x28\xb5\x2f\xfd", "a Zstandard archive"},
+                                        {"\xfd\x37zXZ", "an xz archive"},
+                                        {"BZh91AY", "a bzip2 archive"},
+                                        {"\x80\x02\x8a\x0a", "a file of torch.save"},
+                                        {"\x80\x04\x95", "a pickle"},
+                                        {"\x80\x05\x95", "a pickle"},
+                                        {megatron_magic, "Megatron's index"}}) {
+    refuse_if(head.starts_with(signature), kind);
+  }
+  refuse_if(head.size() > 10 && head.substr(4, 6) == std::string_view("\0\0\0\0{\"", 6), "safetensors");
+  require<FileError>(
+      !looks_like_text(head),
+      "{}, byte 0: this is text, not tokens; tokenize it, or set `raw` to uint8 to train on its bytes", name);
+}
+
+/// The two halves of each value in some bytes.
+struct Halves {
+  std::size_t values = 0;
+  std::size_t nonzero_low = 0;
+  std::size_t nonzero_high = 0;
+  std::int64_t highest_low = 0;
+  std::int64_t highest_high = 0;
+  bool varied = false;
+
+  Halves(std::string_view head, std::int64_t width) : values(head.size() / static_cast<std::size_t>(width)) {
+    std::vector<std::int64_t> halves(2 * values);
+    decode_tokens({.width = width / 2}, head.data(), halves);
+    for (std::size_t i = 0; i < halves.size(); i += 2) {
+      nonzero_low += halves[i] != 0 ? 1 : 0;
+      nonzero_high += halves[i + 1] != 0 ? 1 : 0;
+      highest_low = std::max(highest_low, halves[i]);
+      highest_high = std::max(highest_high, halves[i + 1]);
+      varied = varied || halves[i] != halves[0] || halves[i + 1] != halves[0];
+    }
+  }
+
+  /// Whether the values are small for their width, as tokens are. A vocabulary may reach into the third byte.
+  bool are_tokens(std::int64_t width) const {
+    if (values < fewest_to_judge) return false;
+    if (width == 4 && highest_low >= 16)
+      return highest_high < 4 && (values >= 256 || 2 * nonzero_low >= values);
+    return highest_high == 0 && highest_low >= 2 && 2 * nonzero_low >= values;
+  }
+
+  /// Whether each value looks like two. One half repeated throughout says nothing about the width.
+  bool are_pairs() const {
+    return varied && values >= fewest_to_judge && 2 * nonzero_high >= values &&
+           highest_high >= std::max<std::int64_t>(highest_low / 4, 4);
+  }
+};
+
+/// A width that is too narrow leaves every second token near 0, and one that is too wide makes huge tokens,
+/// which a vocabulary refuses by itself.
+inline void require_width(std::string_view head, std::int64_t width, bool has_vocabulary,
+                          std::string_view name) {
+  for (std::int64_t wider = 8; wider > width; wider /= 2) {
+    require<FileError>(!Halves(head, wider).are_tokens(wider),
+                       "{0}, bytes 0 to {1}: half of the tokens or more are nearly 0, so these are {2}-bit "
+                       "tokens read as {3}; set `raw` to uint{2}, or save them as .npy",
+                       name, head.size() - 1, 8 * wider, 8 * width);
+  }
+  require<FileError>(width < 4 || has_vocabulary || !Halves(head, width).are_pairs(),
+                     "{}, bytes 0 to {}: read as {}-bit tokens, these are huge; set `raw` to a narrower type "
+                     "or, if they are right, give `vocabulary`",
+                     name, head.size() - 1, 8 * width);
+}
+
+inline TokenFormat npy_token_format(std::string_view head, std::int64_t file_size, std::string_view name) {
+  const auto header = NpyParser(head, name).parse();
+  if (header.elements == 0) return {};  // Whatever its type: numpy.array([]) holds floats.
+
+  const auto& type = header.type;
+  const auto one_of = [](std::string_view choices, char c) {
+    return choices.find(c) != std::string_view::npos;
+  };
+  require<FileError>(
+      type.size() == 3 && one_of("<>|=", type[0]) && one_of("iu", type[1]) && one_of("1248", type[2]),
+      "{}: the array has type '{}', but tokens are integers; save array.astype('uint32')", name, type);
+  require<FileError>(!header.fortran_order || header.shape.size() <= 1,
+                     "{}: the array is in Fortran order; save numpy.ascontiguousarray(array)", name);
+  const TokenFormat format{.offset = header.data_offset,
+                           .count = header.elements,
+                           .width = type[2] - '0',
+                           .is_signed = type[1] == 'i',
+                           .order = type[0] == '>' ? std::endian::big : std::endian::little};
+  const auto bytes = file_size - format.offset;
+  require<FileError>(
+      bytes % format.width == 0 && bytes / format.width == format.count,
+      "{}, byte {}: the header promises {} tokens of {} bytes, but {} bytes follow; the file is "
+      "cut short or holds more than one array",
+      name, format.offset, format.count, format.width, bytes);
+  return format;
+}
+
+/// llm.c and its relatives start a .bin file with 256 32-bit words: a signature, a version and the count.
+inline std::optional<TokenFormat> llmc_token_format(std::string_view head, std::int64_t file_size,
+                                                    std::string_view name) {
+  constexpr std::int64_t header_size = 1024;
+  if (std::ssize(head) < header_size) return std::nullopt;
+  std::array<std::int64_t, 3> words{};
+  widen<std::uint32_t>(head.data(), std::endian::little, words);
+  const std::int64_t width = words[0] == 20240520 && words[1] == 1   ? 2
+                             : words[0] == 20240801 && words[1] == 7 ? 4
+                                                                     : 0;
+  // Each kind of its files has a date for a signature, and leaves most of the header empty.
+  const bool is_llmc = words[0] / 100'000 == 202 && words[1] < 16 &&
+                       head.find_first_not_of('\0', header_size / 2) >= header_size;
+  require<FileError>(width > 0 || !is_llmc,
+                     "{}, byte 0: llm.c's signature {}, version {}, marks evaluation examples, weights or a "
+                     "tokenizer, not a row of tokens; leave the file out",
+                     name, words[0], words[1]);
+  if (width == 0) return std::nullopt;
+  require<FileError>(file_size - header_size == width * words[2],
+                     "{}, byte {}: llm.c's header promises {} tokens of {} bytes, but {} bytes follow; the "
+                     "file is cut short",
+                     name, header_size, words[2], width, file_size - header_size);
+  return TokenFormat{.offset = header_size, .count = words[2], .width = width};
+}
+
+inline constexpr std::size_t megatron_index_head = 18;
+
+/// Megatron's .idx file begins with a signature, a 64-bit version and a code for the type in its .bin file.
+inline std::optional<TokenFormat> megatron_token_format(std::string_view index, std::int64_t file_size,
+                                                        std::string_view name) {
+  if (!index.starts_with(megatron_magic) || index.size() < megatron_index_head) return std::nullopt;
+  // By code. 6 and 7 are floating-point types; 9 and 10 are fairseq's.
+  constexpr std::array<std::int64_t, 11> widths{0, 1, 1, 2, 4, 8, 0, 0, 2, 4, 8};
+  const std::size_t code = static_cast<unsigned char>(index[megatron_index_head - 1]);
+  const auto width = code < widths.size() ? widths[code] : 0;
+  require<FileError>(width > 0,
+                     "{}: its .idx file gives the type code {}, but tokens are integers; leave the file out",
+                     name, code);
+  require<FileError>(file_size % width == 0,
+                     "{}: {} bytes are not a whole number of the {}-bit tokens that its .idx file names; the "
+                     "file is cut short",
+                     name, file_size, 8 * width);
+  return TokenFormat{.count = file_size / width, .width = width, .is_signed = code >= 2 && code <= 5};
+}
+
+/// `head` is the file's first bytes, up to npy_header_limit, and `index` those of an .idx file beside it.
+inline TokenFormat token_format(std::string_view head, std::int64_t file_size, RawTokens raw,
+                                const std::string& name, std::string_view index = {},
+                                std::optional<std::int64_t> vocabulary = {}) {
+  if (head.empty()) return {};
+  if (head.starts_with(npy_magic)) return npy_token_format(head, file_size, name);
+  require<FileError>(!has_extension(name, {".npy"}),
+                     "{}, byte 0: NumPy's signature is missing; if these are raw tokens, name the file .bin",
+                     name);
+  if (const auto format = llmc_token_format(head, file_size, name)) return *format;
+  const auto width = static_cast<std::int64_t>(raw);
+  if (const auto format = megatron_token_format(index, file_size, name)) return *format;
+  require_no_other_format(head, width, name);
+  require<FileError>(file_size % width == 0,
+                     "{}: {} bytes are not a whole number of {}-bit tokens; the file is cut short, or `raw` "
+                     "names another width",
+                     name, file_size, 8 * width);
+  require_width(head, width, vocabulary.has_value(), name);
+  return {.count = file_size / width, .width = width};
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,263 @@
+#pragma once
+
+#include <lockstep/core/better.hpp>
+#include <lockstep/core/detail/require.hpp>
+#include <lockstep/core/units.hpp>
+#include <lockstep/plan/lr_schedule.hpp>
+#include <lockstep/plan/step_plan.hpp>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <numbers>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace lockstep::detail {
+
+/// The unit of applied work in which an amount is stated, if it is one.
+inline std::optional<Unit> clock_unit(Unit unit) {
+  if (unit == Unit::epochs || unit == Unit::fraction) return std::nullopt;
+  return unit == Unit::steps ? Unit::updates : unit;
+}
+
+/// The member of an AppliedWork or a RunExtent that counts `unit`.
+inline auto count_in(const auto& counts, Unit unit) {
+  return unit == Unit::samples ? counts.samples : unit == Unit::tokens ? counts.tokens : counts.updates;
+}
+
+/// A point in a run, as a count of applied updates, samples or tokens.
+struct Milestone {
+  Unit unit = Unit::updates;
+  double count = 0;
+
+  double now(const AppliedWork& applied) const { return static_cast<double>(count_in(applied, unit)); }
+};
+
+/// Turns a schedule's amounts into milestones, in the preferred unit where there is a choice.
+struct MilestoneFinder {
+  const RunExtent* extent = nullptr;
+  Unit preferred = Unit::updates;
+  /// How far one update moves the clock of updates.
+  double ticks_per_update = 1;
+
+  std::optional<Milestone> run_end() const {
+    for (const auto unit : {preferred, extent->unit, Unit::updates, Unit::samples, Unit::tokens}) {
+      if (const auto count = count_in(*extent, unit)) return of_run(unit, *count);
+    }
+    return std::nullopt;
+  }
+
+  /// A fraction is one of `whole`, and is not rounded.
+  std::optional<Milestone> find(const Amount& amount, const std::optional<Milestone>& whole) const {
+    if (const auto unit = clock_unit(amount.unit)) return Milestone{*unit, static_cast<double>(amount.count)};
+    if (amount.count == 0 && amount.fraction == 0) return Milestone{preferred, 0};
+    if (amount.unit == Unit::fraction) {
+      if (!whole) return std::nullopt;
+      return Milestone{whole->unit, amount.fraction * whole->count};
+    }
+    const auto reached = extent->plan ? extent->plan->reaching(amount) : std::nullopt;
+    if (!reached) return std::nullopt;
+    return preferred == Unit::updates ? of_run(preferred, reached->steps)
+                                      : of_run(Unit::samples, reached->samples);
+  }
+
+  Milestone of_run(Unit unit, std::int64_t count) const {
+    const auto clock = clock_unit(unit).value_or(Unit::updates);
+    return {clock, static_cast<double>(count) * (clock == Unit::updates ? ticks_per_update : 1)};
+  }
+};
+
+/// Rounds up, but not for the error in a product such as 0.07 * 100.
+inline double whole_count(double count) {
+  const auto nearest = std::round(count);
+  return std::abs(count - nearest) <= 1e-15 * count ? nearest : std::ceil(count);
+}
+
+inline double fall(Curve curve, double progress) {
+  switch (curve) {
+    case Curve::cosine:
+      return (1 + std::cos(std::numbers::pi * progress)) / 2;
+    case Curve::one_minus_sqrt:
+      return 1 - std::sqrt(progress);
+    case Curve::exponential:
+      return std::exp2(1 - progress) - 1;
+    default:
+      return 1 - progress;
+  }
+}
+
+inline double progress_between(double begin, double end, double now) {
+  return now >= end ? 1 : now <= begin ? 0 : (now - begin) / (end - begin);
+}
+
+/// A schedule's rate and momentum, as functions of the applied work.
+class LrCurve {
+ public:
+  explicit LrCurve(const LrShape& shape) : shape_(shape) {}
+
+  const LrShape& shape() const { return shape_; }
+
+  /// Turns the schedule's amounts into milestones of this run. Returns an error message if one is unknown.
+  std::string resolve(const RunExtent& extent, double ticks_per_update);
+
+  bool counts(Unit unit) const;
+
+  bool warming_up(const AppliedWork& applied) const { return warmup_.now(applied) < warmup_.count; }
+
+  double rate(double peak, const AppliedWork& applied, const AppliedWork& at_warmup_end) const;
+  std::optional<double> momentum(const AppliedWork& applied, const AppliedWork& at_warmup_end) const;
+
+ private:
+  bool is(LrKind kind) const { return shape_.kind == kind; }
+
+  /// The unit that the schedule's own amounts ask for.
+  Unit preferred_unit(Unit otherwise) const;
+
+  /// The end of the warmup, in the unit of `other`.
+  double warmup_end(const Milestone& other, const AppliedWork& at_warmup_end) const;
+
+  double rise(const AppliedWork& applied) const;
+
+  /// From 1 at the peak to 0 at the minimum.
+  double decay(const AppliedWork& applied, const AppliedWork& at_warmup_end) const;
+
+  double cycle(double top, double first, double last, const AppliedWork& applied,
+               const AppliedWork& at_warmup_end) const;
+
+  LrShape shape_;
+  Milestone warmup_;
+  Milestone decay_length_;
+  std::optional<Milestone> end_;
+};
+
+inline void validate_plateau(const PlateauOptions& options) {
+  require(options.factor > 0 && options.factor < 1, "reduce_on_plateau: factor is {}; stay between 0 and 1",
+          options.factor);
+  require(options.patience >= 0 && options.cooldown >= 0 && options.threshold >= 0,
+          "reduce_on_plateau: patience is {}, cooldown {} and threshold {}; give 0 or more for each",
+          options.patience, options.cooldown, options.threshold);
+}
+
+struct PlateauState {
+  bool has_best = false;
+  double best = 0;
+  std::int64_t bad_reports = 0;
+  std::int64_t cooldown_left = 0;
+  std::int64_t reductions = 0;
+
+  void fields(auto&& field) {
+    field("has_best", has_best);
+    field("best", best);
+    field("bad_reports", bad_reports);
+    field("cooldown_left", cooldown_left);
+    field("reductions", reductions);
+  }
+  bool operator==(const PlateauState&) const = default;
+
+  /// True if the rate is reduced.
+  bool observe(const PlateauOptions& options, double metric) {
+    const auto margin =
+        options.threshold * (options.threshold_kind == Threshold::relative ? std::abs(best) : 1);
+    const bool beats_best = options.better == Better::lower ? metric < best - margin : metric > best + margin;
+    if (std::isfinite(metric) && (!has_best || beats_best)) {
+      has_best = true;
+      best = metric;
+      bad_reports = 0;
+    } else if (cooldown_left == 0) {
+      ++bad_reports;
+    }
+    if (cooldown_left > 0) --cooldown_left;
+    if (bad_reports <= options.patience) return false;
+    ++reductions;
+    bad_reports = 0;
+    cooldown_left = options.cooldown;
+    return true;
+  }
+
+  double reduced(const PlateauOptions& options, double peak) const {
+    return std::max(peak * std::pow(options.factor, static_cast<double>(reductions)),
+                    std::min(peak, options.min_lr));
+  }
+};
+
+struct ClockState {
+  AppliedWork applied{};
+  std::int64_t ticks = 0;  ///< Updates, as the schedule counts them.
+  AppliedWork pending{};
+  AppliedWork at_warmup_end{};  ///< Where a decay in another unit than the warmup's begins.
+  PlateauState plateau{};
+
+  void fields(auto&& field) {
+    field("applied", applied);
+    field("ticks", ticks);
+    field("pending", pending);
+    field("warm", at_warmup_end);
+    field("plateau", plateau);
+  }
+  bool operator==(const ClockState&) const = default;
+};
+
+/// The arithmetic of ProcessAwareScheduler: counts applied work and reads a schedule by it.
+class ScheduleClock {
+ public:
+  ScheduleClock(const LrSchedule& schedule, const SchedulerOptions& options);
+  ScheduleClock(const PlateauSchedule& schedule, const SchedulerOptions& options);
+  /// Equal for schedules that give equal rates in equal runs. It is stored, and never changes.
+  std::string describe() const;
+
+  void set_extent(const RunExtent& extent);
+
+  /// Whether the schedule knows all that it needs about the run.
+  bool resolved() const { return missing_.empty(); }
+  void require_resolved() const { require(resolved(), "{}", missing_); }
+
+  void require_peak(double peak) const;
+
+  /// Returns how far the clock of updates moved.
+  std::int64_t step(const AppliedWork& work, WorkOutcome outcome = WorkOutcome::applied);
+
+  bool report(double metric) { return state_.plateau.observe(plateau_.value(), metric); }
+
+  /// The applied work as the schedule sees it.
+  AppliedWork reading() const { return {state_.ticks, state_.applied.samples, state_.applied.tokens}; }
+  std::int64_t count() const { return count_in(reading(), unit_); }
+  bool warming_up(const AppliedWork& reading) const { return curve_.warming_up(reading); }
+  bool counts(Unit unit) const { return curve_.counts(unit); }
+
+  /// For the next update.
+  double rate(double peak) const;
+  std::optional<double> momentum() const { return curve_.momentum(reading(), state_.at_warmup_end); }
+
+  const ClockState& state() const { return state_; }
+  void restore(const ClockState& state);
+
+ private:
+  void resolve(RunExtent extent);
+
+  LrCurve curve_;
+  std::optional<PlateauOptions> plateau_;
+  Unit unit_;
+  std::int64_t ticks_per_update_;
+  std::string missing_;
+  ClockState state_;
+};
+
+/// One number for a single parameter group, else a list.
+inline std::string rates_text(const std::vector<double>& rates) {
+  return rates.size() == 1 ? fmt::to_string(rates[0]) : fmt::format("[{}]", fmt::join(rates, ", "));
+}
+
+inline bool all_zero(const std::vector<double>& rates) {
+  return std::ranges::all_of(rates, [](double rate) { return rate == 0; });
+}
+
+}  // namespace lockstep::detail
+
+#ifndef LOCKSTEP_COMPILED
+#include <lockstep/plan/detail/schedule_clock_inl.hpp>
+#endif

@@ -1,7 +1,0 @@
-#pragma once
-
-// A released path, kept for the programs that include it.
-#include <lockstep/plan/applied_work.hpp>
-#include <lockstep/plan/lr_schedule.hpp>
-#include <lockstep/plan/plateau.hpp>
-#include <lockstep/plan/scheduler_options.hpp>

@@ -1,0 +1,210 @@
+#pragma once
+
+#include <lockstep/core/detail/crc32c.hpp>
+#include <lockstep/core/detail/file.hpp>
+#include <lockstep/core/detail/require.hpp>
+#include <lockstep/core/detail/text.hpp>
+#include <lockstep/report/detail/record_file.hpp>
+#include <lockstep/report/record.hpp>
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <chrono>
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <istream>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <system_error>
+#include <utility>
+#include <vector>
+
+namespace lockstep::detail {
+
+template <class T>
+std::string bytes_of_number(T value) {
+  const auto bytes = std::bit_cast<std::array<char, sizeof(T)>>(value);
+  return {bytes.begin(), bytes.end()};
+}
+
+/// As much of the protocol buffer encoding as TensorBoard's `Event` needs. Fields are given by number.
+struct ProtoMessage {
+  std::string bytes;
+
+  ProtoMessage& integer(int field, std::int64_t value) {
+    key(field, 0);
+    varint(static_cast<std::uint64_t>(value));
+    return *this;
+  }
+
+  template <std::floating_point T>
+  ProtoMessage& real(int field, T value) {
+    key(field, sizeof(T) == 8 ? 1 : 5);
+    bytes += bytes_of_number(value);
+    return *this;
+  }
+
+  /// A string, or the bytes of a nested message.
+  ProtoMessage& text(int field, std::string_view value) {
+    key(field, 2);
+    varint(value.size());
+    bytes += value;
+    return *this;
+  }
+
+ private:
+  void key(int field, int wire_type) { bytes += static_cast<char>(field * 8 + wire_type); }
+
+  void varint(std::uint64_t value) {
+    for (; value >= 128; value >>= 7) bytes += static_cast<char>(value | 128);
+    bytes += static_cast<char>(value);
+  }
+};
+
+/// TFRecord's masked checksum.
+inline std::string event_checksum(std::string_view bytes) {
+  return bytes_of_number(std::rotr(crc32c(bytes.data(), bytes.size()), 15) + 0xA282EAD8U);
+}
+
+/// The numbers of the fields of `Event` that we fill, besides its time and step.
+enum class EventField { file_version = 3, summary = 5, session_log = 7 };
+
+/// One TFRecord: the length, the event, and a checksum after each.
+inline std::string event_record(double wall_time, std::int64_t step, EventField field,
+                                std::string_view value) {
+  ProtoMessage event;
+  event.real(1, wall_time).integer(2, step).text(static_cast<int>(field), value);
+  const auto length = bytes_of_number(static_cast<std::uint64_t>(event.bytes.size()));
+  return length + event_checksum(length) + event.bytes + event_checksum(event.bytes);
+}
+
+/// Reads one record that event_record wrote, and returns its step. Nothing at the end, or if it is torn.
+inline std::optional<std::int64_t> read_event_step(std::istream& bytes, std::int64_t& offset) {
+  const auto read_checked = [&](std::size_t size) -> std::optional<std::string> {
+    std::string data(size + 4, '\0');
+    if (!bytes.read(data.data(), std::ssize(data))) return std::nullopt;
+    if (!data.ends_with(event_checksum({data.data(), size}))) return std::nullopt;
+    data.resize(size);
+    return data;
+  };
+  constexpr std::size_t step_at = 10;  // After the time, and the keys of both.
+  constexpr std::uint64_t largest_event = 1 << 26;
+
+  const auto header = read_checked(8);
+  if (!header) return std::nullopt;
+  std::uint64_t length = 0;
+  header->copy(reinterpret_cast<char*>(&length), sizeof length);
+  const auto event = length > step_at && length <= largest_event ? read_checked(length) : std::nullopt;
+  if (!event) return std::nullopt;
+
+  std::uint64_t step = 0;
+  for (std::size_t i = 0; i < 9 && step_at + i < length; ++i) {
+    const auto byte = static_cast<std::uint64_t>(static_cast<unsigned char>((*event)[step_at + i]));
+    step |= (byte & 127) << (7 * i);
+    if (byte < 128) break;
+  }
+  offset += static_cast<std::int64_t>(length) + 16;
+  return static_cast<std::int64_t>(step);
+}
+
+inline std::optional<std::int64_t> scan_events(std::istream& bytes, std::int64_t steps) {
+  std::int64_t kept = 0;
+  std::int64_t offset = 0;
+  while (const auto step = read_event_step(bytes, offset)) {
+    if (*step > steps) break;
+    kept = offset;
+  }
+  return kept;
+}
+
+/// Scalars for TensorBoard. Each start writes a new file, since a running TensorBoard never reads a part of
+/// a file twice. Earlier files of ours lose their stale steps, and files of others are left alone.
+class EventLog {
+ public:
+  EventLog(const std::filesystem::path& folder, std::int64_t steps_done)
+      : records_(folder / fmt::format("{}{}{}", prefix, trim(folder, steps_done), suffix)) {
+    // The start of a session makes a running TensorBoard forget what it has read from that step on.
+    const auto start = ProtoMessage().integer(1, 1).bytes;
+    records_.append(event_record(now(), 0, EventField::file_version, "brain.Event:2") +
+                    event_record(now(), steps_done + 1, EventField::session_log, start));
+  }
+
+  void write(const StepRecord& record) {
+    ProtoMessage summary;
+    const auto add = [&](std::string_view tag, auto value) {
+      summary.text(1, ProtoMessage().text(1, tag).real(2, static_cast<float>(value)).bytes);
+    };
+    add("loss", record.loss);
+    add("lr", record.lr);
+    add("global_batch", record.global_batch);
+    add("samples", record.samples);
+    add("epoch", record.epoch);
+    if (record.tokens > 0) add("tokens", record.tokens);
+    for (const auto& [name, value] : record.metrics) add(name, value);
+    records_.append(event_record(now(), record.step, EventField::summary, summary.bytes));
+  }
+
+  void sync() { records_.sync(); }
+
+ private:
+  static constexpr std::string_view prefix = "events.out.tfevents.";
+  static constexpr std::string_view suffix = ".lockstep";
+
+  static double now() {
+    return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
+  }
+
+  /// The number in the name of a file of ours.
+  static std::optional<std::int64_t> stamp_of(std::string_view name) {
+    if (!name.starts_with(prefix)) return std::nullopt;
+    name.remove_prefix(prefix.size());
+    if (!name.ends_with(suffix)) return std::nullopt;
+    name.remove_suffix(suffix.size());
+    return parse_integer<std::uint32_t>(name);
+  }
+
+  /// Returns the stamp for a new file. Files are read in the order of their names, so it is the time only if
+  /// that is after every earlier stamp.
+  static std::int64_t trim(const std::filesystem::path& folder, std::int64_t steps_done) {
+    auto next = static_cast<std::int64_t>(now());
+    std::vector<std::filesystem::path> ours;
+    std::error_code error;
+    for (const auto& entry : std::filesystem::directory_iterator(folder, error)) {
+      const auto stamp = stamp_of(entry.path().filename().native());
+      if (!stamp) continue;
+      ours.push_back(entry.path());
+      next = std::max(next, *stamp + 1);
+    }
+    if (error && error != std::errc::no_such_file_or_directory) fail_on_file("list", folder, error.value());
+
+    const auto has_steps = [](const auto& path) { return holds_steps(File(path), scan_events, "events"); };
+    if (steps_done == 0 && std::ranges::any_of(ours, has_steps))
+      set_aside(std::exchange(ours, {}), unused_name(folder / "earlier-"));
+    for (const auto& path : ours) {
+      File earlier(path, File::Mode::append);
+      drop_later_records(earlier, steps_done, scan_events, "events");
+    }
+    return next;
+  }
+
+  /// TensorBoard shows a subfolder as a run of its own.
+  static void set_aside(const std::vector<std::filesystem::path>& files, const std::filesystem::path& aside) {
+    std::error_code error;
+    std::filesystem::create_directory(aside, error);
+    for (const auto& path : files) {
+      if (!error) std::filesystem::rename(path, aside / path.filename(), error);
+    }
+    if (error) fail_on_file("move the earlier events to", aside, error.value());
+    warn("Reporter: this run is a new one, so the earlier events are moved to {}", aside.string());
+  }
+
+  RecordFile records_;
+};
+
+}  // namespace lockstep::detail

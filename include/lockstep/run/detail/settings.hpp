@@ -1,0 +1,219 @@
+// A run's options as text. The names and the wording are stored in checkpoints and never change.
+#pragma once
+
+#include <lockstep/comm/detail/collectives.hpp>
+#include <lockstep/comm/group.hpp>
+#include <lockstep/core/detail/math.hpp>
+#include <lockstep/core/detail/require.hpp>
+#include <lockstep/core/detail/text.hpp>
+#include <lockstep/core/units.hpp>
+#include <lockstep/data/detail/step_reader.hpp>
+#include <lockstep/model/detail/device.hpp>
+#include <lockstep/plan/detail/shares.hpp>
+#include <lockstep/plan/step_plan.hpp>
+#include <lockstep/run/detail/run_state.hpp>
+#include <lockstep/run/options.hpp>
+#include <lockstep/train/autocast.hpp>
+#include <lockstep/train/update.hpp>
+
+#include <ATen/Parallel.h>
+#include <c10/core/Device.h>
+#include <fmt/format.h>
+#include <torch/version.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace lockstep::detail {
+
+inline std::string text_of(const std::vector<StepRange>& ranges) {
+  std::string text;
+  for (const auto& [first, last] : ranges)
+    text += fmt::format("{}{}-{}", text.empty() ? "" : " ", first, last);
+  return text.empty() ? "none" : text;
+}
+
+/// What decides which samples a step has and what is computed from them.
+inline NamedTexts deciding_settings(const RunOptions& options) {
+  constexpr const char* epoch_ends[] = {"short_step", "drop", "carry"};
+  NamedTexts settings{{"seed", fmt::to_string(options.seed)},
+                      {"batch", options.batch.describe()},
+                      {"micro_batch", fmt::to_string(options.micro_batch)},
+                      {"tokens_per_sample", text_of(options.tokens_per_sample)},
+                      {"epoch_end", epoch_ends[static_cast<int>(options.epoch_end)]},
+                      {"max_steps_per_epoch", text_of(options.max_steps_per_epoch)},
+                      {"precision", std::string(to_string(options.precision))}};
+  if (options.max_ranks) settings.emplace_back("max_ranks", fmt::to_string(*options.max_ranks));
+  return settings;
+}
+
+/// What may change the rounding, and nothing else.
+inline NamedTexts rounding_settings(const RunOptions& options, c10::Device device) {
+  return {{"full_determinism", fmt::to_string(options.full_determinism)},
+          {"threads", fmt::to_string(at::get_num_threads())},
+          {"device", device_model(device)},
+          {"LibTorch", TORCH_VERSION}};
+}
+
+/// What a model is trained with, besides its optimizers and schedule.
+inline NamedTexts update_settings(const std::string& name, const UpdateOptions& update,
+                                  const RunOptions& options) {
+  NamedTexts settings{{name + "/max_grad_norm", text_of(update.max_grad_norm)},
+                      {name + "/max_non_finite", fmt::to_string(update.max_non_finite)}};
+  if (update.master_weights) settings.emplace_back(name + "/master_weights", "true");
+  if (options.precision != Precision::fp16) return settings;
+  const auto& scaler = update.loss_scaler;
+  settings.emplace_back(
+      name + "/loss_scaler",
+      fmt::format("growing by {} every {} steps, and backing off by {} down to {}", scaler.growth_factor,
+                  scaler.growth_interval, scaler.backoff_factor, scaler.min_scale));
+  return settings;
+}
+
+/// Everything that must be equal for the ranks to issue the same collectives.
+inline NamedTexts shared_settings(const RunOptions& options) {
+  auto settings = deciding_settings(options);
+  settings.insert(
+      settings.end(),
+      {{"length", text_of(options.length)},
+       {"full_determinism", fmt::to_string(options.full_determinism)},
+       {"threads", options.full_determinism ? fmt::to_string(options.threads.value_or(1)) : "any"},
+       {"checkpoints.directory", options.checkpoints.directory.empty() ? "unset" : "set"},
+       {"checkpoints.every", text_of(options.checkpoints.every)},
+       {"stop.after_steps", text_of(options.stop.after_steps)},
+       {"reduction.bucket_bytes", fmt::to_string(options.reduction.bucket_bytes)},
+       {"shard_optimizer", fmt::to_string(options.shard_optimizer)},
+       {"pass_over", text_of(options.pass_over)},
+       {"fingerprints", options.fingerprints.empty() ? "unset" : "set"},
+       {"max_idle_steps", fmt::to_string(options.max_idle_steps)},
+       {"check_replicas_every", fmt::to_string(options.check_replicas_every)}});
+  return settings;
+}
+
+/// Collective. Kernels round differently on another model of device, and dropout draws other masks.
+inline void warn_of_unlike_devices(const Group& group) {
+  const auto models = group.all_gather(device_model(group.device()));
+  if (!group.is_main() || std::ranges::count(models, models[0]) == group.size()) return;
+  warn(
+      "full_determinism: the ranks compute on unlike devices, so the bits depend on the layout; use one "
+      "model{}",
+      list_by_rank(models));
+}
+
+inline void check_max_ranks(const char* who, const Group& group, std::optional<int> max_ranks,
+                            bool full_determinism) {
+  if (!max_ranks) return;
+  require(*max_ranks >= 1, "{}: max_ranks is {}; give 1 or more", who, *max_ranks);
+  if (!group.is_main()) return;
+  if (!full_determinism)
+    warn("{}: max_ranks is {}, which saves memory only under full_determinism; leave it out", who,
+         *max_ranks);
+  if (group.size() > *max_ranks)
+    warn(
+        "{}: max_ranks is {}, so {} of the {} ranks get no samples; use fewer, or raise it, which changes "
+        "the bits",
+        who, *max_ranks, group.size() - *max_ranks, group.size());
+}
+
+/// Collective.
+inline const RunOptions& agreed_options(const Group& group, const RunOptions& options) {
+  require(group.layout().ranks_per_replica == 1,
+          "Run: a replica has {} ranks, but Run is data parallel only; use the samplers and shards alone",
+          group.layout().ranks_per_replica);
+  require_agreement(group, shared_settings(options));
+  check_max_ranks("Run", group, options.max_ranks, options.full_determinism);
+  if (options.full_determinism) warn_of_unlike_devices(group);
+  return options;
+}
+
+inline void require_count(std::string_view name, const std::optional<std::int64_t>& value) {
+  require(value.value_or(1) > 0, "Run: {} is {}; give 1 or more", name, value.value_or(1));
+}
+
+inline void require_amount(std::string_view name, const std::optional<Amount>& amount) {
+  if (!amount || (amount->unit != Unit::fraction && amount->count > 0)) return;
+  fail("Run: {} is {}; give 1 or more steps, updates, samples, tokens or epochs", name, to_string(*amount));
+}
+
+inline const RunOptions& validated(const RunOptions& options) {
+  require_count("micro_batch", options.micro_batch);
+  require_amount("length", options.length);
+  require_count("tokens_per_sample", options.tokens_per_sample);
+  require_count("max_steps_per_epoch", options.max_steps_per_epoch);
+  require_count("threads", options.threads);
+  require_amount("checkpoints.every", options.checkpoints.every);
+  require_count("stop.after_steps", options.stop.after_steps);
+  require_count("reduction.bucket_bytes", options.reduction.bucket_bytes);
+  require(options.check_replicas_every >= 0,
+          "Run: check_replicas_every is {}; give a number of steps, or 0 for never",
+          options.check_replicas_every);
+  require(options.max_idle_steps >= 0, "Run: max_idle_steps is {}; give a number of steps, or 0 for any",
+          options.max_idle_steps);
+  for (const auto& [first, last] : options.pass_over) {
+    require(first >= 1 && first <= last,
+            "Run: pass_over has the steps {} to {}; count from 1, and give the first one first", first, last);
+  }
+  if (const auto& path = options.fingerprints; !path.empty() && !options.report.log.empty()) {
+    require(std::filesystem::absolute(path).lexically_normal() !=
+                std::filesystem::absolute(options.report.log).lexically_normal(),
+            "Run: fingerprints and report.log are both {}; give two files", path.string());
+  }
+  if (const auto& limit = options.stop.time_limit) {
+    require(limit->count() > 0, "Run: stop.time_limit is {} s; give a positive time", limit->count());
+  }
+  if (options.checkpoints.every && options.checkpoints.directory.empty()) {
+    fail("Run: checkpoints.every is {}, but there is nowhere to save; set checkpoints.directory",
+         to_string(*options.checkpoints.every));
+  }
+  const auto micro_batches = divide_up(options.batch.largest_size(), options.micro_batch);
+  require(micro_batches <= SumTree::most_leaves,
+          "Run: a step would have {} micro-batches; raise micro_batch to get {} at most", micro_batches,
+          SumTree::most_leaves);
+  return options;
+}
+
+/// Fits a resumed run's position to its steps, if the settings that decide them have changed.
+inline void replan(RunState& state, const NamedTexts& saved, const NamedTexts& current,
+                   const StepOrder& order) {
+  const auto changed = [&](const char* name) { return find_text(saved, name) != find_text(current, name); };
+  const auto names = {"batch", "dataset size", "epoch_end", "max_steps_per_epoch", "tokens_per_sample",
+                      "ranks", "imbalance"};
+  if (std::ranges::none_of(names, changed)) return;
+
+  // Only in one order over a dataset does the position count the earlier epochs too.
+  const auto size = parse_integer<std::int64_t>(find_text(saved, "dataset size").value_or(""));
+  auto progress = state.progress;
+  if (size > 0 && !find_text(saved, "ranks")) progress.position %= *size;
+  state.progress = state.replanned_at = order.carry_over(progress);
+  state.tokens_at_replanning = state.tokens;
+}
+
+/// What is done plus what is left.
+inline RunExtent extent_of(const RunOptions& options, const RunState& state, const StepOrder& order) {
+  if (!options.length) return {};
+  const auto length = *options.length;
+  const auto& per_sample = options.tokens_per_sample;
+  const auto& start = state.replanned_at;
+  if (start.steps == 0) return order.extent(length, per_sample, {});
+
+  auto planned = length;
+  if (length.unit == Unit::tokens && per_sample) {
+    planned =
+        samples(start.samples +
+                divide_up(std::max<std::int64_t>(length.count - state.tokens_at_replanning, 0), *per_sample));
+  }
+  auto extent = order.extent(planned, per_sample, start);
+  if (length.unit == Unit::tokens) {
+    extent.unit = Unit::tokens;
+    extent.tokens = length.count;
+  } else if (per_sample && extent.samples) {
+    extent.tokens = add_product(state.tokens_at_replanning, *extent.samples - start.samples, *per_sample);
+  }
+  extent.by_samples = length.unit != Unit::steps && length.unit != Unit::updates;
+  return extent;
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,88 @@
+#pragma once
+
+#include <lockstep/core/detail/require.hpp>
+#include <lockstep/train/update.hpp>
+
+#include <cmath>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace lockstep::detail {
+
+/// How the terms of a loss or a metric combine.
+enum class Aggregation {
+  sum,            ///< The values are added.
+  weighted_sum,   ///< Each value is a sum over its weight. The total is their mean.
+  weighted_mean,  ///< Each value is a mean over its weight. The total is their mean.
+};
+
+/// One micro-batch's part of a loss or a metric.
+struct Term {
+  std::int64_t micro_batch;
+  Aggregation aggregation;
+  Number value;
+  Number weight;
+  std::int64_t used_set = 0;  ///< Of a loss: the one that counts unless the weight is 0.
+};
+
+struct MetricTerm {
+  std::string name;
+  Term term;
+};
+
+/// Any rank may make one; the next update tells all.
+struct Requests {
+  bool skip = false;
+  bool stop = false;
+  bool interrupt = false;
+};
+
+/// What a rank tells the others in an update, besides its gradients.
+struct ControlMessage {
+  std::int64_t step = 0;    ///< Must be equal on all ranks,
+  std::int64_t update = 0;  ///< as must this count of the step's earlier updates.
+  std::int64_t pass = 0;
+  std::uint32_t trainable = 0;  ///< A checksum of which parameters are not frozen. Must be equal too.
+  Requests requests{};
+  bool backward_failed = false;
+  /// Each has a flag for every parameter. Those in the first have a gradient, whatever the weights are.
+  std::vector<std::vector<bool>> used_sets{};
+  std::vector<Term> losses{};
+  std::vector<MetricTerm> metrics{};
+};
+
+struct Total {
+  double sum = 0;
+  double weight = 0;
+  bool weighted = false;
+
+  double value() const { return weighted ? sum / weight : sum; }
+};
+
+/// The messages of all ranks combined: a flag is set if any rank set it. The same on every rank.
+struct ControlTotals {
+  Requests requests{};
+  bool backward_failed = false;
+  std::vector<bool> used_parameters{};
+  bool passes_differ = false;
+  Total loss{.weighted = true};
+  std::vector<std::pair<std::int64_t, double>>
+      losses{};  ///< By micro-batch, as given. Those with no weight are left out.
+  Metrics metrics{};
+  double squared_grad_norm = 0;
+};
+
+inline void require_weight(double weight) {
+  require(weight >= 0 && std::isfinite(weight),
+          "a weight is {}; give a count of samples or tokens, 0 or more", weight);
+}
+
+inline std::string metric_name(std::string_view name) {
+  require(!name.empty(), "a metric's name is empty; give it one");
+  return std::string(name);
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,153 @@
+#pragma once
+
+#include <lockstep/comm/group.hpp>
+#include <lockstep/core/detail/require.hpp>
+#include <lockstep/core/error.hpp>
+#include <lockstep/model/detail/modules.hpp>
+#include <lockstep/model/model_ref.hpp>
+#include <lockstep/train/detail/optimizer_fields.hpp>
+#include <lockstep/train/detail/reducer.hpp>
+#include <lockstep/train/detail/sharding.hpp>
+
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/where.h>
+#include <c10/core/GradMode.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/optim/optimizer.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+namespace lockstep::detail {
+
+/// A model's optimizers, and where their state is: on which rank, and with which fp32 master copies.
+class ModelOptimizers {
+ public:
+  ModelOptimizers(Group group, std::string name, const std::vector<NamedTensor>& parameters,
+                  const Optimizers& optimizers, bool sharded, bool master_weights)
+      : group_(std::move(group)),
+        name_(std::move(name)),
+        all_(optimizers.begin(), optimizers.end()),
+        master_weights_(master_weights) {
+    if (sharded && group_.size() > 1) choose_owners_of(parameters);
+    for (auto* optimizer : all_) {
+      for (const auto& [unused, parameter] : parameters) fit_state(*optimizer, parameter);
+    }
+  }
+
+  const std::vector<torch::optim::Optimizer*>& all() const { return all_; }
+  bool is_sharded() const { return !owners_.empty(); }
+
+  bool keeps_state_of(const at::Tensor& parameter) const {
+    const auto found = owners_.find(parameter.unsafeGetTensorImpl());
+    return found == owners_.end() || found->second == group_.rank();
+  }
+
+  /// Empty unless it is sharded.
+  std::vector<int> owners_of(const std::vector<at::Tensor>& parameters) const {
+    std::vector<int> owners(is_sharded() ? parameters.size() : 0);
+    for (std::size_t index = 0; index < owners.size(); ++index)
+      owners[index] = owners_.at(parameters[index].unsafeGetTensorImpl());
+    return owners;
+  }
+
+  bool needs_master(const at::Tensor& parameter) const {
+    return master_weights_ && parameter.is_floating_point() && parameter.element_size() == 2;
+  }
+  /// Undefined until the parameter's first step.
+  at::Tensor& master_of(const at::Tensor& parameter) { return masters_[parameter.unsafeGetTensorImpl()]; }
+
+  /// Collective if it is sharded. Steps the parameters that were `used`, by the reducer's sums.
+  void step(Reducer& reducer, std::vector<bool> used, std::int64_t bucket_bytes) {
+    const auto& parameters = reducer.parameters();
+    std::vector<std::size_t> mastered;
+    for (std::size_t index = 0; index < parameters.size(); ++index) {
+      const bool own = used[index] && keeps_state_of(parameters[index]);
+      if (own && needs_master(parameters[index])) mastered.push_back(index);
+      used[index] = own && !needs_master(parameters[index]);
+    }
+    reducer.give_gradients(used);
+    step_with_masters(reducer, mastered);
+    if (is_sharded()) share_from_owners(group_, parameters, owners_of(parameters), bucket_bytes);
+  }
+
+ private:
+  /// Those that are trained at the start are spread evenly by themselves.
+  void choose_owners_of(const std::vector<NamedTensor>& parameters) {
+    std::vector<std::int64_t> loads(group_.size());
+    for (const bool trained : {true, false}) {
+      std::vector<const void*> tensors;
+      std::vector<std::int64_t> sizes;
+      for (auto each = parameters.rbegin(); each != parameters.rend(); ++each) {
+        if (each->tensor.requires_grad() != trained) continue;
+        tensors.push_back(each->tensor.unsafeGetTensorImpl());
+        sizes.push_back(each->tensor.numel());
+      }
+      const auto owners = choose_owners(sizes, loads);
+      for (std::size_t index = 0; index < owners.size(); ++index) owners_[tensors[index]] = owners[index];
+    }
+  }
+
+  /// An optimizer may have state before its first step here.
+  void fit_state(torch::optim::Optimizer& optimizer, const at::Tensor& parameter) const {
+    const auto found = optimizer.state().find(parameter.unsafeGetTensorImpl());
+    if (found == optimizer.state().end()) return;
+    const auto* kind = kind_of(optimizer);
+    if (!keeps_state_of(parameter)) {
+      optimizer.state().erase(found);
+    } else if (const auto* state = found->second.get(); needs_master(parameter) && kind != nullptr &&
+                                                        state != nullptr &&
+                                                        typeid(*state) == *kind->state_type) {
+      for (const auto& [name, tensor] : kind->state_fields(*found->second).tensors) {
+        if (tensor->defined()) *tensor = tensor->to(at::kFloat);
+      }
+    }
+  }
+
+  /// For the step, those parameters hold their masters' data, so that any optimizer works on these.
+  void step_with_masters(const Reducer& reducer, const std::vector<std::size_t>& mastered) {
+    std::vector<std::pair<at::Tensor, at::Tensor>> swapped;
+    const auto swap_back = c10::make_scope_exit([&] {
+      for (const auto& [parameter, narrow] : swapped) {
+        parameter.mutable_grad().reset();
+        auto& master = master_of(parameter) = parameter.variable_data();
+        parameter.set_data(narrow.copy_(master));
+      }
+    });
+    for (const auto index : mastered) {
+      const auto& parameter = reducer.parameters()[index];
+      const auto& narrow = swapped.emplace_back(parameter, parameter.variable_data()).second;
+      auto& master = master_of(parameter);
+      // Where the program has changed a weight, that counts.
+      if (master.defined())
+        at::where_out(master, master.to(narrow.dtype()) == narrow, master, narrow.to(at::kFloat));
+      parameter.set_data(master.defined() ? master : narrow.to(at::kFloat));
+      parameter.mutable_grad() = reducer.sum(index);
+    }
+    for (auto* optimizer : all_) {
+      optimizer->step();
+      if (is_sharded() && optimizer->state().empty()) require_no_hidden_state(*optimizer);
+    }
+  }
+
+  void require_no_hidden_state(const torch::optim::Optimizer& optimizer) const {
+    require<UsageError>(is_stock(optimizer, kind_of(optimizer)) || !has_gradient(&optimizer),
+                        "{}: shard_optimizer is on, but its optimizer keeps nothing in state(), so no "
+                        "checkpoint could move its "
+                        "state between ranks; keep that there, or turn sharding off",
+                        name_);
+  }
+
+  Group group_;
+  std::string name_;
+  std::vector<torch::optim::Optimizer*> all_;
+  bool master_weights_;
+  std::unordered_map<const void*, int> owners_;
+  std::unordered_map<const void*, at::Tensor> masters_;
+};
+
+}  // namespace lockstep::detail

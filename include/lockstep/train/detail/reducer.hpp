@@ -1,0 +1,312 @@
+#pragma once
+
+#include <lockstep/comm/group.hpp>
+#include <lockstep/core/detail/math.hpp>
+#include <lockstep/core/detail/require.hpp>
+#include <lockstep/core/error.hpp>
+#include <lockstep/model/detail/device.hpp>
+#include <lockstep/model/detail/tensors.hpp>
+#include <lockstep/plan/detail/shares.hpp>
+#include <lockstep/train/detail/gradient_exchange.hpp>
+#include <lockstep/train/detail/gradient_stack.hpp>
+#include <lockstep/train/detail/sharding.hpp>
+#include <lockstep/train/update.hpp>
+
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/empty_like.h>
+#include <c10/core/GradMode.h>
+#include <c10/core/StreamGuard.h>
+#include <c10/util/FunctionRef.h>
+#include <torch/csrc/autograd/function_hook.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <utility>
+#include <vector>
+
+namespace lockstep::detail {
+
+/// Calls a function whenever a parameter's gradient is complete, for as long as it lives. A parameter has
+/// room for one such hook, so one that was there before is called first, and is put back at the end.
+class GradientHook {
+ public:
+  GradientHook(at::Tensor parameter, std::function<void()> call)
+      : parameter_(std::move(parameter)), call_(std::make_shared<std::function<void()>>(std::move(call))) {
+    auto link = std::make_unique<Link>();
+    link->call = call_;
+    link->earlier = std::move(torch::autograd::impl::post_acc_grad_hooks(parameter_));
+    torch::autograd::impl::set_post_acc_grad_hooks(parameter_, std::move(link));
+  }
+
+  GradientHook(const GradientHook&) = delete;
+  GradientHook& operator=(const GradientHook&) = delete;
+
+  ~GradientHook() {
+    *call_ = nullptr;  // A later hook may hold on to this one.
+    auto& installed = torch::autograd::impl::post_acc_grad_hooks(parameter_);
+    auto* link = dynamic_cast<Link*>(installed.get());
+    if (link != nullptr && link->call == call_) installed = std::move(link->earlier);
+  }
+
+ private:
+  struct Link : torch::autograd::PostAccumulateGradHook {
+    void operator()(const at::Tensor& parameter) override {
+      if (earlier) (*earlier)(parameter);
+      if (*call) (*call)();
+    }
+
+    std::unique_ptr<torch::autograd::PostAccumulateGradHook> earlier;
+    std::shared_ptr<std::function<void()>> call;
+  };
+
+  at::Tensor parameter_;
+  std::shared_ptr<std::function<void()>> call_;
+};
+
+struct ReducerOptions : ReductionOptions {
+  bool full_determinism = false;
+  std::optional<int> max_ranks{};
+  std::vector<int> owners{};  ///< For each parameter, the one rank that needs its sum. Empty: all do.
+};
+
+/// Sums the gradients of a step's micro-batches, first on this rank and then across ranks.
+class Reducer {
+ public:
+  /// `parameters` are distinct, need gradients, and come in the order in which backward should reach them.
+  Reducer(const Group& group, std::vector<at::Tensor> parameters, const ReducerOptions& options)
+      : group_(group),
+        options_(options),
+        stack_(std::move(parameters), group.size()),
+        exchange_(group, stack_, options.bucket_bytes, options.full_determinism, options.owners),
+        gradients_(size()) {
+    for (std::size_t index = 0; index < size(); ++index) {
+      types_.push_back(parameter(index).scalar_type());
+      if (types_.back() == sum(index).scalar_type()) gradients_[index] = sum(index);
+      // Each gradient is taken as soon as it is complete, while it is still in the cache.
+      if (options.overlap) hooks_.emplace_back(parameter(index), [this, index] { on_gradient(index); });
+    }
+  }
+  Reducer(const Reducer&) = delete;
+  Reducer& operator=(const Reducer&) = delete;
+
+  const std::vector<at::Tensor>& parameters() const { return stack_.parameters(); }
+
+  /// In fp32 for a 16-bit parameter.
+  const at::Tensor& sum(std::size_t index) const { return stack_.sum(index); }
+
+  /// Whether it was made for these parameters, with their present types and shapes.
+  bool fits(const std::vector<at::Tensor>& tensors) const {
+    if (tensors.size() != size()) return false;
+    for (std::size_t index = 0; index < size(); ++index) {
+      const auto& tensor = tensors[index];
+      if (!tensor.is_same(parameter(index)) || tensor.scalar_type() != types_[index] ||
+          tensor.sizes() != sum(index).sizes())
+        return false;
+    }
+    return true;
+  }
+
+  /// `micro_batches` are those of all ranks. With none, this rank adds any number in sequence, from 0, and
+  /// that sum is its one leaf of the tree. No bucket can then start early, since no backward is known to be
+  /// the last.
+  void begin(std::optional<std::int64_t> micro_batches) {
+    const StepChains chains(micro_batches.value_or(group_.size()),
+                            micro_batches ? options_.max_ranks : std::nullopt);
+    chains_ = micro_batches && options_.full_determinism ? std::optional(chains) : std::nullopt;
+    share_ = micro_batches ? chains.share(group_.rank(), group_.size()) : Range{0, max_count};
+    next_ = share_.begin;
+    depth_ = 0;
+
+    exchange_.begin(chains.count());
+  }
+
+  /// Adds the gradients that `backward` leaves on the parameters, also if it throws. Micro-batches come in
+  /// rising order, and those left out count as having none. So does this one if `zero_weight`, a boolean on
+  /// the device, holds. Returns which parameters had a gradient.
+  std::vector<bool> add(std::int64_t micro_batch, c10::function_ref<void()> backward,
+                        const at::Tensor& zero_weight = {}) {
+    skip_to(micro_batch);
+    open_leaf(zero_weight);
+    try {
+      backward();
+    } catch (...) {
+      close_leaf();
+      throw;
+    }
+    auto used = close_leaf();
+    if (next_ == share_.end) end_pass();
+    return used;
+  }
+
+  /// After this rank's last micro-batch. On NCCL, all ranks that had a backward have then launched the same
+  /// collectives, so that none is left waiting on the device.
+  void end_pass() {
+    if (!options_.overlap || !exchange_.is_nccl() || share_.end == max_count) return;
+    skip_to(share_.end);
+    exchange_.start_ready_buckets(size());
+  }
+
+  /// Collective. Starts whatever has not been sent yet.
+  void start_exchange() {
+    if (share_.end != max_count) skip_to(share_.end);
+    if (depth_ == 0) {
+      for (const auto& arena : stack_.arenas()) arena.fill_(-0.0);
+    }
+    exchange_.start_all_buckets();
+  }
+
+  /// Collective. Completes the step's sum, and returns its squared norm, on the device.
+  at::Tensor finish_exchange() { return exchange_.finish(); }
+
+  /// Collective. Gives every rank the sums that only their owners have.
+  void share_sums() const {
+    if (options_.owners.empty()) return;
+    std::vector<at::Tensor> sums(size());
+    for (std::size_t index = 0; index < size(); ++index) sums[index] = sum(index);
+    share_from_owners(group_, sums, options_.owners, options_.bucket_bytes);
+  }
+
+  /// Makes its sum the gradient of a parameter, in this object's memory. A 16-bit one is rounded only here.
+  void give_gradients(const std::vector<bool>& wanted) {
+    std::vector<at::Tensor> rounded, sums;
+    for (std::size_t index = 0; index < size(); ++index) {
+      if (!wanted[index]) continue;
+      auto& gradient = gradients_[index];
+      if (!gradient.defined()) gradient = at::empty_like(sum(index), types_[index]);
+      parameter(index).mutable_grad() = gradient;
+      if (gradient.is_same(sum(index))) continue;
+      rounded.push_back(gradient);
+      sums.push_back(sum(index));
+    }
+    copy_all(rounded, sums);
+  }
+
+  void take_back_gradients() const {
+    for (std::size_t index = 0; index < size(); ++index) {
+      auto& gradient = parameter(index).mutable_grad();
+      // `zero_grad(false)` keeps the memory, in another tensor.
+      if (gradient.defined() && gradients_[index].defined() && gradient.is_alias_of(gradients_[index]))
+        gradient.reset();
+    }
+  }
+
+  /// Takes back the gradients, which the user may have changed, replaced or removed. Notes in `present` which
+  /// there were, and returns the new squared norm.
+  at::Tensor reread_gradients(std::vector<bool>& present) {
+    const at::NoGradGuard no_grad;
+    for (std::size_t index = 0; index < size(); ++index) {
+      const auto gradient = std::exchange(parameter(index).mutable_grad(), at::Tensor());
+      present[index] = gradient.defined();
+      if (!gradient.is_same(sum(index))) put(index, gradient, 0, 0);
+    }
+    batch_.push(stack_, 0, 0, {});
+    return stack_.squared_norm();
+  }
+
+  void scale(double factor) { stack_.scale(factor); }
+
+  /// Whether it has sent buckets that the other ranks have yet to answer.
+  bool is_exchanging() const { return exchange_.is_under_way(); }
+
+ private:
+  /// The micro-batch being added.
+  struct Leaf {
+    int merges = 0;
+    at::Tensor zero_weight{};
+    std::optional<c10::Stream> stream{};  ///< On a GPU, the one that backward was called on.
+    std::vector<bool> taken{};
+    std::vector<bool> used{};
+    std::size_t taken_in_order = 0;  ///< How many of the first parameters are all taken.
+  };
+
+  std::size_t size() const { return stack_.parameters().size(); }
+  const at::Tensor& parameter(std::size_t index) const { return stack_.parameters()[index]; }
+
+  void skip_to(std::int64_t micro_batch) {
+    while (next_ < micro_batch) {
+      open_leaf({});
+      close_leaf();
+    }
+  }
+
+  void open_leaf(const at::Tensor& zero_weight) {
+    const int merges = chains_ ? chains_->merges_after(next_, share_.begin) : depth_;
+    if (merges == 0) stack_.reserve(depth_ + 1);
+    leaf_ = Leaf{.merges = merges,
+                 .zero_weight = zero_weight,
+                 .taken = std::vector<bool>(size()),
+                 .used = std::vector<bool>(size())};
+    if (!group_.device().is_cpu()) leaf_->stream = current_stream(group_.device());
+  }
+
+  std::vector<bool> close_leaf() {
+    for (std::size_t index = 0; index < size(); ++index) {
+      if (!leaf_->taken[index]) take(index);
+    }
+    push_batch();
+    depth_ += 1 - leaf_->merges;
+    ++next_;
+    return std::exchange(leaf_, std::nullopt)->used;
+  }
+
+  void take(std::size_t index) {
+    const auto gradient = std::exchange(parameter(index).mutable_grad(), at::Tensor());
+    leaf_->used[index] = gradient.defined();
+    put(index, gradient, depth_, leaf_->merges);
+    leaf_->taken[index] = true;
+    if (batch_.bytes() >= options_.bucket_bytes) push_batch();
+  }
+
+  /// On a GPU, it waits in the batch.
+  void put(std::size_t index, const at::Tensor& gradient, int depth, int merges) {
+    if (group_.device().is_cpu()) return stack_.push(index, gradient, depth, merges);
+    const auto dense =
+        gradient.defined() && gradient.layout() != at::kStrided ? gradient.to_dense() : gradient;
+    // A hook runs on the stream on which forward used its parameter.
+    if (leaf_ && dense.defined() && current_stream(group_.device()) != leaf_->stream) {
+      order_streams(current_stream(group_.device()), *leaf_->stream);
+      dense.record_stream(*leaf_->stream);
+    }
+    batch_.add(index, dense);
+  }
+
+  void push_batch() {
+    const c10::OptionalStreamGuard on_stream(leaf_->stream);
+    batch_.push(stack_, depth_, leaf_->merges, leaf_->zero_weight);
+  }
+
+  void on_gradient(std::size_t index) {
+    if (!leaf_) return;
+    require<UsageError>(!leaf_->taken[index],
+                        "backward: one parameter got two gradients, as happens when a backward starts "
+                        "another; set reduction.overlap to false");
+    take(index);
+    if (next_ + 1 < share_.end || !batch_.empty()) return;
+    auto& ready = leaf_->taken_in_order;
+    while (ready < size() && leaf_->taken[ready]) ++ready;
+    const c10::OptionalStreamGuard on_stream(leaf_->stream);
+    exchange_.start_ready_buckets(ready);
+  }
+
+  Group group_;
+  ReducerOptions options_;
+  GradientStack stack_;
+  GradientExchange exchange_;
+  std::vector<at::Tensor> gradients_;  ///< The sums in their parameters' types, once they are needed.
+  std::vector<at::ScalarType> types_;
+  std::deque<GradientHook> hooks_;
+
+  std::optional<StepChains> chains_;  ///< None: this rank adds in sequence.
+  Range share_;
+  std::int64_t next_ = 0;  ///< The micro-batch to add next.
+  int depth_ = 0;          ///< Levels of the stack that are in use.
+  GradientBatch batch_;
+  std::optional<Leaf> leaf_;
+};
+
+}  // namespace lockstep::detail

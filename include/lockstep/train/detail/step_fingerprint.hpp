@@ -1,0 +1,93 @@
+#pragma once
+
+#include <lockstep/comm/group.hpp>
+#include <lockstep/core/detail/crc32c.hpp>
+#include <lockstep/model/detail/modules.hpp>
+
+#include <ATen/core/Tensor.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace lockstep::detail {
+
+/// What a reduction has given.
+struct UpdateSums {
+  std::string model;
+  std::vector<std::pair<std::int64_t, double>> losses;  ///< By micro-batch.
+  /// Last layer first. Each is defined on one rank.
+  std::vector<NamedTensor> gradients;
+  double lr;
+};
+
+using NamedDigests = std::vector<std::pair<std::string, std::uint32_t>>;
+
+/// Digests of the step under way, from all ranks.
+class StepFingerprint {
+ public:
+  struct MicroBatch {
+    std::vector<std::int64_t> indices{};
+    std::uint32_t digest = 0;
+  };
+
+  struct Update {
+    std::string model;
+    std::vector<std::pair<std::int64_t, double>> losses;
+    NamedDigests gradients;
+    double lr;
+  };
+
+  explicit StepFingerprint(Group group) : group_(std::move(group)) {}
+
+  const std::map<std::int64_t, MicroBatch>& data() const { return data_; }
+  const std::vector<Update>& updates() const { return updates_; }
+
+  void begin_step() {
+    own_.clear();
+    data_.clear();
+    updates_.clear();
+  }
+
+  void begin_micro_batch(std::int64_t index, std::vector<std::int64_t> indices) {
+    own_[index] = {std::move(indices)};
+  }
+
+  void add_data(std::int64_t index, const at::Tensor& tensor) {
+    const auto checksum = checksum_of(tensor.layout() == at::kStrided ? tensor : tensor.to_dense());
+    own_[index].digest = crc32c(&checksum, sizeof(checksum), own_[index].digest);
+  }
+
+  /// Collective.
+  void add_update(const UpdateSums& sums) {
+    std::vector<std::int64_t> row;
+    row.reserve(sums.gradients.size());
+    for (const auto& gradient : sums.gradients)
+      row.push_back(gradient.tensor.defined() ? checksum_of(gradient.tensor) : 0);
+    for (const auto& [index, micro_batch] : std::exchange(own_, {})) {
+      row.insert(row.end(), {index, micro_batch.digest, std::ssize(micro_batch.indices)});
+      row.insert(row.end(), micro_batch.indices.begin(), micro_batch.indices.end());
+    }
+
+    auto& update = updates_.emplace_back(Update{sums.model, sums.losses, {}, sums.lr});
+    for (const auto& gradient : sums.gradients) update.gradients.emplace_back(gradient.name, 0);
+    for (const auto& theirs : group_.all_gather(row)) {
+      auto next = theirs.begin();
+      for (auto& gradient : update.gradients) gradient.second |= static_cast<std::uint32_t>(*next++);
+      for (; next != theirs.end(); next += 3 + next[2])
+        data_.try_emplace(next[0],
+                          MicroBatch{{next + 3, next + 3 + next[2]}, static_cast<std::uint32_t>(next[1])});
+    }
+  }
+
+ private:
+  Group group_;
+  std::map<std::int64_t, MicroBatch> own_;  ///< Not yet sent.
+  std::map<std::int64_t, MicroBatch> data_;
+  std::vector<Update> updates_;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,427 @@
+#pragma once
+
+#include <lockstep/comm/detail/channel.hpp>
+#include <lockstep/comm/detail/collectives.hpp>
+#include <lockstep/comm/group.hpp>
+#include <lockstep/comm/options.hpp>
+#include <lockstep/core/detail/crc32c.hpp>
+#include <lockstep/core/detail/require.hpp>
+#include <lockstep/core/error.hpp>
+#include <lockstep/model/detail/modules.hpp>
+#include <lockstep/model/model_ref.hpp>
+#include <lockstep/train/detail/any_scheduler.hpp>
+#include <lockstep/train/detail/control_message.hpp>
+#include <lockstep/train/detail/gradient_scale.hpp>
+#include <lockstep/train/detail/known_gradients.hpp>
+#include <lockstep/train/detail/model_buffers.hpp>
+#include <lockstep/train/detail/model_optimizers.hpp>
+#include <lockstep/train/detail/reducer.hpp>
+#include <lockstep/train/detail/step_fingerprint.hpp>
+#include <lockstep/train/detail/step_state.hpp>
+#include <lockstep/train/detail/update_warnings.hpp>
+#include <lockstep/train/update.hpp>
+
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/scalar_tensor.h>
+#include <c10/util/FunctionRef.h>
+#include <torch/optim/optimizer.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace lockstep::detail {
+
+/// What is known of a model's gradients, from a step's first backward to its update.
+struct StepGradients {
+  std::int64_t pass = 0;
+  std::vector<Term> losses{};
+  std::vector<std::vector<bool>> used_sets{};  ///< As in a ControlMessage.
+  std::vector<bool> used{};                    ///< By any rank, once they are summed.
+  bool backward_failed = false;
+  double factor = 1;                      ///< What their sum still has to be multiplied by.
+  std::optional<UpdateResult> reduced{};  ///< Set once `reduce` has shown them to the user.
+
+  /// For the latest loss. The host does not know whether a weight on the device is 0.
+  void note_used(std::vector<bool> used) {
+    auto& loss = losses.back();
+    if (!loss.weight.on_device().defined()) {
+      for (std::size_t index = 0; index < used.size(); ++index)
+        used_sets[0][index] = used_sets[0][index] || used[index];
+      return;
+    }
+    loss.used_set = std::find(used_sets.begin() + 1, used_sets.end(), used) - used_sets.begin();
+    if (loss.used_set == std::ssize(used_sets)) used_sets.push_back(std::move(used));
+  }
+};
+
+struct TrainedModelOptions {
+  UpdateOptions update{};
+  ReductionOptions reduction{};
+  bool full_determinism = false;
+  bool loss_scaling = false;
+  double expected_weight = 1;  ///< Of a micro-batch.
+  std::optional<int> max_ranks{};
+  bool shard_optimizer = false;
+};
+
+/// Owns one model's way from losses to new weights: backward, reduction, scaling, clipping, buffers, and its
+/// optimizers and schedule if it has any. `Run` and `DataParallel` both train through it.
+class TrainedModel {
+ public:
+  /// Makes the scheduler. It sets the optimizers' rates, so it is called only once all checks have passed.
+  using MakeScheduler = c10::function_ref<std::shared_ptr<AnyScheduler>()>;
+
+  /// Collective. With no optimizers: an applied update leaves the gradients on the parameters.
+  TrainedModel(Group group, std::string name, const ModelRef& model, const TrainedModelOptions& options)
+      : group_(std::move(group)),
+        name_(std::move(name)),
+        parameters_(distinct(model->named_parameters())),
+        options_(options),
+        scale_(name_, options.update, options.loss_scaling, options.expected_weight),
+        buffers_(group_, model) {
+    require(options.update.max_grad_norm.value_or(1) > 0,
+            "{}: max_grad_norm is {}; give a positive number, or leave it out for no clipping", name_,
+            options.update.max_grad_norm.value_or(1));
+    require_clear_step_channel(group_);
+    if (group_.is_main()) warnings_.emplace(name_, options.loss_scaling, false);
+    discard_gradients();
+  }
+
+  TrainedModel(Group group, std::string name, const ModelRef& model, const TrainedModelOptions& options,
+               const Optimizers& optimizers, MakeScheduler make_scheduler)
+      : TrainedModel(std::move(group), std::move(name), model, options) {
+    require_usable_optimizers(name_, parameters_, optimizers);
+    scheduler_ = make_scheduler();
+    optimizers_ = std::make_shared<ModelOptimizers>(group_, name_, parameters_, optimizers,
+                                                    options.shard_optimizer, options.update.master_weights);
+    auto& shared = state_of(group_);
+    for (auto* optimizer : optimizers) shared.model_optimizers[optimizer] = optimizers_;
+    shared.has_sharded_optimizers |= optimizers_->is_sharded();
+    if (warnings_) warnings_.emplace(name_, options.loss_scaling, scheduler_ != nullptr);
+  }
+
+  const std::string& name() const { return name_; }
+  AnyScheduler& scheduler() const { return *scheduler_; }
+  ModelBuffers& buffers() { return buffers_; }
+  double loss_scale() const { return scale_.loss_scale(); }
+  double gradient_scale() const { return scale_.before_backward(); }
+  UpdateState state() const { return scale_.state(); }
+  void restore(const UpdateState& state) { scale_.restore(state); }
+
+  /// Whether it holds gradients that no update has taken.
+  bool has_gradients() const { return gradients_.has_value(); }
+  bool has_optimizers() const { return optimizers_ != nullptr; }
+
+  /// Whether those include this micro-batch's, in whole or in part.
+  bool has_counted(std::int64_t micro_batch) const {
+    return gradients_ && !gradients_->losses.empty() && gradients_->losses.back().micro_batch == micro_batch;
+  }
+
+  /// For one model among several: its backward leaves the others' gradients alone, and its buckets wait for
+  /// its update, the only order that ranks with and without micro-batches are sure to share.
+  void isolate(bool isolated) {
+    if (std::exchange(isolated_, isolated) != isolated) reducer_.reset();
+  }
+
+  /// Before its first backward: buckets wait for the update.
+  void forgo_overlap() { options_.reduction.overlap = false; }
+
+  /// `show` is called on all ranks, after each reduction.
+  void show_sums_to(std::function<void(const UpdateSums&)> show) { show_sums_ = std::move(show); }
+
+  void begin_step() {
+    if (gradients_) discard_gradients();
+    last_updated_pass_ = 0;
+  }
+
+  /// For a rank with no backward in a pass: fixes the parameters of its update, as a backward does.
+  void note_trainable() {
+    if (!gradients_) trainable_ = trainable_now();
+  }
+
+  /// After this rank's last micro-batch.
+  void end_pass() {
+    note_trainable();
+    if (gradients_ && !gradients_->reduced) reducer_->end_pass();
+  }
+
+  /// Collective. Completes the exchange that some ranks began in a step that was then dropped.
+  void finish_dropped_exchange(const StepState& step) {
+    const bool began = reducer_ && reducer_->is_exchanging();
+    const int sender = group_.all_reduce(began ? group_.rank() : -1, Reduce::max);
+    if (sender < 0) return;
+    // The other ranks may have left the step before they saw its size, or which parameters it trains.
+    const auto micro_batches = group_.broadcast(step.info().micro_batches.value_or(0), sender);
+    trainable_ = group_.broadcast(trainable_, sender);
+    if (!began) {
+      discard_gradients();
+      open(0, micro_batches);
+    }
+    reducer_->start_exchange();
+    reducer_->finish_exchange();
+    discard_gradients();
+  }
+
+  /// If autograd throws, the step's update is skipped on all ranks. Any earlier error changes nothing.
+  void backward(const StepState& step, Aggregation aggregation, const at::Tensor& loss,
+                const Number& weight) {
+    const auto micro_batch = step.micro_batch("backward");
+    Term term{micro_batch, aggregation, loss, weight};
+    require_fresh_backward(step, micro_batch);
+    require_weight(weight.value());
+    require<UsageError>(loss.requires_grad(),
+                        "{}: the loss does not depend on any parameter that needs a gradient; look for "
+                        "detach() or a NoGradGuard",
+                        name_);
+    require_no_stray_gradient();
+    note_trainable();
+    auto& gradients = open(step.passes(), step.info().micro_batches);
+    gradients.losses.push_back(std::move(term));
+    if (!weight.on_device().defined() && weight.value() == 0) return;
+    try {
+      gradients.note_used(differentiate(micro_batch, aggregation, loss, weight));
+    } catch (...) {
+      gradients.backward_failed = true;
+      throw;
+    }
+  }
+
+  /// Collective. Puts the gradients of the mean loss on the parameters, unclipped. A second call changes
+  /// nothing.
+  UpdateResult reduce(StepState& step) {
+    if (!gradients_ || !gradients_->reduced) {
+      const auto result = sum_gradients(step);
+      const ActivityScope activity(group_, update_activity);
+      reducer_->share_sums();
+      reducer_->scale(std::exchange(gradients_->factor, 1.0));
+      reducer_->give_gradients(gradients_->used);
+      gradients_->reduced = result;
+    }
+    return *gradients_->reduced;
+  }
+
+  /// Collective. Reduces and clips; then steps the optimizers and the schedule, and keeps the pass's buffers.
+  UpdateResult update(StepState& step) {
+    const auto result = gradients_ && gradients_->reduced ? recheck_gradients(step) : sum_gradients(step);
+    const auto gradients = *std::exchange(gradients_, std::nullopt);
+    last_updated_pass_ = step.passes();
+    step.change_weights([&] {
+      const ActivityScope activity(group_, update_activity);
+      if (result.applied()) apply(step.info(), result, gradients);
+      if (!result.applied() || optimizers_) discard_gradients();
+      // A step that was not announced has no earlier buffers to go back to, and the ranks must still end up
+      // equal.
+      buffers_.commit(result.applied() || !step.info().micro_batches);
+    });
+    scale_.count(result, non_finite_origin_);
+    step.count_update();
+    if (warnings_ && !(result.skip == Skip::no_weight && was_asked_to_skip_))
+      warnings_->check_skip(step.info().number, result, non_finite_origin_);
+    return result;
+  }
+
+  /// The tokens that an update counts.
+  static std::int64_t tokens_of(const StepInfo& step, const UpdateResult& result) {
+    return step.tokens.value_or(std::llround(result.weight));
+  }
+
+  void discard_gradients() {
+    for (const auto& parameter : parameters_) parameter.tensor.mutable_grad().reset();
+    gradients_.reset();
+  }
+
+  /// Only those that an update left on the parameters, so that a stray one is still noticed.
+  void discard_reduced_gradients() {
+    if (reducer_) reducer_->take_back_gradients();
+  }
+
+  void require_no_stray_gradient() const {
+    for (const auto& [name, tensor] : parameters_) {
+      if (!tensor.requires_grad() || !tensor.grad().defined()) continue;
+      fail<UsageError>(
+          "{}: {} has a gradient that would not be reduced; call backward_mean or backward_sum instead of "
+          "loss.backward(){}",
+          name_, name, optimizers_ ? "" : ", and zero_grad() after replacing a gradient");
+    }
+  }
+
+ private:
+  void require_fresh_backward(const StepState& step, std::int64_t micro_batch) const {
+    if (!gradients_) return;
+    require<UsageError>(gradients_->pass == step.passes() && !gradients_->reduced,
+                        "{}: it has gradients from an earlier pass over step {}; update it first", name_,
+                        step.info().number);
+    require<UsageError>(!has_counted(micro_batch),
+                        "{}: backward was called twice for one micro-batch; add the losses and call it once",
+                        name_);
+  }
+
+  /// Indices into `parameters_`, last first, as backward should reach them.
+  std::vector<std::size_t> trainable_now() const {
+    std::vector<std::size_t> indices;
+    for (auto index = parameters_.size(); index-- > 0;) {
+      if (parameters_[index].tensor.requires_grad()) indices.push_back(index);
+    }
+    return indices;
+  }
+
+  /// Parameters may be frozen or thawed between updates, so the reducer is checked against them each time.
+  StepGradients& open(std::int64_t pass, std::optional<std::int64_t> micro_batches) {
+    if (gradients_) return *gradients_;
+    require<UsageError>(!trainable_.empty(), "{}: every parameter is frozen; thaw some before backward",
+                        name_);
+    std::vector<at::Tensor> tensors;
+    tensors.reserve(trainable_.size());
+    for (const auto index : trainable_) tensors.push_back(parameters_[index].tensor);
+    if (!reducer_ || !reducer_->fits(tensors)) {
+      ReducerOptions reduction{options_.reduction, options_.full_determinism, options_.max_ranks};
+      reduction.overlap = reduction.overlap && !isolated_;
+      if (optimizers_) reduction.owners = optimizers_->owners_of(tensors);
+      reducer_.reset();
+      reducer_ = std::make_unique<Reducer>(group_, std::move(tensors), reduction);
+    }
+    reducer_->begin(micro_batches);
+    return gradients_.emplace(
+        StepGradients{.pass = pass, .used_sets = {std::vector<bool>(trainable_.size())}});
+  }
+
+  /// Returns which parameters had a gradient.
+  std::vector<bool> differentiate(std::int64_t micro_batch, Aggregation aggregation, const at::Tensor& loss,
+                                  const Number& weight) {
+    const auto& device_weight = weight.on_device();
+    const auto wide_loss = loss.to(c10::promoteTypes(loss.scalar_type(), at::kFloat));
+    const double scale = scale_.before_backward();
+    const auto seed = aggregation == Aggregation::weighted_sum ? at::scalar_tensor(scale, wide_loss.options())
+                      : device_weight.defined()
+                          ? (device_weight * scale).to(wide_loss.options())
+                          : at::scalar_tensor(scale * weight.value(), wide_loss.options());
+    const auto inputs = isolated_ ? std::optional<at::TensorList>(reducer_->parameters()) : std::nullopt;
+    return reducer_->add(
+        micro_batch,
+        [&] {
+          if (!isolated_ && KnownGradients::try_backward(wide_loss, seed)) return;
+          wide_loss.backward(loss.dim() == 0 ? seed : seed.view(loss.sizes()), {}, false, inputs);
+        },
+        device_weight.defined() ? device_weight == 0 : at::Tensor());
+  }
+
+  /// Collective. The sums are not yet scaled.
+  UpdateResult sum_gradients(StepState& step) {
+    step.require_whole_pass();
+    require<UsageError>(step.passes() > last_updated_pass_,
+                        "{}: an update needs a loop over the step's micro-batches before it", name_);
+    require_no_stray_gradient();
+    auto& gradients = open(step.passes(), step.info().micro_batches);
+    const auto micro_batches = step.info().micro_batches.value_or(group_.size());
+    auto totals = step.reduce(
+        {.trainable = crc32c(trainable_.data(), trainable_.size() * sizeof(std::size_t)),
+         .backward_failed = gradients.backward_failed,
+         .used_sets = std::move(gradients.used_sets),
+         .losses = std::move(gradients.losses)},
+        [&] { reducer_->start_exchange(); },
+        [&] {
+          auto buffers = buffers_.start_broadcast(
+              step.info().micro_batches
+                  ? StepChains(micro_batches, options_.max_ranks).rank_of(0, group_.size())
+                  : 0);
+          auto squared_norm = reducer_->finish_exchange();
+          buffers.wait();
+          return squared_norm;
+        });
+    gradients.used = std::move(totals.used_parameters);
+    non_finite_origin_ = step.find_non_finite(totals);
+    if (show_sums_) show_sums_(describe_sums(totals));
+    was_asked_to_skip_ = totals.requests.skip;
+
+    UpdateResult result{.lr = scheduler_ ? scheduler_->lr() : 0, .metrics = std::move(totals.metrics)};
+    if (totals.loss.weight == 0) {
+      result.skip = Skip::no_weight;
+      return result;
+    }
+    result.loss = totals.loss.value();
+    result.weight = totals.loss.weight;
+    gradients.factor = scale_.after_reduction(result.weight);
+    scale_.observe_weight(result.weight / static_cast<double>(micro_batches));
+    decide(result, totals);
+    return result;
+  }
+
+  UpdateSums describe_sums(const ControlTotals& totals) const {
+    UpdateSums sums{name_, totals.losses, {}, scheduler_->lr()};
+    for (std::size_t index = 0; index < trainable_.size(); ++index) {
+      if (!gradients_->used[index]) continue;
+      const auto& [name, parameter] = parameters_[trainable_[index]];
+      const bool is_own = optimizers_->is_sharded() ? optimizers_->keeps_state_of(parameter)
+                                                    : std::cmp_equal(index % group_.size(), group_.rank());
+      sums.gradients.push_back({name, is_own ? reducer_->sum(index) : at::Tensor()});
+    }
+    return sums;
+  }
+
+  /// Collective. Since `reduce`, the user may have changed the gradients or asked to skip.
+  UpdateResult recheck_gradients(StepState& step) {
+    step.require_whole_pass();
+    auto result = *gradients_->reduced;
+    decide(result, step.reduce({}, [] {}, [&] { return reducer_->reread_gradients(gradients_->used); }));
+    return result;
+  }
+
+  void decide(UpdateResult& result, const ControlTotals& totals) const {
+    result.grad_norm = std::sqrt(totals.squared_grad_norm) * gradients_->factor;
+    if (!std::isfinite(result.loss) || !std::isfinite(result.grad_norm)) result.skip = Skip::non_finite;
+    if (result.applied() && totals.requests.skip) result.skip = Skip::requested;
+    if (result.applied() && totals.backward_failed) result.skip = Skip::backward_failed;
+  }
+
+  void apply(const StepInfo& step, const UpdateResult& result, const StepGradients& gradients) {
+    // The small term is that of LibTorch's clip_grad_norm_.
+    const double clip =
+        std::min(1.0, options_.update.max_grad_norm.value_or(INFINITY) / (result.grad_norm + 1e-6));
+    reducer_->scale(gradients.factor * clip);
+    if (warnings_) {
+      std::vector<std::size_t> used;
+      for (std::size_t index = 0; index < trainable_.size(); ++index) {
+        if (gradients.used[index]) used.push_back(trainable_[index]);
+      }
+      std::ranges::reverse(used);
+      warnings_->check_gradients(step.number, parameters_, used,
+                                 optimizers_ ? optimizers_->all() : std::vector<torch::optim::Optimizer*>(),
+                                 options_.update.master_weights);
+    }
+    if (!optimizers_) return reducer_->give_gradients(gradients.used);
+    optimizers_->step(*reducer_, gradients.used, options_.reduction.bucket_bytes);
+    if (!scheduler_) return;
+    const auto before = scheduler_->applied().updates;
+    scheduler_->step({.updates = 1, .samples = step.samples, .tokens = tokens_of(step, result)});
+    if (warnings_) warnings_->check_scheduler(before, scheduler_->applied().updates);
+  }
+
+  Group group_;
+  std::string name_;
+  std::vector<NamedTensor> parameters_;
+  TrainedModelOptions options_;
+  GradientScale scale_;
+  ModelBuffers buffers_;
+  std::shared_ptr<ModelOptimizers> optimizers_;  ///< Null if the program steps its own.
+  std::shared_ptr<AnyScheduler> scheduler_;
+  bool isolated_ = false;
+  bool was_asked_to_skip_ = false;  ///< In the latest reduction.
+  std::string non_finite_origin_;   ///< Likewise.
+  std::function<void(const UpdateSums&)> show_sums_;
+  std::optional<UpdateWarnings> warnings_;
+  std::vector<std::size_t> trainable_;  ///< Those of the update under way.
+
+  std::unique_ptr<Reducer> reducer_;
+  std::optional<StepGradients> gradients_;
+  std::int64_t last_updated_pass_ = 0;
+};
+
+}  // namespace lockstep::detail
