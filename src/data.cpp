@@ -4,7 +4,7 @@
 #endif
 
 #include <lockstep/data/detail/dataset_readers_inl.hpp>
-#include <lockstep/data/detail/transfer_inl.hpp>
+#include <lockstep/data/detail/feed_inl.hpp>
 #include <lockstep/data/file_list_inl.hpp>
 #include <lockstep/data/text_lines_inl.hpp>
 #include <lockstep/data/token_files_inl.hpp>

@@ -4,10 +4,11 @@
 #endif
 
 #include <lockstep/run/detail/loop_inl.hpp>
-#include <lockstep/run/detail/run_step_inl.hpp>
+#include <lockstep/run/run_inl.hpp>
 #include <lockstep/run/step_inl.hpp>
 #include <lockstep/train/autocast_inl.hpp>
 #include <lockstep/train/data_parallel_inl.hpp>
+#include <lockstep/train/detail/trainer_inl.hpp>
 #include <lockstep/train/evaluation_inl.hpp>
 #include <lockstep/train/fused_adamw_inl.hpp>
 #include <lockstep/train/model_inl.hpp>

@@ -1,5 +1,5 @@
-// Everything but the opt-in headers: comm/mpi.hpp (MPI), data/hdf5_shards.hpp (HighFive), run/flags.hpp
-// (CLI11), and those in python/.
+// Everything but the opt-in headers: comm/mpi.hpp (MPI), data/hdf5_shards.hpp (HighFive), run/flags.hpp and
+// run/number_flags.hpp (CLI11), and those in python/.
 #pragma once
 
 #include <lockstep/checkpoint/catalog.hpp>
@@ -34,6 +34,7 @@
 #include <lockstep/data/token_files.hpp>
 #include <lockstep/data/torch_loader.hpp>
 #include <lockstep/model/model_ref.hpp>
+#include <lockstep/model/optimizers.hpp>
 #include <lockstep/model/saveable.hpp>
 #include <lockstep/plan/batch_schedule.hpp>
 #include <lockstep/plan/describe.hpp>
@@ -42,6 +43,7 @@
 #include <lockstep/plan/memory.hpp>
 #include <lockstep/plan/options.hpp>
 #include <lockstep/plan/permutation.hpp>
+#include <lockstep/plan/progress.hpp>
 #include <lockstep/plan/rampup.hpp>
 #include <lockstep/plan/sampler.hpp>
 #include <lockstep/plan/sampling.hpp>

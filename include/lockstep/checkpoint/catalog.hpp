@@ -13,10 +13,10 @@ namespace lockstep {
 /// The checkpoints whose manifest is sound, oldest first. Does not read their tensors.
 std::vector<CheckpointInfo> list_checkpoints(const std::filesystem::path& directory);
 
-/// The checkpoint that a resume would take. Throws if there are some, but none is whole.
+/// The checkpoint that a resume would take. Throws if there are some, but none is valid.
 std::optional<CheckpointInfo> newest_checkpoint(const std::filesystem::path& directory);
 
-/// The whole checkpoint with the best score. Throws if some have a score, but none of those is whole.
+/// The valid checkpoint with the best score. Throws if some have a score, but none of those is valid.
 std::optional<CheckpointInfo> best_checkpoint(const std::filesystem::path& directory, Better better);
 
 }  // namespace lockstep

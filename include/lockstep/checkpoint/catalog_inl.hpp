@@ -25,7 +25,7 @@ LOCKSTEP_INLINE std::vector<CheckpointInfo> list_checkpoints(const std::filesyst
 }
 
 LOCKSTEP_INLINE std::optional<CheckpointInfo> newest_checkpoint(const std::filesystem::path& directory) {
-  return detail::first_whole_checkpoint(detail::checkpoint_folders(directory), detail::verify_checkpoint);
+  return detail::first_valid_checkpoint(detail::checkpoint_folders(directory), detail::verify_checkpoint);
 }
 
 LOCKSTEP_INLINE std::optional<CheckpointInfo> best_checkpoint(const std::filesystem::path& directory,
@@ -34,7 +34,7 @@ LOCKSTEP_INLINE std::optional<CheckpointInfo> best_checkpoint(const std::filesys
   for (const auto& checkpoint : detail::ranked_by_score(list_checkpoints(directory), better)) {
     candidates.push_back({checkpoint.path, checkpoint.step});
   }
-  return detail::first_whole_checkpoint(candidates, detail::verify_checkpoint);
+  return detail::first_valid_checkpoint(candidates, detail::verify_checkpoint);
 }
 
 }  // namespace lockstep

@@ -1,7 +1,6 @@
 #pragma once
 
-#include <lockstep/checkpoint/catalog.hpp>
-#include <lockstep/checkpoint/safetensors.hpp>
+#include <lockstep/core/error.hpp>
 #include <lockstep/model/model_ref.hpp>
 
 #include <torch/nn/module.h>
@@ -14,9 +13,9 @@
 namespace lockstep {
 
 struct LoadWeightsOptions {
-  std::string model{};            ///< Its name in a checkpoint. Needed only if that has several models.
-  std::string prefix{};           ///< Takes only the names that start with this, and removes it from them.
-  bool allow_missing = false;     ///< Weights that the file lacks stay as they are.
+  std::string model{};         ///< The model's name in a checkpoint. Needed only if that has several models.
+  std::string prefix{};        ///< Takes only the names that start with this, and removes it from them.
+  bool allow_missing = false;  ///< Weights that the file lacks stay as they are.
   bool allow_unexpected = false;  ///< Tensors that the module lacks are ignored.
   bool convert_dtype = false;     ///< One floating-point type may be converted to another.
   /// Turns a name in the file, less the prefix, into the model's. An empty result passes over the tensor.
@@ -38,8 +37,8 @@ struct LoadedWeights {
 /// Writes parameters and buffers as safetensors, named as in Python's `state_dict`. Equal weights give equal
 /// bytes. Not collective: call it on one rank.
 void export_weights(const torch::nn::Module& module, const std::filesystem::path& path);
-void export_weights(const ModelRef& model, const std::filesystem::path& path);
-void export_weights(const ModelRef& model, const std::filesystem::path& path, const ExportOptions& options);
+void export_weights(const ModelRef& model, const std::filesystem::path& path,
+                    const ExportOptions& options = {});
 
 /// Copies weights into the module from a safetensors file, an index of several, a Hugging Face folder, a
 /// checkpoint, or the newest checkpoint of a directory. Reads only the tensors that it takes. If it throws,

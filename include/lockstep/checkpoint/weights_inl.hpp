@@ -2,9 +2,10 @@
 
 #include <lockstep/checkpoint/catalog.hpp>
 #include <lockstep/checkpoint/detail/folders.hpp>
-#include <lockstep/checkpoint/detail/json_state.hpp>
-#include <lockstep/checkpoint/detail/module_state.hpp>
+#include <lockstep/checkpoint/detail/json_reader.hpp>
+#include <lockstep/checkpoint/detail/json_writer.hpp>
 #include <lockstep/checkpoint/detail/safetensors_io.hpp>
+#include <lockstep/checkpoint/detail/weight_match.hpp>
 #include <lockstep/checkpoint/safetensors.hpp>
 #include <lockstep/checkpoint/safetensors_contents.hpp>
 #include <lockstep/checkpoint/weights.hpp>
@@ -14,7 +15,6 @@
 #include <lockstep/core/detail/text.hpp>
 #include <lockstep/core/error.hpp>
 #include <lockstep/model/detail/modules.hpp>
-#include <lockstep/model/detail/state_visitor.hpp>
 #include <lockstep/model/model_ref.hpp>
 
 #include <c10/util/FunctionRef.h>
@@ -109,7 +109,7 @@ inline FoundWeights read_from_checkpoint(std::filesystem::path folder, const std
   if (given) verify_checkpoint(folder, manifest);
   const auto name = choose_model(manifest.objects, model, folder.string());
   SavedState state{std::move(manifest.objects)};
-  const auto reader = StateReader(state, at::kCPU, /*apply=*/false).field(name);
+  const auto reader = JsonReader(state, at::kCPU, /*apply=*/false).field(name);
   const auto weights = reader.section(weights_section);
   std::set<std::string> needed;
   for (const auto& weight : weights.field_names()) {
@@ -119,7 +119,7 @@ inline FoundWeights read_from_checkpoint(std::filesystem::path folder, const std
   }
   state.file.tensors = read_wanted(folder / tensors_file_name,
                                    [&](const std::string& tensor) { return needed.contains(tensor); });
-  return {saved_weights(reader), saved_digests(reader)};
+  return {reader.saved_weights(), reader.saved_digests()};
 }
 
 inline FoundWeights read_weights(const std::filesystem::path& path, const std::string& model,
@@ -150,7 +150,7 @@ inline void export_module(const torch::nn::Module& module, const std::filesystem
   save_safetensors({.tensors = std::move(weights), .metadata = {{"format", "pt"}}}, path);
 }
 
-/// Empty if it is to be passed over.
+/// The model's name for a saved tensor. Empty if the tensor is to be left out.
 inline std::string name_in_model(const std::string& saved, const LoadWeightsOptions& options) {
   if (!saved.starts_with(options.prefix)) return {};
   const auto name = saved.substr(options.prefix.size());
@@ -174,10 +174,6 @@ std::map<std::string, Value> renamed(const std::map<std::string, Value>& saved,
 
 LOCKSTEP_INLINE void export_weights(const torch::nn::Module& module, const std::filesystem::path& path) {
   detail::export_module(module, path, {});
-}
-
-LOCKSTEP_INLINE void export_weights(const ModelRef& model, const std::filesystem::path& path) {
-  detail::export_module(*model, path, {});
 }
 
 LOCKSTEP_INLINE void export_weights(const ModelRef& model, const std::filesystem::path& path,

@@ -1,9 +1,15 @@
 #pragma once
 
 #include <lockstep/comm/connect.hpp>
+#include <lockstep/comm/detail/c10d.hpp>
+#include <lockstep/comm/detail/environment.hpp>
 #include <lockstep/comm/detail/placement.hpp>
 #include <lockstep/comm/detail/session.hpp>
+#include <lockstep/comm/detail/signals.hpp>
+#include <lockstep/comm/group.hpp>
 #include <lockstep/core/detail/require.hpp>
+#include <lockstep/core/detail/text.hpp>
+#include <lockstep/model/detail/device.hpp>
 
 #include <fmt/format.h>
 

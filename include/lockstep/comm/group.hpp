@@ -83,7 +83,7 @@ class Group {
                           detail::value_bytes(value), root));
   }
 
-  /// By rank. Strings and vectors may differ in length.
+  /// Every rank's value, in rank order. Strings and vectors may differ in length.
   template <detail::SmallValue T>
   std::vector<T> all_gather(const T& value) const {
     return gather_values("all_gather of " + detail::describe_value_type<T>(), value);
@@ -95,7 +95,7 @@ class Group {
     return in_turn(is_main(), work);
   }
 
-  /// The same with the first rank of each host, for a cache on a local disk.
+  /// Like `main_first`, with the first rank of each host, for a cache on a local disk.
   template <std::invocable Work>
   auto local_main_first(Work&& work) const {
     return in_turn(local_rank() == 0, work);

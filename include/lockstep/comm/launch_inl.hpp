@@ -1,6 +1,5 @@
 #pragma once
 
-#include <lockstep/comm/detail/c10d.hpp>
 #include <lockstep/comm/detail/environment.hpp>
 #include <lockstep/comm/detail/job_store.hpp>
 #include <lockstep/comm/detail/local_launcher.hpp>

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <lockstep/core/error.hpp>
-
 #include <chrono>
 #include <csignal>
 #include <optional>
@@ -40,7 +38,7 @@ struct LaunchOptions {
   std::chrono::milliseconds main_first_timeout = std::chrono::hours(2);
 };
 
-/// Those that LaunchOptions has too mean the same.
+/// Fields that LaunchOptions also has mean the same here.
 struct ConnectOptions {
   DeviceChoice device = DeviceChoice::automatic;
   Backend backend = Backend::automatic;

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <lockstep/core/error.hpp>
-
 namespace lockstep {
 
 /// Who computes a run. Data is shared out among replicas: whole copies of the model.

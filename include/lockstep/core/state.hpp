@@ -1,7 +1,6 @@
 #pragma once
 
 #include <lockstep/core/detail/traits.hpp>
-#include <lockstep/core/error.hpp>
 
 namespace lockstep {
 

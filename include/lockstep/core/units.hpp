@@ -1,7 +1,5 @@
 #pragma once
 
-#include <lockstep/core/error.hpp>
-
 #include <fmt/format.h>
 
 #include <cstdint>
@@ -15,7 +13,7 @@ enum class Unit {
   samples,   ///< Across all ranks.
   tokens,    ///< Across all ranks.
   epochs,    ///< Passes over the whole dataset.
-  fraction,  ///< Of the whole run.
+  fraction,  ///< A share of the whole run.
 };
 
 /// A quantity of training with its unit. No unit depends on the number of ranks.
@@ -34,7 +32,7 @@ constexpr Amount tokens(std::int64_t count) { return {.unit = Unit::tokens, .cou
 constexpr Amount epochs(std::int64_t count) { return {.unit = Unit::epochs, .count = count}; }
 constexpr Amount fraction(double of_run) { return {.unit = Unit::fraction, .fraction = of_run}; }
 
-/// As it is written in code: "steps(4000)".
+/// An amount as it is written in code: "steps(4000)".
 inline std::string to_string(const Amount& amount) {
   constexpr const char* names[] = {"steps", "updates", "samples", "tokens", "epochs"};
   if (amount.unit == Unit::fraction) return fmt::format("fraction({})", amount.fraction);

@@ -81,6 +81,11 @@ class Concatenated {
   }
 
  private:
+  friend bool wraps_files(const Concatenated& all) {
+    return std::ranges::any_of(*all.sources_,
+                               [](const Source& source) { return detail::reads_files(source); });
+  }
+
   std::pair<Source*, std::int64_t> find(std::int64_t index) const {
     detail::require(index >= 0 && index < size(), "Concatenated: index is {}; give 0 to {}", index,
                     size() - 1);

@@ -5,12 +5,9 @@
 #include <lockstep/core/detail/math.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/error.hpp>
-#include <lockstep/core/layout.hpp>
-#include <lockstep/core/seed.hpp>
 #include <lockstep/data/detail/block_cache.hpp>
 #include <lockstep/data/detail/file_selection.hpp>
 #include <lockstep/data/detail/hdf5.hpp>
-#include <lockstep/data/file_list.hpp>
 #include <lockstep/data/paths.hpp>
 #include <lockstep/plan/shards.hpp>
 
@@ -39,7 +36,7 @@ namespace lockstep {
 struct Hdf5ShardsOptions {
   /// Names, or paths in the file. None: all at the top of the first file.
   std::vector<std::string> arrays{};
-  std::vector<std::string> extensions{".h5", ".hdf5", ".hdf"};  ///< Of the files to take from a directory.
+  std::vector<std::string> extensions{".h5", ".hdf5", ".hdf"};  ///< The files to take from a directory.
   BlockShuffle shuffle{};
   std::int64_t cache_bytes = std::int64_t{256} << 20;  ///< Rows too large for it are read one at a time.
 };

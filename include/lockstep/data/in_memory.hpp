@@ -21,8 +21,22 @@
 namespace lockstep {
 namespace detail {
 
-/// index_select, but plain memory is copied directly, while the processor fetches a later row.
-at::Tensor gather_rows(const at::Tensor& tensor, std::span<const std::int64_t> indices);
+/// Selects rows as index_select does, but the rows of plain memory are copied directly.
+inline at::Tensor gather_rows(const at::Tensor& tensor, std::span<const std::int64_t> indices) {
+  const bool plain = tensor.is_cpu() && tensor.layout() == at::kStrided && tensor.is_contiguous() &&
+                     !tensor.is_quantized() && !tensor.is_conj() && !tensor.is_neg() && tensor.numel() > 0;
+  if (!plain) return tensor.index_select(0, to_tensor(indices).to(tensor.device()));
+
+  auto shape = tensor.sizes().vec();
+  shape[0] = std::ssize(indices);
+  auto rows = at::empty(shape, tensor.options());
+  const auto bytes = tensor.nbytes() / static_cast<std::size_t>(tensor.size(0));
+  const auto* in = static_cast<const char*>(tensor.const_data_ptr());
+  auto* out = static_cast<char*>(rows.data_ptr());
+  for (std::size_t i = 0; i < indices.size(); ++i)
+    std::memcpy(out + i * bytes, in + static_cast<std::size_t>(indices[i]) * bytes, bytes);
+  return rows;
+}
 
 }  // namespace detail
 
@@ -56,7 +70,7 @@ class InMemory {
     return batch;
   }
 
-  /// Of a few rows. A run warns if it resumes with another.
+  /// A digest of a few rows. A run warns if it resumes with another.
   std::string digest() const {
     constexpr std::int64_t most = 16;
     std::vector<std::int64_t> rows(static_cast<std::size_t>(std::min(size_, most)));
@@ -76,31 +90,4 @@ class InMemory {
   std::int64_t size_ = 0;
 };
 
-namespace detail {
-
-inline at::Tensor gather_rows(const at::Tensor& tensor, std::span<const std::int64_t> indices) {
-  const bool plain = tensor.is_cpu() && tensor.layout() == at::kStrided && tensor.is_contiguous() &&
-                     !tensor.is_quantized() && !tensor.is_conj() && !tensor.is_neg() && tensor.numel() > 0;
-  if (!plain) return tensor.index_select(0, to_tensor(indices).to(tensor.device()));
-
-  auto shape = tensor.sizes().vec();
-  shape[0] = std::ssize(indices);
-  auto rows = at::empty(shape, tensor.options());
-  const auto bytes = tensor.nbytes() / static_cast<std::size_t>(tensor.size(0));
-  const auto row = [&, data = static_cast<const char*>(tensor.const_data_ptr())](std::size_t i) {
-    return data + static_cast<std::size_t>(indices[i]) * bytes;
-  };
-  auto* out = static_cast<char*>(rows.data_ptr());
-  constexpr std::size_t cache_line = 64;
-  const auto ahead = std::min(bytes, 64 * cache_line);
-  for (std::size_t i = 0; i < indices.size(); ++i) {
-    for (std::size_t byte = 0; i + 2 < indices.size() && byte < ahead; byte += cache_line) {
-      __builtin_prefetch(row(i + 2) + byte, /*write=*/0, /*locality=*/2);
-    }
-    std::memcpy(out + i * bytes, row(i), bytes);
-  }
-  return rows;
-}
-
-}  // namespace detail
 }  // namespace lockstep

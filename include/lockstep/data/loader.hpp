@@ -5,10 +5,11 @@
 #include <lockstep/core/detail/traits.hpp>
 #include <lockstep/data/data_source.hpp>
 #include <lockstep/data/detail/feed.hpp>
+#include <lockstep/data/detail/fetch.hpp>
+#include <lockstep/data/detail/source.hpp>
 #include <lockstep/data/detail/step_reader.hpp>
 #include <lockstep/data/options.hpp>
-#include <lockstep/plan/shards.hpp>
-#include <lockstep/plan/step_plan.hpp>
+#include <lockstep/plan/progress.hpp>
 
 #include <fmt/format.h>
 
@@ -25,7 +26,7 @@ namespace lockstep {
 template <DataSource Source>
 class Loader {
  public:
-  using Batch = typename detail::Feed<Source>::Batch;
+  using Batch = detail::BatchOf<Source>;
 
   /// One global batch. Iterate it for this rank's micro-batches, of which there may be none.
   class Step {
@@ -36,7 +37,7 @@ class Loader {
     }
     std::default_sentinel_t end() const { return {}; }
 
-    std::int64_t size() const { return share_.plan.size; }               ///< Its samples, over all ranks.
+    std::int64_t size() const { return share_.plan.size; }  ///< The step's samples, over all ranks.
     std::int64_t micro_batches() const { return share_.micro_batches; }  ///< Over all ranks.
     std::int64_t epoch() const { return share_.plan.before.epoch; }
     /// Samples that the epoch leaves unused, if this step ends it.
@@ -46,19 +47,19 @@ class Loader {
     friend Loader;
     friend detail::LoopIterator<Step, Batch>;
 
-    explicit Step(detail::Feed<Source>& feed) : feed_(&feed) {}
+    explicit Step(detail::Feed& feed) : feed_(&feed) {}
 
     Batch* advance() {
-      batch_.reset();
-      if (next_ < share_.local_micro_batches) batch_ = std::make_unique<Batch>(feed_->batch(next_++));
-      return batch_.get();
+      if (next_ >= share_.local_micro_batches) return nullptr;
+      feed_->load(next_++);
+      return &feed_->loaded<Batch>();
     }
-    void leave() noexcept { batch_.reset(); }
 
-    detail::Feed<Source>* feed_;
+    void leave() noexcept { feed_->unload(); }
+
+    detail::Feed* feed_;
     detail::StepShare share_;
     std::int64_t next_ = 0;
-    std::unique_ptr<Batch> batch_;
   };
 
   struct State {
@@ -77,10 +78,10 @@ class Loader {
   };
 
   Loader(Source& source, const BatchOptions& options, const Group& group = Group::single())
-      : feed_(source, group, options) {
+      : feed_(detail::any_source(source), group, options) {
     state_.settings = fmt::format("seed: {}", options.seed);
-    if constexpr (detail::HasShards<Source>) state_.data = source.shards().origin().digest;
-    for (const auto& [name, value] : feed_.order().identity())
+    if (detail::reads_files(source)) state_.data = feed_.summary().digest;
+    for (const auto& [name, value] : detail::settings_of(feed_.reader().identity()))
       state_.settings += fmt::format("; {}: {}", name, value);
   }
 
@@ -126,7 +127,7 @@ class Loader {
   }
   void leave() noexcept { step_.leave(); }
 
-  detail::Feed<Source> feed_;
+  detail::Feed feed_;
   State state_;
   bool started_ = false;
   std::int64_t epoch_ = 0;

@@ -2,8 +2,8 @@
 
 #include <lockstep/plan/batch_schedule.hpp>
 #include <lockstep/plan/options.hpp>
+#include <lockstep/plan/progress.hpp>
 #include <lockstep/plan/sampling.hpp>
-#include <lockstep/plan/step_plan.hpp>
 
 #include <cstdint>
 #include <optional>
@@ -31,7 +31,7 @@ struct LoaderOptions {
   Reading reading = Reading::global;
   Imbalance imbalance = Imbalance::drain;  ///< For Reading::per_rank.
   Order order = Order::keyed;              ///< For a dataset that is read globally.
-  Sampling sampling{};                     ///< Likewise.
+  Sampling sampling{};                     ///< For a dataset that is read globally.
 };
 
 /// The options of `Run` that decide the batches, with the same meanings.

@@ -2,7 +2,6 @@
 
 #include <lockstep/core/detail/math.hpp>
 #include <lockstep/core/detail/require.hpp>
-#include <lockstep/core/layout.hpp>
 #include <lockstep/data/collate.hpp>
 
 #include <ATen/core/Tensor.h>

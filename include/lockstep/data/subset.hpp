@@ -3,7 +3,6 @@
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/data/dataset.hpp>
 #include <lockstep/data/detail/fetch.hpp>
-#include <lockstep/plan/options.hpp>
 #include <lockstep/plan/shards.hpp>
 
 #include <ATen/core/Generator.h>
@@ -75,6 +74,8 @@ class Subset {
   }
 
  private:
+  friend bool wraps_files(const Subset& subset) { return detail::reads_files(*subset.whole_); }
+
   std::int64_t shift(std::int64_t index) const {
     detail::require(index >= 0 && index < count_, "Subset: index is {}; give 0 to {}", index, count_ - 1);
     return first_ + index;

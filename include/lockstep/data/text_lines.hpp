@@ -1,10 +1,6 @@
 #pragma once
 
-#include <lockstep/core/detail/math.hpp>
-#include <lockstep/core/layout.hpp>
-#include <lockstep/core/seed.hpp>
 #include <lockstep/data/detail/file_offsets.hpp>
-#include <lockstep/data/file_list.hpp>
 #include <lockstep/data/paths.hpp>
 #include <lockstep/plan/shards.hpp>
 
@@ -18,7 +14,7 @@
 namespace lockstep {
 
 struct TextLinesOptions {
-  std::vector<std::string> extensions{".txt", ".jsonl"};  ///< Of the files to take from a directory.
+  std::vector<std::string> extensions{".txt", ".jsonl"};  ///< The files to take from a directory.
   BlockShuffle shuffle{};
   std::int64_t cache_bytes = std::int64_t{256} << 20;  ///< Lines too long for it are read one at a time.
 };

@@ -81,7 +81,7 @@ LOCKSTEP_INLINE detail::LineReader TextLines::open(const std::filesystem::path& 
   auto read_chunk = [read, chunk = std::string()](std::int64_t offset) mutable -> std::string_view {
     return chunk = read(offset, 1 << 16);
   };
-  return {std::move(read_chunk), detail::detect_encoding(read(0, 2)), path.string(), start};
+  return {std::move(read_chunk), detail::declared_encoding(read(0, 2)), path.string(), start};
 }
 
 LOCKSTEP_INLINE TextLines::Block TextLines::read_lines(const TextFile& file, detail::TextPosition start,

@@ -1,9 +1,6 @@
 #pragma once
 
-#include <lockstep/core/layout.hpp>
-#include <lockstep/core/seed.hpp>
 #include <lockstep/data/detail/file_offsets.hpp>
-#include <lockstep/data/file_list.hpp>
 #include <lockstep/data/options.hpp>
 #include <lockstep/data/paths.hpp>
 #include <lockstep/plan/shards.hpp>
@@ -22,10 +19,11 @@
 namespace lockstep {
 
 struct TokenFilesOptions {
-  std::int64_t context = 0;                  ///< Required. A sample has one token more, for the last target.
-  RawTokens raw = RawTokens::uint16;         ///< For files that do not name their own type.
+  std::int64_t context = 0;  ///< Required. A sample has one token more, for the last target.
+  /// For files that do not name their own type. Left out: 16 bits, and a file that looks wider is refused.
+  std::optional<RawTokens> raw{};
   std::optional<std::int64_t> vocabulary{};  ///< If given, a token that is not below it is an error.
-  std::vector<std::string> extensions{".bin", ".npy"};  ///< Of the files to take from a directory.
+  std::vector<std::string> extensions{".bin", ".npy"};  ///< The files to take from a directory.
   BlockShuffle shuffle{};
 };
 

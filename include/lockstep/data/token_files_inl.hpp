@@ -5,7 +5,6 @@
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/error.hpp>
 #include <lockstep/data/detail/block_cache.hpp>
-#include <lockstep/data/detail/file_offsets.hpp>
 #include <lockstep/data/detail/file_selection.hpp>
 #include <lockstep/data/detail/npy.hpp>
 #include <lockstep/data/detail/token_formats.hpp>
@@ -65,8 +64,8 @@ LOCKSTEP_INLINE TokenFiles::TokenFile TokenFiles::open(const std::filesystem::pa
   const auto index_path = std::filesystem::path(path).replace_extension(".idx");
   const auto index =
       index_path != path && std::filesystem::exists(index_path) ? head_of(detail::File(index_path)) : "";
-  TokenFile file{path, detail::token_format(head_of(bytes), bytes.size(), options_.raw, path.string(), index,
-                                            options_.vocabulary)};
+  TokenFile file{path,
+                 detail::token_format(head_of(bytes), bytes.size(), options_.raw, path.string(), index)};
 
   const auto& format = file.format;
   if (format.count == 0) return file;

@@ -170,6 +170,11 @@ class TorchSampler {
   std::optional<BatchRequestType> next(std::size_t batch_size);
 
  private:
+  struct Fetched {
+    StepSize step;
+    std::int64_t padding;
+  };
+
   struct Shared {
     explicit Shared(const SamplerOptions& options) : ahead(options), done{.sampler = ahead.state()} {}
 
@@ -196,7 +201,8 @@ class TorchSampler {
     void deliver() {
       detail::require<UsageError>(!fetched.empty(),
                                   "TorchSampler: the loader has another sampler; make it with this one");
-      std::tie(last, last_step) = fetched.front();
+      last_step = fetched.front().step;
+      last = {last_step.samples, fetched.front().padding};
       fetched.pop_front();
       done.sampler.position += last.samples;
       done.samples += last.samples;
@@ -214,7 +220,7 @@ class TorchSampler {
     State done;                // As far as the loop has come.
     std::optional<BatchSchedule> schedule;
     std::int64_t samples_ahead = 0;
-    std::deque<std::pair<LoadedBatch, StepSize>> fetched;
+    std::deque<Fetched> fetched;
     LoadedBatch last;
     StepSize last_step;
     bool in_epoch_loop = false;      // An Epoch is alive.

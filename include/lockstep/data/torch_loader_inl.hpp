@@ -57,15 +57,14 @@ LOCKSTEP_INLINE void TorchSampler::reset(std::optional<std::size_t>) {
 LOCKSTEP_INLINE std::optional<TorchSampler::BatchRequestType> TorchSampler::next(std::size_t batch_size) {
   auto& shared = *shared_;
   if (shared.drained) return std::nullopt;
-  const auto before = shared.ahead.position();
+
   auto batch = shared.ahead.next_batch(shared.size_of_next(static_cast<std::int64_t>(batch_size)));
   shared.drained = !batch;
   if (!batch) return std::nullopt;
-  const auto samples = shared.ahead.position() - before;
-  shared.samples_ahead += samples;
+  const auto step = shared.ahead.last_step();
+  shared.samples_ahead += step.samples;
   if (batch->items.empty()) *batch = {.items = {0}, .padding = 1};
-  if (shared.in_epoch_loop)
-    shared.fetched.emplace_back(LoadedBatch{samples, batch->padding}, shared.ahead.last_step());
+  if (shared.in_epoch_loop) shared.fetched.push_back({step, batch->padding});
   return BatchRequestType{{batch->items.begin(), batch->items.end()}, shared.ahead.options().seed, *batch};
 }
 

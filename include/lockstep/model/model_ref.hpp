@@ -1,7 +1,6 @@
 #pragma once
 
 #include <lockstep/core/detail/require.hpp>
-#include <lockstep/core/error.hpp>
 #include <lockstep/core/state.hpp>
 #include <lockstep/model/detail/state_visitor.hpp>
 #include <lockstep/model/saveable.hpp>
@@ -59,7 +58,7 @@ class ModelRef {
     if constexpr (Stateful<Module>) remember_state(*pointer);
   }
 
-  /// Says how its buffers are to be treated.
+  /// Adds options for the model's buffers.
   ModelRef(ModelRef model, BufferOptions buffers) : ModelRef(std::move(model)) {
     buffers_ = std::move(buffers);
   }
@@ -73,7 +72,8 @@ class ModelRef {
   friend class detail::StateRegistry;
   friend bool is_abandoned(const ModelRef& model) { return model.share_ && model.share_->use_count() == 1; }
 
-  /// One for all copies of a ModelRef, so that its count tells whether the program still holds the module.
+  /// All copies of a ModelRef hold one Share, so that its count shows whether the program still holds the
+  /// module.
   using Share = std::shared_ptr<torch::nn::Module>;
 
   template <Stateful Module>
@@ -93,20 +93,6 @@ class ModelRef {
   // Empty unless the module has state() and restore().
   std::function<void(const detail::StateWriter&)> write_state_;
   std::function<void(const detail::StateReader&)> read_state_;
-};
-
-/// One optimizer, or several in braces, that share a schedule. They must outlive whatever is given them.
-class Optimizers {
- public:
-  template <std::derived_from<torch::optim::Optimizer> First,
-            std::derived_from<torch::optim::Optimizer>... Rest>
-  Optimizers(First& first, Rest&... rest) : all_{&first, &rest...} {}
-
-  auto begin() const { return all_.begin(); }
-  auto end() const { return all_.end(); }
-
- private:
-  std::vector<torch::optim::Optimizer*> all_;
 };
 
 }  // namespace lockstep

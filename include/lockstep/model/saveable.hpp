@@ -1,6 +1,5 @@
 #pragma once
 
-#include <lockstep/checkpoint/safetensors.hpp>
 #include <lockstep/core/detail/traits.hpp>
 #include <lockstep/core/state.hpp>
 
@@ -56,7 +55,7 @@ consteval bool is_saveable() {
 
 class ResumeChanges;
 
-/// A scheduler. It has the last word on its optimizers' rates, so it is restored after them.
+/// A scheduler, which has the last word on its optimizers' rates, so it is restored after them.
 template <class T>
 concept ComparesOnRestore =
     requires(T& object, ResumeChanges& changes) { restore_comparing(object, object.state(), changes); };

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <lockstep/core/layout.hpp>
-
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -17,7 +15,7 @@ enum class RampRule {
   megatron,  ///< The excess counts towards the next stage, so sizes can be jumped.
 };
 
-/// Global sizes.
+/// A linear ramp of the global batch size.
 struct RampOptions {
   std::int64_t start = 0;
   std::int64_t increment = 0;
@@ -68,7 +66,7 @@ class BatchSchedule {
   /// Every size rounded down to a multiple of `multiple`.
   BatchSchedule rounded_down(std::int64_t multiple) const;
 
-  /// In samples, by rising threshold. Neighbours differ in size.
+  /// The stages, by rising threshold in samples. Neighbours differ in size.
   const std::vector<BatchStage>& stages() const { return stages_; }
 
   /// An index into `stages()`.

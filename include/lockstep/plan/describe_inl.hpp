@@ -6,6 +6,7 @@
 #include <lockstep/plan/describe.hpp>
 #include <lockstep/plan/detail/schedule_clock.hpp>
 #include <lockstep/plan/lr_schedule.hpp>
+#include <lockstep/plan/progress.hpp>
 #include <lockstep/plan/step_plan.hpp>
 
 #include <fmt/format.h>

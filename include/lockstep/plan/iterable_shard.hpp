@@ -4,9 +4,9 @@
 #include <lockstep/core/detail/traits.hpp>
 #include <lockstep/core/error.hpp>
 #include <lockstep/core/layout.hpp>
-#include <lockstep/core/state.hpp>
 #include <lockstep/plan/detail/shares.hpp>
 #include <lockstep/plan/detail/source_reader.hpp>
+#include <lockstep/plan/detail/step_rule.hpp>
 #include <lockstep/plan/options.hpp>
 
 #include <algorithm>
@@ -26,7 +26,7 @@ struct ShardOptions {
   Layout layout{};
   bool drop_last = false;      ///< Leaves a short last step out, where it would be padded.
   bool split_batches = false;  ///< `batch_size` is the global batch.
-  int devices = 1;             ///< That this process feeds.
+  int devices = 1;             ///< The devices that this process feeds.
   /// The source holds only this replica's items. A source can say so itself, with `sharded()`.
   bool already_sharded = false;
   /// Ends each epoch after so many batches, which keeps sources that are already sharded in step.
@@ -105,7 +105,7 @@ class IterableDatasetShard {
   std::optional<std::int64_t> batches() const {
     const auto items = reader_.size();
     if (!items) return std::nullopt;
-    const auto count = round_of(options_.batch_size).batches_in(*items, remainder());
+    const auto count = round_of(options_.batch_size).batches_in(*items, tail());
     return std::min(count, options_.max_steps_per_epoch.value_or(count));
   }
 
@@ -161,7 +161,7 @@ class IterableDatasetShard {
   /// Padding is read again from a source that can restart, and otherwise copied as it goes by.
   static constexpr bool keeps_first_items = !Reader::can_restart && detail::can_copy<Item>();
 
-  Remainder remainder() const { return options_.drop_last ? Remainder::drop : Remainder::pad; }
+  detail::Tail tail() const { return options_.drop_last ? detail::Tail::drop : detail::Tail::pad; }
 
   detail::Round round_of(std::int64_t batch_size) const {
     const auto round = detail::make_round("IterableDatasetShard", options_.layout, batch_size,
@@ -190,7 +190,7 @@ class IterableDatasetShard {
     const auto found = reader_.position() - state_.position;
     state_.position += found;
     exhausted_ = found < round.size;
-    if (!round.has_batch(found, remainder())) return std::nullopt;
+    if (!round.has_batch(found, tail())) return std::nullopt;
     const auto real = std::ssize(batch.items);
     pad(batch.items, round.share.size(), std::max<std::int64_t>(round.share.begin - found, 0));
     batch.padding = std::ssize(batch.items) - real;

@@ -228,7 +228,7 @@ enum class LrClock {
 /// What became of the work given to `ProcessAwareScheduler::step`.
 enum class WorkOutcome {
   applied,       ///< The optimizer stepped.
-  accumulating,  ///< It will count when the update is applied.
+  accumulating,  ///< The work will count when the update is applied.
   skipped,       ///< The update was dropped, with what had accumulated for it.
 };
 

@@ -10,7 +10,7 @@
 
 namespace lockstep {
 
-/// Those that a run has too mean the same.
+/// Fields that RunOptions also has mean the same here.
 struct MemoryOptions {
   std::int64_t parameters = 0;
   std::int64_t micro_batches = 1;  ///< In a step, over all ranks.
@@ -22,7 +22,7 @@ struct MemoryOptions {
   int moments = 2;              ///< Numbers that the optimizer keeps for each parameter.
 };
 
-/// In bytes.
+/// The memory of one rank, in bytes.
 struct RankMemory {
   std::int64_t weights = 0;
   std::int64_t gradients = 0;

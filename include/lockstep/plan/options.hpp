@@ -2,8 +2,6 @@
 
 #include <lockstep/core/detail/math.hpp>
 #include <lockstep/core/detail/require.hpp>
-#include <lockstep/core/error.hpp>
-#include <lockstep/core/layout.hpp>
 
 #include <cstddef>
 #include <cstdint>
@@ -23,7 +21,7 @@ enum class Order {
 /// What happens to the samples at an epoch's end that do not go round all replicas.
 enum class Remainder {
   pad,     ///< The epoch's first samples are repeated to fill the gap.
-  drop,    ///< They are left out.
+  drop,    ///< The samples are left out.
   uneven,  ///< Some replicas get fewer. For evaluation.
 };
 

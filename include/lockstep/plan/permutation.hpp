@@ -2,8 +2,6 @@
 
 #include <lockstep/core/detail/math.hpp>
 #include <lockstep/core/detail/require.hpp>
-#include <lockstep/core/layout.hpp>
-#include <lockstep/core/seed.hpp>
 
 #include <algorithm>
 #include <array>

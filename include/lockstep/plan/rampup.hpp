@@ -3,8 +3,8 @@
 #include <lockstep/core/detail/math.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/layout.hpp>
-#include <lockstep/core/state.hpp>
 #include <lockstep/plan/batch_schedule.hpp>
+#include <lockstep/plan/progress.hpp>
 #include <lockstep/plan/step_plan.hpp>
 
 #include <cstdint>

@@ -1,9 +1,9 @@
 #pragma once
 
 #include <lockstep/core/layout.hpp>
-#include <lockstep/core/state.hpp>
 #include <lockstep/plan/detail/sample_order.hpp>
 #include <lockstep/plan/detail/shares.hpp>
+#include <lockstep/plan/detail/step_rule.hpp>
 #include <lockstep/plan/options.hpp>
 #include <lockstep/plan/sampling.hpp>
 #include <lockstep/plan/shards.hpp>
@@ -35,7 +35,7 @@ struct SamplerOptions {
   Order order = Order::keyed;
   std::int64_t batch_size = 1;  ///< For each device, unless batches are split.
   Sharding sharding = Sharding::strided;
-  int devices = 1;  ///< That this process feeds.
+  int devices = 1;  ///< The devices that this process feeds.
   /// The dataset's files, as its `shards()` gives them: they are then shuffled in blocks, and `size` may be
   /// left out.
   std::optional<Shards> shards{};
@@ -48,7 +48,7 @@ struct SamplerOptions {
 
 /// A step over all replicas.
 struct StepSize {
-  std::int64_t samples = 0;        ///< Padding aside.
+  std::int64_t samples = 0;        ///< Real samples, padding aside.
   std::int64_t micro_batches = 0;  ///< 0 for a sampler with no `micro_batch`.
 };
 
@@ -60,7 +60,7 @@ class DistributedSampler {
     std::string order{};  ///< The options that decide the order.
     std::int64_t epoch = 0;
     std::int64_t position = 0;  ///< In the epoch, over all replicas.
-    std::int64_t taken = 0;     ///< From a batch that is being iterated.
+    std::int64_t taken = 0;     ///< Indices taken from a batch that is being iterated.
     std::string batch{};        ///< How that batch was shared out.
 
     void fields(auto&& field) {
@@ -106,7 +106,7 @@ class DistributedSampler {
 
   /// This replica's indices in a whole epoch, how many of them are padding, and its batches.
   std::int64_t size() const;
-  std::int64_t padding() const { return round_.padding(options_.size % round_.size, options_.remainder); }
+  std::int64_t padding() const { return round_.padding(options_.size % round_.size, tail()); }
   std::int64_t batches() const;
 
   /// Goes to the start of an epoch. Setting the present one changes nothing, so it cannot undo a restore.
@@ -123,7 +123,7 @@ class DistributedSampler {
   /// The step that the latest batch is a part of.
   StepSize last_step() const { return last_step_; }
 
-  /// Between batches it holds nothing about the layout, and resumes on any other.
+  /// Between batches the state holds nothing about the layout, and resumes on any other.
   State state() const;
 
   void restore(const State& state);
@@ -131,6 +131,7 @@ class DistributedSampler {
  private:
   static SamplerOptions checked(SamplerOptions options);
 
+  detail::Tail tail() const { return detail::tail_of(options_.remainder); }
   bool strided() const { return options_.sharding == Sharding::strided; }
 
   /// `left` is what remains of the epoch: a short last step is cut into micro-batches anew.

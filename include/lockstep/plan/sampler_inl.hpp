@@ -5,6 +5,7 @@
 #include <lockstep/core/error.hpp>
 #include <lockstep/plan/detail/sample_order.hpp>
 #include <lockstep/plan/detail/shares.hpp>
+#include <lockstep/plan/detail/step_rule.hpp>
 #include <lockstep/plan/options.hpp>
 #include <lockstep/plan/sampler.hpp>
 #include <lockstep/plan/shards.hpp>
@@ -30,14 +31,13 @@ LOCKSTEP_INLINE DistributedSampler::DistributedSampler(const SamplerOptions& opt
 LOCKSTEP_INLINE std::int64_t DistributedSampler::size() const {
   const auto rest = options_.size % round_.size;
   return options_.size / round_.size * round_.share.size() +
-         round_of(options_.batch_size, rest).items_in(rest, options_.remainder);
+         round_of(options_.batch_size, rest).items_in(rest, tail());
 }
 
 LOCKSTEP_INLINE std::int64_t DistributedSampler::batches() const {
   if (strided()) return detail::divide_up(size(), options_.batch_size * options_.devices);
   const auto rest = options_.size % round_.size;
-  return options_.size / round_.size +
-         round_of(options_.batch_size, rest).batches_in(rest, options_.remainder);
+  return options_.size / round_.size + round_of(options_.batch_size, rest).batches_in(rest, tail());
 }
 
 LOCKSTEP_INLINE void DistributedSampler::set_epoch(std::int64_t epoch) {
@@ -58,20 +58,19 @@ LOCKSTEP_INLINE std::optional<ShardBatch<std::int64_t>> DistributedSampler::next
   const auto size = batch_size.value_or(options_.batch_size);
   const auto left = options_.size - position_;
   const auto round = round_of(size, left);
-  if (!round.has_batch(left, options_.remainder)) {
+  if (!round.has_batch(left, tail())) {
     set_epoch(epoch_ + 1);
     return std::nullopt;
   }
-  const auto rounds =
-      strided() ? std::min(size * options_.devices, round.batches_in(left, options_.remainder)) : 1;
+  const auto rounds = strided() ? std::min(size * options_.devices, round.batches_in(left, tail())) : 1;
   const auto left_in_last = left - (rounds - 1) * round.size;
-  const auto count = strided() ? rounds : round.taken_share(left, options_.remainder).size();
+  const auto count = strided() ? rounds : round.taken_share(left, tail()).size();
   const auto first = position_ + round.share.begin;
   // Unsigned, since the positions of a huge dataset wrap after a few epochs.
   const auto epoch_start = static_cast<std::uint64_t>(epoch_) * static_cast<std::uint64_t>(options_.size);
   ShardBatch<std::int64_t> batch{
       .items = std::vector<std::int64_t>(static_cast<std::size_t>(count)),
-      .padding = round.padding(left_in_last, options_.remainder),
+      .padding = round.padding(left_in_last, tail()),
       .first_position = static_cast<std::int64_t>(epoch_start + static_cast<std::uint64_t>(first)),
       .stride = strided() ? round.size : 1,
       .devices = options_.devices};
@@ -139,10 +138,10 @@ LOCKSTEP_INLINE detail::Round DistributedSampler::round_of(std::int64_t batch_si
   const auto round = detail::make_round("DistributedSampler", options_.layout, batch_size, options_.devices,
                                         options_.sharding == Sharding::split_batches);
   if (options_.micro_batch) {
-    const auto size =
-        options_.remainder == Remainder::uneven && left > 0 ? std::min(round.size, left) : round.size;
-    return {size,
-            detail::samples_of_replica(size, *options_.micro_batch, options_.layout, options_.max_ranks)};
+    const auto size = tail() == detail::Tail::shorten && left > 0 ? std::min(round.size, left) : round.size;
+    return {
+        size,
+        detail::replica_share(size, *options_.micro_batch, options_.layout, options_.max_ranks).own_samples};
   }
   const auto replica = options_.layout.replica();
   return strided() ? detail::Round{options_.layout.replicas(), {replica, replica + 1}} : round;
@@ -173,8 +172,8 @@ LOCKSTEP_INLINE void DistributedSampler::seek(std::int64_t epoch, std::int64_t p
 LOCKSTEP_INLINE std::span<const std::int64_t> DistributedSampler::look_ahead() {
   const auto left = std::max<std::int64_t>(options_.size - position_, 0);
   const bool one_a_round = round_.share.size() == 1;
-  const auto available = one_a_round ? round_.items_in(left, options_.remainder)
-                                     : round_.taken_share(left, options_.remainder).size() - taken_;
+  const auto available =
+      one_a_round ? round_.items_in(left, tail()) : round_.taken_share(left, tail()).size() - taken_;
   ahead_.resize(static_cast<std::size_t>(std::clamp<std::int64_t>(available, 0, 256)));
   order_.fill(epoch_, position_ + round_.share.begin + taken_, ahead_, one_a_round ? round_.size : 1);
   if (ahead_.empty()) set_epoch(epoch_ + 1);

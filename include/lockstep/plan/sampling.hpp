@@ -14,7 +14,7 @@ namespace lockstep {
 struct MixtureSource {
   std::string name{};
   std::int64_t size = 0;
-  double weight = 1;  ///< Its share of the samples is this over the sum of all.
+  double weight = 1;  ///< The source's share is its weight over the sum of all.
 };
 
 /// Other weights, one for each source, from a count of consumed samples on.
@@ -30,7 +30,7 @@ class Mixture {
   explicit Mixture(std::vector<MixtureSource> sources, const std::vector<MixtureStage>& later_stages = {});
 
   const std::vector<MixtureSource>& sources() const { return sources_; }
-  /// Of all the sources together.
+  /// The samples of all the sources together.
   std::int64_t size() const { return starts_.back(); }
   /// Which source holds an index of the dataset.
   std::size_t source_of(std::int64_t index) const;

@@ -25,8 +25,8 @@ struct BlockShuffle {
 
 /// What is known of the files behind some shards. Each may be empty.
 struct ShardsOrigin {
-  std::string digest{};  ///< Of their contents. A run refuses to resume with another.
-  std::string files{};   ///< Which were taken and which left out. A run prints it at its start.
+  std::string digest{};  ///< A digest of their contents. A run refuses to resume with another.
+  std::string files{};   ///< The files taken and left out. A run prints this at its start.
 };
 
 /// Where the samples of a dataset lie: numbered in a row, file after file. A dataset that has

@@ -3,56 +3,20 @@
 #include <lockstep/core/detail/math.hpp>
 #include <lockstep/core/units.hpp>
 #include <lockstep/plan/batch_schedule.hpp>
+#include <lockstep/plan/progress.hpp>
 
 #include <cstdint>
 #include <optional>
 
 namespace lockstep {
 
-/// What happens when an epoch has fewer samples left than a step takes.
-enum class EpochEnd {
-  short_step,  ///< The step takes what is left.
-  drop,        ///< They are left out.
-  carry,       ///< The step is filled from the next epoch.
-};
-
-/// How far a run is. It holds nothing per rank.
-struct Progress {
-  std::int64_t steps = 0;
-  std::int64_t samples = 0;  ///< Consumed.
-  /// Of the next sample. For a dataset it is epoch * dataset_size + offset. For a stream that restarts, and
-  /// where each rank reads its own data, it counts from the start of the epoch.
-  std::int64_t position = 0;
-  std::int64_t epoch = 0;
-  std::int64_t steps_in_epoch = 0;
-
-  void fields(auto&& field) {
-    field("steps", steps);
-    field("samples", samples);
-    field("position", position);
-    field("epoch", epoch);
-    field("steps_in_epoch", steps_in_epoch);
-  }
-  bool operator==(const Progress&) const = default;
-};
-
 struct StepPlanOptions {
   std::optional<std::int64_t> dataset_size{};  ///< None: the data never ends.
   BatchSchedule batch = 1;
   EpochEnd epoch_end = EpochEnd::short_step;
   std::optional<std::int64_t> max_steps_per_epoch{};
-  /// For a run that came so far under other options. Queries then cover the steps from there on.
+  /// The progress of a run that came so far under other options. Queries then cover the steps from there on.
   Progress start{};
-};
-
-/// Takes the positions [before.position, before.position + size).
-struct PlannedStep {
-  Progress before{};
-  std::int64_t size = 0;
-  Progress after{};
-
-  bool ends_epoch() const { return after.epoch > before.epoch; }
-  bool operator==(const PlannedStep&) const = default;
 };
 
 struct RunExtent;
@@ -83,8 +47,6 @@ class StepPlan {
  private:
   std::int64_t step_limit() const { return options_.max_steps_per_epoch.value_or(detail::max_count); }
 
-  std::int64_t left_in_epoch(const Progress& progress) const;
-
   /// Takes steps of one size, none of which leaves samples out.
   void take(Progress& progress, std::int64_t steps, std::int64_t size) const;
 
@@ -102,9 +64,9 @@ struct RunExtent {
   std::optional<std::int64_t> updates{};
   std::optional<std::int64_t> samples{};
   std::optional<std::int64_t> tokens{};
-  /// The one that schedules follow when they name none of their own.
+  /// The unit that schedules follow when they name none of their own.
   Unit unit = Unit::updates;
-  /// Tells what `epochs(n)` comes to.
+  /// The plan, which converts `epochs(n)` to steps and samples.
   std::optional<StepPlan> plan{};
   /// The batch or the data changed on the way, so schedules measure how far the run is in samples, not
   /// updates.

@@ -3,6 +3,7 @@
 #include <lockstep/core/detail/math.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/units.hpp>
+#include <lockstep/plan/detail/step_rule.hpp>
 #include <lockstep/plan/step_plan.hpp>
 
 #include <algorithm>
@@ -23,19 +24,9 @@ LOCKSTEP_INLINE StepPlan::StepPlan(StepPlanOptions options) : options_(std::move
 }
 
 LOCKSTEP_INLINE PlannedStep StepPlan::next(const Progress& before) const {
-  auto size = options_.batch.size_at(before.samples);
-  if (options_.epoch_end == EpochEnd::short_step) size = std::min(size, left_in_epoch(before));
-  auto after = before;
-  take(after, 1, size);
-  if (after.epoch > before.epoch) return {before, size, after};
-  const bool rest_dropped =
-      options_.epoch_end == EpochEnd::drop && left_in_epoch(after) < options_.batch.size_at(after.samples);
-  if (rest_dropped || after.steps_in_epoch >= step_limit()) {
-    ++after.epoch;
-    after.steps_in_epoch = 0;
-    if (options_.dataset_size) after.position = detail::add_product(0, after.epoch, *options_.dataset_size);
-  }
-  return {before, size, after};
+  const detail::StepRule rule{options_.batch, detail::tail_of(options_.epoch_end),
+                              options_.max_steps_per_epoch};
+  return rule.next(before, detail::DatasetSupply{options_.dataset_size});
 }
 
 LOCKSTEP_INLINE Progress StepPlan::after_steps(std::int64_t steps) const {
@@ -75,11 +66,6 @@ LOCKSTEP_INLINE std::optional<Progress> StepPlan::reaching(
   }
 }
 
-LOCKSTEP_INLINE std::int64_t StepPlan::left_in_epoch(const Progress& progress) const {
-  if (!options_.dataset_size) return detail::max_count;
-  return *options_.dataset_size - progress.position % *options_.dataset_size;
-}
-
 LOCKSTEP_INLINE void StepPlan::take(Progress& progress, std::int64_t steps, std::int64_t size) const {
   progress.steps += steps;
   progress.steps_in_epoch += steps;
@@ -99,8 +85,9 @@ LOCKSTEP_INLINE void StepPlan::fast_forward(Progress& progress, std::int64_t mos
   const auto samples_left = [&] { return stage_end - 1 - progress.samples; };
   const auto dataset = options_.dataset_size.value_or(detail::max_count);
   const auto steps_in = [&](std::int64_t samples) {
-    return options_.epoch_end == EpochEnd::drop ? samples / size : detail::divide_up(samples, size);
+    return detail::steps_in(detail::tail_of(options_.epoch_end), size, samples);
   };
+  const detail::DatasetSupply supply{options_.dataset_size};
 
   // Carried steps ignore the ends of epochs, so all steps of this stage are alike.
   if (options_.epoch_end == EpochEnd::carry && progress.steps_in_epoch == 0 &&
@@ -108,7 +95,7 @@ LOCKSTEP_INLINE void StepPlan::fast_forward(Progress& progress, std::int64_t mos
     return take(progress, std::min(most, samples_left() / size), size);
   }
   // From the start of an epoch, whole epochs within this stage are alike.
-  if (progress.steps_in_epoch == 0 && left_in_epoch(progress) == dataset) {
+  if (progress.steps_in_epoch == 0 && supply.left(progress) == dataset) {
     const auto epoch_steps = std::min(steps_in(dataset), step_limit());
     const auto epoch_samples = epoch_steps > dataset / size ? dataset : epoch_steps * size;
     const auto epochs = std::min(most / epoch_steps, samples_left() / epoch_samples);
@@ -120,8 +107,7 @@ LOCKSTEP_INLINE void StepPlan::fast_forward(Progress& progress, std::int64_t mos
     most -= epochs * epoch_steps;
   }
   // Then the steps before the last of this epoch, which may be short or drop samples.
-  const auto to_epoch_end =
-      std::min(steps_in(left_in_epoch(progress)), step_limit() - progress.steps_in_epoch);
+  const auto to_epoch_end = std::min(steps_in(supply.left(progress)), step_limit() - progress.steps_in_epoch);
   take(progress, std::min({most, samples_left() / size, to_epoch_end - 1}), size);
 }
 

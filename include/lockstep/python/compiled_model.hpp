@@ -1,6 +1,7 @@
 // Opt-in: not part of lockstep.hpp.
 #pragma once
 
+#include <lockstep/core/detail/json.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/error.hpp>
 #include <lockstep/model/detail/modules.hpp>
@@ -38,7 +39,7 @@ struct WeightedLoss {
 /// and `eval()` choose between its two graphs. The file holds native code, which loading runs.
 class CompiledModel : public detail::MirrorModule {
  public:
-  /// Throws unless the file is whole, and was made for this LibTorch, this CPU and such a device.
+  /// Throws unless the file is undamaged, and was made for this LibTorch, this CPU and such a device.
   explicit CompiledModel(const std::filesystem::path& path, c10::Device device = c10::kCPU)
       : CompiledModel(detail::Package(path, at::empty({0}, device).device())) {}
 
@@ -59,10 +60,10 @@ class CompiledModel : public detail::MirrorModule {
     return run(inputs);
   }
 
-  /// What it was exported with.
+  /// The precision that the model was exported with.
   Precision precision() const { return precision_; }
 
-  /// Shows a digest of the training graph, so that a resume tells of another one.
+  /// Shows a digest of the training graph, so that a resume notices another graph.
   void pretty_print(std::ostream& stream) const override { stream << "CompiledModel(" << digest_ << ')'; }
 
  private:
@@ -121,7 +122,7 @@ class CompiledModel : public detail::MirrorModule {
     }
   }
 
-  /// The number of arguments, if none has that name.
+  /// The position of the loss's argument with that name, or the number of arguments.
   std::size_t place_of(std::string_view name) const {
     return static_cast<std::size_t>(std::ranges::find(arguments_, name) - arguments_.begin());
   }

@@ -49,7 +49,7 @@ class ScriptModel : public detail::MirrorModule {
     for (const auto& part : module_.named_modules()) scripted_parts_.emplace_back(part.name, part.value);
   }
 
-  /// From a file that `torch.jit.save` wrote.
+  /// Loads a file that `torch.jit.save` wrote.
   explicit ScriptModel(const std::filesystem::path& path, c10::Device device = c10::kCPU)
       : ScriptModel(load_script(path, device)) {}
 

@@ -1,8 +1,5 @@
 #pragma once
 
-#include <lockstep/core/seed.hpp>
-#include <lockstep/core/state.hpp>
-
 #include <ATen/core/Generator.h>
 #include <c10/core/Device.h>
 

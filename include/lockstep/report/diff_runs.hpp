@@ -1,5 +1,7 @@
 #pragma once
 
+#include <lockstep/core/error.hpp>
+
 #include <cstdint>
 #include <filesystem>
 #include <optional>
@@ -7,7 +9,7 @@
 
 namespace lockstep {
 
-/// In the order in which they decide a step.
+/// The stages of a step, in the order in which they decide it.
 enum class StepStage { options, initial_weights, data, forward, gradient, update };
 
 struct RunDifference {

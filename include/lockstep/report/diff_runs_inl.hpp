@@ -35,7 +35,7 @@ class FingerprintReader {
     record_ = {};
     for (std::string line; has_ended() && std::getline(lines_, line);) {
       ++line_number_;
-      const bool is_torn = lines_.eof() && line_number_ > 1 && !Json::accept(line);
+      const bool is_torn = lines_.eof() && line_number_ > 1 && parse_json(line).is_discarded();
       if (line.find_first_not_of(" \t\r") == std::string::npos || is_torn) continue;
       const auto who = fmt::format("diff_runs: {}, line {}", path_, line_number_);
       record_ = parse_json_object(line, who);
@@ -61,7 +61,7 @@ inline std::optional<std::pair<Json, Json>> first_unequal(const Json& first, con
   return std::pair(one == first.end() ? Json() : *one, other == second.end() ? Json() : *other);
 }
 
-/// Of two lists of names with digests: the first name that differs, and how many do.
+/// Compares two lists of names with digests. Gives the first name that differs, and how many do.
 inline std::optional<std::string> unequal_tensors(const Json& first, const Json& second) {
   const auto unequal = first_unequal(first, second);
   if (!unequal) return std::nullopt;

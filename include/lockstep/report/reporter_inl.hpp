@@ -19,7 +19,7 @@
 namespace lockstep {
 namespace detail {
 
-/// So that one output's failure does not cost the other its record.
+/// Calls both functions, so that one output's failure does not cost the other its record.
 template <std::invocable First, std::invocable Second>
 void do_both(const First& first, const Second& second) {
   try {

@@ -6,14 +6,11 @@
 #include <lockstep/comm/launch.hpp>
 #include <lockstep/comm/options.hpp>
 #include <lockstep/core/detail/file.hpp>
-#include <lockstep/core/detail/math.hpp>
 #include <lockstep/core/detail/require.hpp>
-#include <lockstep/core/detail/text.hpp>
 #include <lockstep/core/error.hpp>
 #include <lockstep/plan/batch_schedule.hpp>
 #include <lockstep/run/number_flags.hpp>
 #include <lockstep/run/options.hpp>
-#include <lockstep/run/run.hpp>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -47,16 +44,6 @@ inline CLI::Option* add_flag(CLI::App& app, const std::string& name, const std::
   return app.add_option_function<std::string>(name, checked, help)->type_name(type);
 }
 
-template <std::integral T>
-T integer_from(const std::string& text, T least) {
-  const auto count = parse_count(text);
-  // The largest seeds are beyond any count.
-  const auto value = parse_integer<T>(count && count->whole ? std::to_string(count->value) : text);
-  require(value && *value >= least, "give a whole number from {} to {}", least,
-          std::numeric_limits<T>::max());
-  return *value;
-}
-
 template <std::integral T, class Target>
 CLI::Option* add_integer(CLI::App& app, const std::string& name, const std::string& help, T least,
                          Target& target) {
@@ -75,6 +62,14 @@ void add_choice(CLI::App& app, const std::string& name, const std::string& help,
              target = static_cast<Enum>(found - names.begin());
            })
       ->default_str(names[static_cast<std::size_t>(target)]);
+}
+
+inline CLI::Option* add_path(CLI::App& app, const std::string& name, const std::string& help,
+                             std::filesystem::path& target) {
+  return add_flag(app, name, "PATH", help, [&target](const std::string& text) {
+    require(!text.empty(), "give a path");
+    target = text;
+  });
 }
 
 inline void add_layout_flags(CLI::App& app, LaunchOptions& launch, RunOptions& run) {
@@ -112,30 +107,22 @@ inline void add_training_flags(CLI::App& app, RunOptions& run) {
 inline void add_storage_flags(CLI::App& app, RunOptions& run, std::filesystem::path& data,
                               std::filesystem::path& export_file) {
   constexpr std::int64_t one = 1;
-  const auto add_path = [&app](const std::string& name, const std::string& help,
-                               std::filesystem::path& target) {
-    return add_flag(app, name, "PATH", help, [&target](const std::string& text) {
-      require(!text.empty(), "give a path");
-      target = text;
-    });
-  };
-  add_path("--data", "A file or a directory", data);
+  add_path(app, "--data", "A file or a directory", data);
   auto* directory =
-      add_path("--checkpoint-dir", "Save there, and resume from there", run.checkpoints.directory);
+      add_path(app, "--checkpoint-dir", "Save there, and resume from there", run.checkpoints.directory);
   add_flag(app, "--checkpoint-every", "N", "Steps between checkpoints", [&run, one](const auto& text) {
     run.checkpoints.every = steps(integer_from(text, one));
   })->needs(directory);
   app.add_flag("--checkpoint-in-background", run.checkpoints.background, "Wait only for the copy")
       ->needs(directory);
   app.add_option("--allow-change", run.checkpoints.allow_changes,
-                 "What may differ from the checkpoint's, such as lr, batch or data")
-      ->needs(directory);
+                 "What may differ from the checkpoint's, such as lr, batch or data");
   add_integer(app, "--stop-after", "Checkpoint and exit once N steps of the run are done", one,
               run.stop.after_steps);
   add_flag(app, "--time-limit", "SECONDS", "Checkpoint and exit after this long",
            [&run](const auto& text) { run.stop.time_limit = std::chrono::seconds(integer_from(text, 1)); });
-  add_path("--log", "JSON Lines, one object a step", run.report.log);
-  add_path("--tensorboard", "A directory for event files", run.report.tensorboard);
+  add_path(app, "--log", "JSON Lines, one object a step", run.report.log);
+  add_path(app, "--tensorboard", "A directory for event files", run.report.tensorboard);
   add_flag(app, "--export", "PATH", "The final weights, as safetensors",
            [&export_file](const std::string& text) {
              export_file = text;
@@ -144,6 +131,33 @@ inline void add_storage_flags(CLI::App& app, RunOptions& run, std::filesystem::p
              // Other ranks may be on hosts that lack the folder.
              if (is_known_as_rank_0(process_environment)) require_writable(export_file);
            });
+}
+
+/// These flags are in an option group, so that a program's own flag of the same name takes precedence.
+inline void add_advanced_flags(CLI::App& app, RunOptions& run) {
+  auto& group = *app.add_option_group("Advanced");
+  const auto is_free = [&](const char* name) { return app.get_option_no_throw(name) == nullptr; };
+  if (is_free("--max-ranks"))
+    add_integer(group, "--max-ranks", "The most that the run will use; saves memory under --full-determinism",
+                1, run.max_ranks);
+  if (is_free("--shard-optimizer"))
+    group.add_flag("--shard-optimizer", run.shard_optimizer,
+                   "Each rank keeps a share of the optimizer's state");
+  if (is_free("--fingerprints"))
+    add_path(group, "--fingerprints", "A file of digests of each step, for diff_runs", run.fingerprints);
+  if (is_free("--resume-from"))
+    add_path(group, "--resume-from", "A checkpoint to branch off from; it is only read",
+             run.checkpoints.resume_from);
+  if (!is_free("--pass-over")) return;
+  const auto add_ranges = [&run](const std::vector<std::pair<std::int64_t, std::int64_t>>& ranges) {
+    for (const auto& [first, last] : ranges) run.pass_over.push_back({first, last});
+  };
+  group
+      .add_option_function<std::vector<std::pair<std::int64_t, std::int64_t>>>("--pass-over", add_ranges,
+                                                                               "Steps not to train on")
+      ->type_name("FIRST:LAST")
+      ->delimiter(':')
+      ->transform(rewriting([](const std::string& text) { return std::to_string(count_from(text)); }));
 }
 
 }  // namespace detail
@@ -162,6 +176,7 @@ inline void add_flags(CLI::App& app, Flags& flags) {
   detail::add_layout_flags(app, flags.launch, flags.run);
   detail::add_training_flags(app, flags.run);
   detail::add_storage_flags(app, flags.run, flags.data, flags.export_file);
+  detail::add_advanced_flags(app, flags.run);
 }
 
 }  // namespace lockstep

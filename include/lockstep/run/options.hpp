@@ -4,7 +4,7 @@
 #include <lockstep/core/units.hpp>
 #include <lockstep/data/options.hpp>
 #include <lockstep/plan/batch_schedule.hpp>
-#include <lockstep/plan/step_plan.hpp>
+#include <lockstep/plan/progress.hpp>
 #include <lockstep/report/reporter.hpp>
 #include <lockstep/train/autocast.hpp>
 #include <lockstep/train/update.hpp>
@@ -79,7 +79,7 @@ struct RunOptions {
 
 /// Why the loop over a run's steps ended. The same on every rank.
 enum class Ending {
-  none,         ///< It has not, or it was left by `break`.
+  none,         ///< The loop has not ended, or was left by `break`.
   finished,     ///< The run reached its length or the end of its data, or `finish` was called.
   stopped,      ///< By `request_stop` or `stop.after_steps`.
   interrupted,  ///< By a signal or `stop.time_limit`. `launch` then returns `interrupted_status`.

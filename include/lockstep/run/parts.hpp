@@ -1,10 +1,10 @@
 #pragma once
 
-#include <lockstep/comm/group.hpp>
 #include <lockstep/core/detail/math.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/error.hpp>
-#include <lockstep/data/detail/feed.hpp>
+#include <lockstep/data/detail/source.hpp>
+#include <lockstep/data/detail/step_reader.hpp>
 #include <lockstep/data/options.hpp>
 #include <lockstep/plan/detail/shares.hpp>
 
@@ -22,9 +22,9 @@ namespace lockstep {
 template <class Part>
 class Parts {
  public:
-  /// In the whole job.
+  /// The parts in the whole job.
   std::int64_t count() const { return count_; }
-  /// The index of this rank's first, and how many it has.
+  /// The index of this rank's first part, and how many parts it has.
   std::int64_t first() const { return first_; }
   std::int64_t size() const { return std::ssize(*own_); }
 
@@ -33,7 +33,7 @@ class Parts {
     return detail::StepChains(count_, max_ranks_).rank_of(index, ranks_);
   }
 
-  /// One of this rank's, by its index in the job.
+  /// One of this rank's parts, by its index in the job.
   Part& operator[](std::int64_t index) const {
     if (index < first_ || index - first_ >= size())
       detail::fail<UsageError>("Parts: part {} is on rank {}; use it only there", index, rank_of(index));
@@ -61,23 +61,13 @@ namespace detail {
 
 /// Steps in which each part is one micro-batch.
 template <class Part>
-class Feed<Parts<Part>> {
+class SourceOf<Parts<Part>> final : public SourceOf<NoData> {
  public:
   using Batch = Part&;
 
-  Feed(Parts<Part> parts, const Group& group, const BatchOptions& options)
-      : parts_(std::move(parts)), positions_(no_data_, group, fitted(options)) {}
+  explicit SourceOf(Parts<Part> parts) : parts_(std::move(parts)) {}
 
-  const StepOrder& order() const { return positions_.order(); }
-  void start(const Progress& progress) { positions_.start(progress); }
-  void pass_over(const std::function<bool(std::int64_t)>& /*is_unwanted*/) const {}
-  void stop() { positions_.stop(); }
-  auto next() { return positions_.next(); }
-  std::vector<std::int64_t> indices(std::int64_t k) const { return {parts_.first() + k}; }
-  Part& batch(std::int64_t k) const { return parts_[parts_.first() + k]; }
-
- private:
-  BatchOptions fitted(BatchOptions options) const {
+  BatchOptions fitted(BatchOptions options) const override {
     const auto samples = add_product(0, parts_.count(), *options.micro_batch);
     const auto& batch = options.batch;
     require(batch.stages().size() == 1 && (batch.largest_size() == samples || batch.largest_size() == 1),
@@ -88,9 +78,19 @@ class Feed<Parts<Part>> {
     return options;
   }
 
+  std::unique_ptr<AnyBatch> load(const ReadStep& /*read*/, Range samples) override {
+    return std::make_unique<HeldBatch<Batch>>(parts_[index_of(samples)]);
+  }
+
+  std::vector<std::int64_t> indices(const ReadStep& /*read*/, Range samples) const override {
+    return {index_of(samples)};
+  }
+
+ private:
+  /// All parts have as many samples.
+  std::int64_t index_of(Range samples) const { return parts_.first() + samples.begin / samples.size(); }
+
   Parts<Part> parts_;
-  NoData no_data_;
-  Feed<NoData> positions_;
 };
 
 }  // namespace detail

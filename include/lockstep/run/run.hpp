@@ -1,8 +1,8 @@
 #pragma once
 
+#include <lockstep/checkpoint/detail/registry.hpp>
 #include <lockstep/comm/group.hpp>
 #include <lockstep/core/detail/require.hpp>
-#include <lockstep/core/detail/text.hpp>
 #include <lockstep/core/detail/traits.hpp>
 #include <lockstep/core/error.hpp>
 #include <lockstep/core/units.hpp>
@@ -10,17 +10,15 @@
 #include <lockstep/data/detail/source.hpp>
 #include <lockstep/data/detail/stream_use.hpp>
 #include <lockstep/model/model_ref.hpp>
+#include <lockstep/model/optimizers.hpp>
 #include <lockstep/model/saveable.hpp>
 #include <lockstep/plan/lr_schedule.hpp>
-#include <lockstep/plan/step_plan.hpp>
-#include <lockstep/random/determinism.hpp>
+#include <lockstep/plan/progress.hpp>
 #include <lockstep/run/detail/loop.hpp>
 #include <lockstep/run/options.hpp>
 #include <lockstep/run/parts.hpp>
 #include <lockstep/run/step.hpp>
-#include <lockstep/train/detail/any_scheduler.hpp>
 #include <lockstep/train/evaluation.hpp>
-#include <lockstep/train/fused_adamw.hpp>
 #include <lockstep/train/scheduler.hpp>
 #include <lockstep/train/update.hpp>
 
@@ -38,6 +36,9 @@
 #include <vector>
 
 namespace lockstep {
+namespace detail {
+class TrainedModel;
+}  // namespace detail
 
 /// Trains the user's models with the user's optimizers: data, reduction, schedules, checkpoints and reports.
 /// The user owns the loop. Unless noted, every rank makes the same calls in the same order.
@@ -54,12 +55,12 @@ class Run {
   ScheduledTrainee<S> attach(const std::string& name, const ModelRef& model, const Optimizers& optimizers,
                              S schedule, const UpdateOptions& options = {}, SchedulerOptions scheduler = {}) {
     scheduler.layout = loop_.group().layout();
-    std::shared_ptr<detail::SchedulerOf<S>> made;
-    auto trained =
-        loop_.attach(name, model, optimizers, options, [&]() -> std::shared_ptr<detail::AnyScheduler> {
-          return made = std::make_shared<detail::SchedulerOf<S>>(optimizers, std::move(schedule), scheduler);
-        });
-    return {std::move(trained), made->get()};
+    std::shared_ptr<ProcessAwareScheduler<S>> made;
+    auto trained = add_trained(name, model, optimizers, options, [&] {
+      made = std::make_shared<ProcessAwareScheduler<S>>(optimizers, std::move(schedule), scheduler);
+      return std::shared_ptr<detail::Scheduler>(made, &made->core_);
+    });
+    return {std::move(trained), *made};
   }
 
   /// At the optimizers' own rates throughout.
@@ -73,31 +74,32 @@ class Run {
     requires std::convertible_to<T&, ModelRef> || Saveable<T>
   void add(const std::string& name, T& object) {
     if constexpr (std::convertible_to<T&, ModelRef>) {
-      loop_.add_model(name, object);
+      const ModelRef model = object;
+      add(name, model);
     } else {
-      loop_.add_object(name, object);
+      require_not_started(name);
+      registry().add(name, object);
     }
   }
 
-  void add(const std::string& name, const ModelRef& model) { loop_.add_model(name, model); }
+  void add(const std::string& name, const ModelRef& model);
 
   /// State that belongs to the work: `count` parts in the job, of which this rank makes its share with
   /// `make(index)`, each under default generators of its own. They are saved, and restored on any layout.
   template <std::invocable<std::int64_t> Make, Saveable Part = std::invoke_result_t<Make&, std::int64_t>>
   Parts<Part> add_parts(const std::string& name, std::int64_t count, Make&& make) {
     const auto own = std::make_shared<std::vector<Part>>();
-    const auto first =
-        loop_.make_parts(name, count, own, [&](std::int64_t index) { own->push_back(make(index)); });
-    loop_.registry().add_parts(name, count, first, std::span(*own), detail::PartsOf::work);
+    const auto first = make_parts(name, count, own, [&](std::int64_t index) { own->push_back(make(index)); });
+    registry().add_parts(name, count, first, std::span(*own), detail::PartsOf::work);
     return {count, first, loop_.group().size(), loop_.options().max_ranks, own};
   }
 
   /// Saves and restores an object that each rank has for itself. The run then resumes only on as many ranks.
   template <Saveable T>
   void add_per_rank(const std::string& name, T& object) {
-    loop_.prepare_for_parts(name, loop_.group().size());
-    loop_.registry().add_parts(name, loop_.group().size(), loop_.group().rank(), std::span(&object, 1),
-                               detail::PartsOf::ranks);
+    prepare_for_parts(name, loop_.group().size());
+    registry().add_parts(name, loop_.group().size(), loop_.group().rank(), std::span(&object, 1),
+                         detail::PartsOf::ranks);
   }
 
   /// Restores the newest checkpoint, and returns the steps that are left. `source` is a dataset or a stream.
@@ -118,14 +120,14 @@ class Run {
 
   /// For a run with no dataset: each micro-batch is a range of `Positions`.
   [[nodiscard]] auto steps() {
-    loop_.require_end_without_data();
+    require_end_without_data();
     return Steps<detail::NoData>(loop_, {});
   }
 
   /// Each part is one micro-batch of every step, and counts as `micro_batch` samples.
   template <class Part>
   [[nodiscard]] Steps<Parts<Part>> steps(Parts<Part> parts) {
-    loop_.require_end_without_data();
+    require_end_without_data();
     return Steps<Parts<Part>>(loop_, std::move(parts));
   }
 
@@ -135,7 +137,7 @@ class Run {
     options.micro_batch = options.micro_batch.value_or(loop_.options().micro_batch);
     options.seed = options.seed.value_or(loop_.options().seed);
     options.precision = options.precision.value_or(loop_.options().precision);
-    return Evaluation<Source>(loop_.group(), loop_.models(), source, options);
+    return Evaluation<Source>(loop_.group(), models(), source, options);
   }
 
   /// Saves when this step ends, also by `break`, or at once outside a step. `score` ranks it for
@@ -146,7 +148,7 @@ class Run {
   void finish() { loop_.finish(); }
 
   /// Any one rank may call this. The next update tells the others, and all pause after its step.
-  void request_stop() { loop_.step().request_stop(); }
+  void request_stop() { loop_.trainer().request_stop(); }
 
   /// Prints a line on the main rank, above the progress bar. Not collective.
   void print(std::string_view line) { loop_.print(line); }
@@ -161,7 +163,30 @@ class Run {
   Ending ending() const { return loop_.ending(); }
 
  private:
+  /// Collective.
+  std::shared_ptr<detail::TrainedModel> add_trained(
+      const std::string& name, const ModelRef& model, const Optimizers& optimizers,
+      const UpdateOptions& options, c10::function_ref<std::shared_ptr<detail::Scheduler>()> make_scheduler);
+
+  /// Collective.
+  void prepare_for_parts(const std::string& name, std::int64_t count);
+
+  /// Collective. Calls `make` for each index of this rank's share, and returns the first. Keeps `parts`
+  /// alive.
+  std::int64_t make_parts(const std::string& name, std::int64_t count, std::shared_ptr<void> parts,
+                          c10::function_ref<void(std::int64_t)> make);
+
+  void require_end_without_data() const;
+  void require_not_started(std::string_view name) const;
+  std::vector<ModelRef> models();
+  detail::StateRegistry& registry();
+
+  std::vector<std::shared_ptr<void>> parts_;
   detail::RunLoop loop_;
 };
 
 }  // namespace lockstep
+
+#ifndef LOCKSTEP_COMPILED
+#include <lockstep/run/run_inl.hpp>
+#endif

@@ -4,15 +4,13 @@
 #include <lockstep/core/detail/traits.hpp>
 #include <lockstep/core/error.hpp>
 #include <lockstep/data/detail/feed.hpp>
-#include <lockstep/data/detail/fetch.hpp>
+#include <lockstep/data/detail/source.hpp>
 #include <lockstep/data/detail/stream_use.hpp>
-#include <lockstep/model/detail/tensors.hpp>
 #include <lockstep/plan/lr_schedule.hpp>
 #include <lockstep/run/detail/loop.hpp>
-#include <lockstep/run/detail/run_step.hpp>
 #include <lockstep/run/options.hpp>
-#include <lockstep/run/parts.hpp>
 #include <lockstep/train/detail/control_message.hpp>
+#include <lockstep/train/detail/trainer.hpp>
 #include <lockstep/train/scheduler.hpp>
 #include <lockstep/train/update.hpp>
 
@@ -83,7 +81,7 @@ class Step {
   Step& operator=(const Step&) = delete;
 
   auto begin() {
-    step_.begin_pass();
+    trainer_.begin_pass();
     return Iterator(*this);
   }
   std::default_sentinel_t end() const { return {}; }
@@ -91,72 +89,72 @@ class Step {
   /// To iterate in place of the step: a pass with the random numbers of the one before, such as its dropout
   /// masks.
   Step& repeat() {
-    step_.repeat_pass();
+    trainer_.repeat_pass();
     return *this;
   }
 
-  /// From 1: the steps that are done once this one is.
-  std::int64_t number() const { return step_.share().plan.after.steps; }
-  /// From 0.
-  std::int64_t epoch() const { return step_.share().plan.before.epoch; }
-  bool ends_epoch() const { return step_.share().plan.after.epoch > epoch(); }
-  /// Its samples, over all ranks.
-  std::int64_t size() const { return step_.share().plan.size; }
+  /// The step's number, from 1: the steps that are done once this one is.
+  std::int64_t number() const { return loop_.share().plan.after.steps; }
+  /// The step's epoch, from 0.
+  std::int64_t epoch() const { return loop_.share().plan.before.epoch; }
+  bool ends_epoch() const { return loop_.share().plan.after.epoch > epoch(); }
+  /// The step's samples, over all ranks.
+  std::int64_t size() const { return loop_.share().plan.size; }
   /// Samples that the epoch leaves unused, if this step ends it.
-  std::int64_t left_unused() const { return step_.share().left_unused; }
-  /// Over all ranks.
-  std::int64_t micro_batches() const { return step_.share().micro_batches; }
-  /// Which of those the loop is at, from 0.
-  std::int64_t micro_batch_index() const { return step_.micro_batch_index(); }
+  std::int64_t left_unused() const { return loop_.share().left_unused; }
+  /// The step's micro-batches, over all ranks.
+  std::int64_t micro_batches() const { return loop_.share().micro_batches; }
+  /// The micro-batch that the loop is at, from 0.
+  std::int64_t micro_batch_index() const { return trainer_.micro_batch("micro_batch_index"); }
 
-  /// In the loop: the indices of this micro-batch's samples. Of a stream or no data, their positions; of a
+  /// In the loop: the indices of this micro-batch's samples. For a stream or no data, their positions; for a
   /// part, its index.
-  std::vector<std::int64_t> indices() const { return step_.indices(); }
+  std::vector<std::int64_t> indices() const { return trainer_.indices(); }
 
   /// Backward for a loss that is the mean over `weight` samples or tokens, as LibTorch's are by default.
   /// The step's loss is the weighted mean over all its micro-batches.
   void backward_mean(const at::Tensor& loss, const Number& weight) {
-    step_.backward(nullptr, detail::Aggregation::weighted_mean, loss, weight);
+    trainer_.backward(trainer_.find(nullptr), detail::Aggregation::weighted_mean, loss, weight);
   }
   void backward_mean(const Trainee& trainee, const at::Tensor& loss, const Number& weight) {
-    step_.backward(trainee.model_.get(), detail::Aggregation::weighted_mean, loss, weight);
+    trainer_.backward(trainer_.find(trainee.model_.get()), detail::Aggregation::weighted_mean, loss, weight);
   }
   /// Backward for a loss that is the sum over `weight` samples or tokens.
   void backward_sum(const at::Tensor& loss, const Number& weight) {
-    step_.backward(nullptr, detail::Aggregation::weighted_sum, loss, weight);
+    trainer_.backward(trainer_.find(nullptr), detail::Aggregation::weighted_sum, loss, weight);
   }
   void backward_sum(const Trainee& trainee, const at::Tensor& loss, const Number& weight) {
-    step_.backward(trainee.model_.get(), detail::Aggregation::weighted_sum, loss, weight);
+    trainer_.backward(trainer_.find(trainee.model_.get()), detail::Aggregation::weighted_sum, loss, weight);
   }
 
   /// Metrics of this micro-batch. The next update, or `totals`, totals them over all ranks, returns and
   /// reports them.
   void add_mean(std::string_view name, const Number& mean, const Number& weight) {
-    step_.add_metric(name, detail::Aggregation::weighted_mean, mean, weight);
+    trainer_.add_metric(name, detail::Aggregation::weighted_mean, mean, weight);
   }
   void add_sum(std::string_view name, const Number& value) {
-    step_.add_metric(name, detail::Aggregation::sum, value, 0);
+    trainer_.add_metric(name, detail::Aggregation::sum, value, 0);
   }
   /// Rows of this micro-batch, for `totals`.
-  void gather(std::string_view name, const at::Tensor& rows) { step_.gather(name, rows); }
+  void gather(std::string_view name, const at::Tensor& rows) { trainer_.gather(name, rows); }
   /// Collective, between passes. Takes the metrics and rows that were added since the last such call or
   /// update.
-  StepTotals totals() { return step_.totals(); }
+  StepTotals totals() { return trainer_.totals(); }
   /// Reports a value that needs no totalling, as the main rank gives it.
-  void log(std::string_view name, double value) { step_.log(name, value); }
+  void log(std::string_view name, double value) { trainer_.log(name, value); }
 
   /// Any rank may call this: the next update is then skipped on all.
-  void skip_update() { step_.request_skip(); }
+  void skip_update() { trainer_.request_skip(); }
 
   /// Collective, and optional. Puts the step's unclipped gradients on the parameters, to be read or changed
   /// (alike on all ranks) before `update`.
-  UpdateResult reduce() { return step_.reduce(nullptr); }
-  UpdateResult reduce(const Trainee& trainee) { return step_.reduce(trainee.model_.get()); }
+  UpdateResult reduce() { return loop_.reduce(nullptr); }
+  UpdateResult reduce(const Trainee& trainee) { return loop_.reduce(trainee.model_.get()); }
 
   /// Collective: every rank must call this. Reduces, clips, steps the optimizer and the schedule, and
   /// clears the gradients.
-  UpdateResult update() { return step_.update(nullptr); }
-  UpdateResult update(const Trainee& trainee) { return step_.update(trainee.model_.get()); }
+  UpdateResult update() { return loop_.update(nullptr); }
+  UpdateResult update(const Trainee& trainee) { return loop_.update(trainee.model_.get()); }
 
  private:
   using Item = std::remove_reference_t<Batch>;
@@ -165,44 +163,32 @@ class Step {
   template <class>
   friend class Steps;
 
-  Step(detail::RunStep& step, std::function<Batch(std::int64_t)> fetch)
-      : step_(step), fetch_(std::move(fetch)) {}
+  Step(detail::RunLoop& loop, detail::Feed& feed) : loop_(loop), trainer_(loop.trainer()), feed_(feed) {}
 
   Item* advance() {
-    batch_.reset();
-    const bool more = step_.next_micro_batch([&](std::int64_t local) {
-      batch_.emplace(fetch_(local));
-      if constexpr (!std::is_reference_v<Batch>) {
-        if (step_.takes_fingerprints())
-          detail::for_each_tensor(*batch_, [&](const at::Tensor& tensor) { step_.note_data(local, tensor); });
-      }
-    });
-    return more ? &static_cast<Item&>(*batch_) : nullptr;
+    if (trainer_.next_micro_batch()) return &feed_.loaded<Batch>();
+    trainer_.end_pass();
+    return nullptr;
   }
 
-  void leave() noexcept {
-    batch_.reset();
-    step_.leave_pass();
-  }
+  void leave() noexcept { trainer_.leave_pass(); }
 
-  detail::RunStep& step_;
-  std::function<Batch(std::int64_t)> fetch_;
-  std::optional<std::conditional_t<std::is_reference_v<Batch>, std::reference_wrapper<Item>, Batch>> batch_;
+  detail::RunLoop& loop_;
+  detail::Trainer& trainer_;
+  detail::Feed& feed_;
 };
 
 /// The steps of a run that are still to do. Iterate it, or call `next`. Saves and stops happen as a step
 /// ends.
 template <class Source>
 class Steps {
-  using Feed = detail::Feed<std::remove_reference_t<Source>>;
-
  public:
-  using Batch = typename Feed::Batch;
+  using Batch = detail::BatchOf<std::remove_reference_t<Source>>;
 
   auto begin() {
     detail::require<UsageError>(!std::exchange(begun_, true),
                                 "Run: these steps were iterated before; call steps() again to go on");
-    loop_.enter_loop([this](std::int64_t local) { return feed_.indices(local); });
+    loop_.enter_loop(feed_);
     return Iterator(*this);
   }
   std::default_sentinel_t end() const { return {}; }
@@ -236,17 +222,14 @@ class Steps {
       : loop_(loop),
         source_(std::forward<Source>(source)),
         use_(loop.group(), source_, /*for_training=*/true),
-        feed_(source_, loop.group(), detail::batch_options_of(loop.options())),
-        step_(loop.step(), [this](std::int64_t local) -> Batch { return feed_.batch(local); }) {
-    loop.start(feed_.order(), [&] { return detail::summarise(source_); });
+        feed_(detail::any_source(source_), loop.group(), detail::batch_options_of(loop.options())),
+        step_(loop, feed_) {
+    loop.start(feed_);
     use_.begin();
-    feed_.pass_over([&loop](std::int64_t number) { return loop.passes_over(number); });
-    feed_.start(loop.progress());
+    loop.start_reading(feed_);
   }
 
-  Step<Batch>* advance() {
-    return loop_.next_step([&] { return feed_.next(); }) ? &step_ : nullptr;
-  }
+  Step<Batch>* advance() { return loop_.next_step() ? &step_ : nullptr; }
 
   void leave() noexcept {
     loop_.leave_loop();
@@ -258,7 +241,7 @@ class Steps {
   detail::RunLoop& loop_;
   Source source_;  ///< A reference, unless a temporary was passed.
   detail::StreamUse use_;
-  Feed feed_;
+  detail::Feed feed_;
   Step<Batch> step_;
   bool begun_ = false;
   bool has_ended_ = false;

@@ -4,8 +4,9 @@
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/data/dataset.hpp>
 #include <lockstep/data/detail/fetch.hpp>
-#include <lockstep/data/detail/source.hpp>
-#include <lockstep/plan/step_plan.hpp>
+#include <lockstep/data/detail/reading.hpp>
+#include <lockstep/data/options.hpp>
+#include <lockstep/plan/progress.hpp>
 #include <lockstep/run/options.hpp>
 
 #include <cstdint>
@@ -26,9 +27,9 @@ std::vector<std::int64_t> step_indices(Source& dataset, const RunOptions& option
       "step_indices: under Reading::per_rank a step depends on the layout; use step.indices() in the loop");
   const auto batches = detail::batch_options_of(options);
   detail::validate_batch_options(batches);
-  const auto reader = detail::SourceKind<Source>::make_reader(dataset, Group::single(), batches);
+  const auto reader = detail::SourceOf<Source>(dataset).make_reader(Group::single(), batches);
   reader->start(detail::plan_of(batches, detail::sample_count(dataset), start).after_steps(number - 1));
-  return std::move(reader->read()->samples);
+  return std::move(reader->read()->indices);
 }
 
 }  // namespace lockstep

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <lockstep/checkpoint/detail/json_state.hpp>
-#include <lockstep/checkpoint/detail/module_state.hpp>
 #include <lockstep/core/detail/require.hpp>
+#include <lockstep/model/detail/modules.hpp>
+#include <lockstep/model/detail/tensors.hpp>
 #include <lockstep/model/model_ref.hpp>
 
 #include <ATen/ops/where.h>

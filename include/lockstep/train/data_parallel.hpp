@@ -1,8 +1,8 @@
 #pragma once
 
 #include <lockstep/comm/group.hpp>
-#include <lockstep/core/detail/math.hpp>
 #include <lockstep/model/model_ref.hpp>
+#include <lockstep/model/optimizers.hpp>
 #include <lockstep/random/seed.hpp>
 #include <lockstep/train/detail/control_message.hpp>
 #include <lockstep/train/loss_scaler.hpp>
@@ -37,17 +37,19 @@ struct DataParallelOptions {
   ReductionOptions reduction{};
   /// Steps between checks that all ranks still hold the same weights, which also come early on. 0: never.
   std::int64_t check_replicas_every = 1000;
-  /// As in RunOptions. Give a Loader or a DistributedSampler the same.
+  /// The most ranks that the run will use, as in RunOptions. A Loader or a DistributedSampler needs the same
+  /// value.
   std::optional<int> max_ranks{};
-  /// As in RunOptions and UpdateOptions. These two need the optimizers in the constructor.
+  /// Sharding and master weights are as in RunOptions and UpdateOptions. Both need the optimizers in the
+  /// constructor.
   bool shard_optimizer = false;
   bool master_weights = false;
 };
 
 namespace detail {
 
-class StepState;
 class TrainedModel;
+class Trainer;
 
 }  // namespace detail
 
@@ -59,8 +61,8 @@ class DataParallel {
 
   /// Collective. Gives every rank the main rank's weights.
   DataParallel(const Group& group, const ModelRef& model, const DataParallelOptions& options = {});
-  /// The same for a loop that calls `update`. The optimizers must outlive it. Make it before they are
-  /// resumed.
+  /// Collective. For a loop that calls `update`. The optimizers must outlive this object. Make it before they
+  /// are resumed.
   DataParallel(const Group& group, const ModelRef& model, const Optimizers& optimizers,
                const DataParallelOptions& options = {});
   DataParallel(const DataParallel&) = delete;
@@ -77,7 +79,7 @@ class DataParallel {
   /// Backward for a loss that is the mean over `weight` samples or tokens, as LibTorch's are by default. It
   /// ends the micro-batch. The step's loss is the weighted mean over those of all ranks.
   void backward_mean(const at::Tensor& loss, const Number& weight);
-  /// The same for a loss that is the sum over `weight` samples or tokens.
+  /// Backward for a loss that is the sum over `weight` samples or tokens.
   void backward_sum(const at::Tensor& loss, const Number& weight);
 
   /// Any one rank may call this: the step is then skipped on all, and that rank may leave out its other
@@ -99,7 +101,7 @@ class DataParallel {
   /// In the next backward, a hook sees the gradient of the micro-batch's summed loss times this.
   double gradient_scale() const;
 
-  /// Between steps. It is the same on every rank, and resumes on any layout.
+  /// Call between steps. The state is the same on every rank, and resumes on any layout.
   State state() const;
   void restore(const State& state);
 
@@ -120,11 +122,11 @@ class DataParallel {
   Group group_;
   DataParallelOptions options_;
   ModelRef module_;
-  std::unique_ptr<detail::StepState> step_;
-  std::unique_ptr<detail::TrainedModel> model_;
-  detail::Range own_;                      ///< This rank's micro-batches in the step.
-  std::int64_t steps_here_ = 0;            ///< Those that this object has reduced.
-  std::optional<GeneratorState> unkeyed_;  ///< As a step began that should draw nothing from them.
+  std::unique_ptr<detail::Trainer> trainer_;
+  std::shared_ptr<detail::TrainedModel> model_;
+  std::int64_t steps_here_ = 0;  ///< The steps that this object has reduced.
+  /// The default generators at the start of a step that has no seed, and so should draw nothing.
+  std::optional<GeneratorState> unkeyed_;
   bool warned_of_layout_ = false;
 };
 

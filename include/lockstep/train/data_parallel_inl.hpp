@@ -7,18 +7,19 @@
 #include <lockstep/core/detail/text.hpp>
 #include <lockstep/core/error.hpp>
 #include <lockstep/model/model_ref.hpp>
+#include <lockstep/model/optimizers.hpp>
 #include <lockstep/plan/detail/shares.hpp>
 #include <lockstep/random/determinism.hpp>
 #include <lockstep/random/seed.hpp>
-#include <lockstep/run/detail/settings.hpp>
 #include <lockstep/train/autocast.hpp>
 #include <lockstep/train/data_parallel.hpp>
 #include <lockstep/train/detail/control_message.hpp>
 #include <lockstep/train/detail/replicas.hpp>
 #include <lockstep/train/detail/step_state.hpp>
 #include <lockstep/train/detail/trained_model.hpp>
+#include <lockstep/train/detail/trainer.hpp>
+#include <lockstep/train/detail/update_settings.hpp>
 #include <lockstep/train/loss_scaler.hpp>
-#include <lockstep/train/model.hpp>
 #include <lockstep/train/update.hpp>
 
 #include <ATen/Context.h>
@@ -39,13 +40,6 @@ namespace detail {
 
 /// Collective.
 inline const DataParallelOptions& agreed_on(const Group& group, const DataParallelOptions& options) {
-  require(options.reduction.bucket_bytes >= 1, "DataParallel: reduction.bucket_bytes is {}; give 1 or more",
-          options.reduction.bucket_bytes);
-  require(options.expected_weight > 0 && std::isfinite(options.expected_weight),
-          "DataParallel: expected_weight is {}; give a number above 0", options.expected_weight);
-  require(options.check_replicas_every >= 0,
-          "DataParallel: check_replicas_every is {}; give a number of steps, or 0 for never",
-          options.check_replicas_every);
   const auto& scaler = options.loss_scaler;
   require_agreement(group,
                     {{"full_determinism", fmt::to_string(options.full_determinism)},
@@ -62,34 +56,20 @@ inline const DataParallelOptions& agreed_on(const Group& group, const DataParall
                      {"master_weights", fmt::to_string(options.master_weights)},
                      {"expected_weight", fmt::to_string(options.expected_weight)},
                      {"reduction.bucket_bytes", fmt::to_string(options.reduction.bucket_bytes)}});
-  check_max_ranks("DataParallel", group, options.max_ranks, options.full_determinism);
-  if (options.full_determinism) warn_of_unlike_devices(group);
+
   return options;
 }
 
-/// Collective.
-inline std::unique_ptr<TrainedModel> make_trained_model(const Group& group, const ModelRef& model,
-                                                        const DataParallelOptions& options,
-                                                        const Optimizers* optimizers) {
-  const TrainedModelOptions trained{
-      .update = {.max_grad_norm = options.max_grad_norm,
-                 .max_non_finite = options.max_non_finite,
-                 .loss_scaler = options.loss_scaler.value_or(LossScalerOptions{}),
-                 .master_weights = options.master_weights},
-      .reduction = options.reduction,
-      .full_determinism = options.full_determinism,
-      .loss_scaling = options.loss_scaler.has_value(),
-      .expected_weight = options.expected_weight,
-      .max_ranks = options.max_ranks,
-      .shard_optimizer = options.shard_optimizer};
-  if (optimizers != nullptr)
-    return std::make_unique<TrainedModel>(group, "DataParallel", model, trained, *optimizers,
-                                          [] { return nullptr; });
-  require(
-      !options.shard_optimizer && !options.master_weights,
-      "DataParallel: {} is set, which needs the optimizers; give them to the constructor, and call update()",
-      options.shard_optimizer ? "shard_optimizer" : "master_weights");
-  return std::make_unique<TrainedModel>(group, "DataParallel", model, trained);
+inline UpdateSettings update_settings_of(const DataParallelOptions& options) {
+  return {.who = "DataParallel",
+          .seed = options.seed,
+          .loss_scaling = options.loss_scaler.has_value(),
+          .expected_weight = options.expected_weight,
+          .reduction = options.reduction,
+          .full_determinism = options.full_determinism,
+          .max_ranks = options.max_ranks,
+          .shard_optimizer = options.shard_optimizer,
+          .check_replicas_every = options.check_replicas_every};
 }
 
 /// For a rank whose backward calls do not match its share.
@@ -112,13 +92,19 @@ LOCKSTEP_INLINE DataParallel::DataParallel(const Group& group, const ModelRef& m
     : group_(group),
       options_(detail::agreed_on(group, options)),
       module_(model),
-      step_(std::make_unique<detail::StepState>(group, options.seed)),
-      model_(detail::make_trained_model(group, model, options, optimizers)) {
-  if (options.full_determinism && !at::globalContext().deterministicAlgorithms()) {
+      trainer_(std::make_unique<detail::Trainer>(group, detail::update_settings_of(options))) {
+  detail::require(
+      optimizers != nullptr || (!options.shard_optimizer && !options.master_weights),
+      "DataParallel: {} is set, which needs the optimizers; give them to the constructor, and call update()",
+      options.shard_optimizer ? "shard_optimizer" : "master_weights");
+  const UpdateOptions update{.max_grad_norm = options.max_grad_norm,
+                             .max_non_finite = options.max_non_finite,
+                             .loss_scaler = options.loss_scaler.value_or(LossScalerOptions{}),
+                             .master_weights = options.master_weights};
+  model_ = trainer_->add_trained("DataParallel", model, update, optimizers, nullptr);
+  if (options.full_determinism && !at::globalContext().deterministicAlgorithms())
     enable_full_determinism({.fill_uninitialized_memory = false});
-  }
-  detail::make_replicas_equal(group, "DataParallel", model);
-  step_->enter_loop();
+  trainer_->enter_loop(nullptr);
   ++detail::state_of(group).data_parallels;
 }
 
@@ -134,16 +120,15 @@ LOCKSTEP_INLINE std::ranges::iota_view<std::int64_t, std::int64_t> DataParallel:
   require_between_steps("begin_step");
   // Ranks that disagreed would send buckets of unequal sizes. One that alone sees a change waits here, and
   // the watchdog reports it.
-  if (micro_batches != step_->info().micro_batches) {
+  if (micro_batches != trainer_->state().info().micro_batches) {
     detail::require_agreement(group_, {{"DataParallel: micro_batches", std::to_string(micro_batches)}});
   }
   model_->discard_gradients();
-  model_->buffers().begin_pass();
-  own_ = detail::StepChains(micro_batches, options_.max_ranks).share(group_.rank(), group_.size());
   open_step(steps_done, micro_batches);
-  if (options_.full_determinism && !options_.seed && !warned_of_layout_ && own_.contains(0))
+  const auto own = trainer_->state().info().own;
+  if (options_.full_determinism && !options_.seed && !warned_of_layout_ && own.contains(0))
     unkeyed_ = generator_state(group_.device());
-  return std::views::iota(own_.begin, own_.end);
+  return std::views::iota(own.begin, own.end);
 }
 
 LOCKSTEP_INLINE void DataParallel::backward_mean(const at::Tensor& loss, const Number& weight) {
@@ -154,7 +139,7 @@ LOCKSTEP_INLINE void DataParallel::backward_sum(const at::Tensor& loss, const Nu
   backward(detail::Aggregation::weighted_sum, loss, weight);
 }
 
-LOCKSTEP_INLINE void DataParallel::skip_update() { step_->request_skip(); }
+LOCKSTEP_INLINE void DataParallel::skip_update() { trainer_->request_skip(); }
 
 LOCKSTEP_INLINE UpdateResult DataParallel::reduce() {
   detail::require<UsageError>(
@@ -172,22 +157,18 @@ LOCKSTEP_INLINE UpdateResult DataParallel::update() {
 
 LOCKSTEP_INLINE UpdateResult DataParallel::end_step() {
   open_uncounted_step();
-  if (step_->info().micro_batches) {
-    const auto done = step_->micro_batch("reduce") - own_.begin;
-    detail::require<UsageError>(
-        done == own_.size() || step_->skip_requested(),
-        "DataParallel: rank {} has {} of this step's micro-batches, but called backward for {}; give one "
-        "that is to be left out a weight of 0, or call skip_update(){}",
-        group_.rank(), own_.size(), done, detail::max_ranks_hint(options_));
-    if (done < own_.size()) model_->buffers().put_back();
-  } else {
-    model_->buffers().begin_pass();  // So that all ranks take rank 0's as they are now.
-  }
+  const auto& step = trainer_->state().info();
+  const auto done = trainer_->micro_batch("reduce") - step.own.begin;
+  detail::require<UsageError>(
+      !step.micro_batches || done == step.own.size() || trainer_->state().skip_requested(),
+      "DataParallel: rank {} has {} of this step's micro-batches, but called backward for {}; give one "
+      "that is to be left out a weight of 0, or call skip_update(){}",
+      group_.rank(), step.own.size(), done, detail::max_ranks_hint(options_));
   model_->require_no_stray_gradient();
   warn_of_unkeyed_draws();
-  step_->end_pass(true);
-  auto result = model_->update(*step_);
-  if (detail::is_replica_check_due(options_.check_replicas_every, step_->info().number, ++steps_here_)) {
+  trainer_->end_pass();
+  auto result = trainer_->update(*model_);
+  if (detail::is_replica_check_due(options_.check_replicas_every, step.number, ++steps_here_)) {
     detail::require_equal_replicas(
         group_, module_,
         ". All ranks must also take every step, at the same rate; a sampler with Remainder::uneven needs a "
@@ -203,7 +184,7 @@ LOCKSTEP_INLINE void DataParallel::warn_of_unkeyed_draws() {
   detail::warn(
       "DataParallel: step {} drew random numbers, as dropout does, and those depend on the number of ranks; "
       "set seed in its options",
-      step_->info().number);
+      trainer_->state().info().number);
 }
 
 LOCKSTEP_INLINE double DataParallel::loss_scale() const { return model_->loss_scale(); }
@@ -218,26 +199,28 @@ LOCKSTEP_INLINE void DataParallel::restore(const State& state) {
 }
 
 LOCKSTEP_INLINE void DataParallel::require_between_steps(std::string_view call) const {
-  step_->require_no_failed_update();
-  detail::require<UsageError>(step_->phase() != detail::Phase::in_pass,
+  trainer_->state().require_no_failed_update();
+  detail::require<UsageError>(trainer_->state().phase() != detail::Phase::in_pass,
                               "DataParallel: {} was called within step {}; end that step with reduce() "
                               "first, after skip_update() if it failed",
-                              call, step_->info().number);
+                              call, trainer_->state().info().number);
 }
 
 LOCKSTEP_INLINE void DataParallel::open_step(std::int64_t steps_done,
                                              std::optional<std::int64_t> micro_batches) {
   model_->isolate(detail::state_of(group_).data_parallels > 1);
-  model_->begin_step();
-  model_->note_trainable();
-  step_->begin_step({.number = steps_done + 1, .micro_batches = micro_batches});
-  step_->begin_pass();
-  step_->begin_micro_batch(own_.begin);
+  const auto own =
+      micro_batches
+          ? detail::StepChains(*micro_batches, options_.max_ranks).share(group_.rank(), group_.size())
+          : detail::Range{0, detail::max_count};
+  trainer_->begin_step({.number = steps_done + 1, .micro_batches = micro_batches, .own = own});
+  trainer_->begin_pass();
+  trainer_->next_micro_batch();
 }
 
 LOCKSTEP_INLINE void DataParallel::open_uncounted_step() {
-  if (step_->phase() == detail::Phase::in_pass) return;
-  step_->require_no_failed_update();
+  if (trainer_->state().phase() == detail::Phase::in_pass) return;
+  trainer_->state().require_no_failed_update();
   detail::require<UsageError>(
       !options_.seed,
       "DataParallel: seed is {}, but generators can be keyed only if the step is known before its first "
@@ -252,31 +235,27 @@ LOCKSTEP_INLINE void DataParallel::open_uncounted_step() {
         "call begin_step(steps_done, micro_batches) for the same bits on any");
   }
   model_->discard_reduced_gradients();
-  own_ = {0, detail::max_count};
-  open_step(step_->info().number, std::nullopt);
+  open_step(trainer_->state().info().number, std::nullopt);
 }
 
 LOCKSTEP_INLINE void DataParallel::backward(detail::Aggregation aggregation, const at::Tensor& loss,
                                             const Number& weight) {
   open_uncounted_step();
-  const auto index = step_->micro_batch("backward");
+  const auto index = trainer_->micro_batch("backward");
+  const auto own = trainer_->state().info().own;
   detail::require<UsageError>(
-      index < own_.end,
+      index < own.end,
       "DataParallel: rank {} has {} of this step's micro-batches, but called backward once more; give "
       "begin_step their number over all ranks, and add the losses of one micro-batch{}",
-      group_.rank(), own_.size(), detail::max_ranks_hint(options_));
-  const auto end_micro_batch = [&] {
-    if (step_->info().micro_batches) model_->buffers().end_micro_batch(index == 0);
-    step_->begin_micro_batch(index + 1);
-  };
+      group_.rank(), own.size(), detail::max_ranks_hint(options_));
   try {
     const Autocast no_autocast(group_.device(), Precision::fp32);
-    model_->backward(*step_, aggregation, loss, weight);
+    trainer_->backward(*model_, aggregation, loss, weight);
   } catch (...) {
-    if (model_->has_counted(index)) end_micro_batch();
+    if (model_->has_counted(index)) trainer_->next_micro_batch();
     throw;
   }
-  end_micro_batch();
+  trainer_->next_micro_batch();
 }
 
 }  // namespace lockstep

@@ -4,13 +4,13 @@
 #include <lockstep/core/detail/traits.hpp>
 #include <lockstep/data/data_source.hpp>
 #include <lockstep/data/detail/feed.hpp>
+#include <lockstep/data/detail/source.hpp>
 #include <lockstep/data/detail/step_reader.hpp>
 #include <lockstep/data/detail/stream_use.hpp>
 #include <lockstep/data/options.hpp>
 #include <lockstep/model/model_ref.hpp>
 #include <lockstep/train/autocast.hpp>
 #include <lockstep/train/detail/control_message.hpp>
-#include <lockstep/train/model.hpp>
 #include <lockstep/train/update.hpp>
 
 #include <ATen/core/Tensor.h>
@@ -44,7 +44,7 @@ struct EvaluationOptions {
   std::optional<Precision> precision{};
 };
 
-/// The same on every rank, and for any number of ranks.
+/// An evaluation's totals, which are equal on every rank and for any number of ranks.
 struct EvaluationResult {
   std::int64_t samples = 0;
   Metrics metrics{};
@@ -66,9 +66,8 @@ class EvaluationPass {
   BatchOptions batch_options() const;
   void begin();
 
-  /// Calls `read` for each round, and `load(k)` for this rank's k-th batch in it. False after the last batch.
-  bool next_batch(c10::function_ref<std::optional<StepShare>()> read,
-                  c10::function_ref<void(std::int64_t)> load);
+  /// Loads this rank's next batch. False after the last.
+  bool next_batch(Feed& feed);
 
   void leave() noexcept;
   void add_metric(std::string_view name, Aggregation aggregation, const Number& value, const Number& weight);
@@ -79,7 +78,7 @@ class EvaluationPass {
 
  private:
   std::int64_t current_batch() const;
-  bool next_round(c10::function_ref<std::optional<StepShare>()> read);
+  bool next_round(Feed& feed);
 
   Group group_;
   std::vector<ModelRef> models_;
@@ -91,13 +90,13 @@ class EvaluationPass {
   bool begun_ = false;
   bool complete_ = false;
   std::optional<StepShare> round_;
-  std::int64_t first_batch_ = 0;  ///< Of this round, counted over all ranks.
+  std::int64_t first_batch_ = 0;  ///< This round's first batch, counted over all ranks.
   std::int64_t evaluated_ =
       0;                      ///< Batches of all ranks, up to the end of this round. Only for `max_batches`.
   std::int64_t wanted_ = 0;   ///< How many of this rank's batches in the round are evaluated.
-  std::int64_t taken_ = 0;    ///< Of those.
-  std::int64_t samples_ = 0;  ///< That this rank evaluates.
-  std::optional<std::int64_t> batch_;  ///< The one that the loop has, counted over all ranks.
+  std::int64_t taken_ = 0;    ///< How many of the wanted batches the loop has had.
+  std::int64_t samples_ = 0;  ///< The samples that this rank evaluates.
+  std::optional<std::int64_t> batch_;  ///< The batch that the loop has, counted over all ranks.
 };
 
 }  // namespace detail
@@ -107,14 +106,14 @@ class EvaluationPass {
 template <DataSource Source>
 class Evaluation {
  public:
-  using Batch = typename detail::Feed<Source>::Batch;
+  using Batch = detail::BatchOf<Source>;
 
   /// Collective. `source` and `models` must outlive it.
   Evaluation(const Group& group, std::vector<ModelRef> models, Source& source,
              const EvaluationOptions& options)
       : pass_(std::make_unique<detail::EvaluationPass>(group, std::move(models), options)),
         use_(std::make_unique<detail::StreamUse>(group, source, /*for_training=*/false)),
-        feed_(std::make_unique<detail::Feed<Source>>(source, group, pass_->batch_options())) {
+        feed_(std::make_unique<detail::Feed>(detail::any_source(source), group, pass_->batch_options())) {
     use_->begin();
     feed_->start({});
   }
@@ -142,15 +141,10 @@ class Evaluation {
   using Iterator = detail::LoopIterator<Evaluation, Batch>;
   friend Iterator;
 
-  Batch* advance() {
-    batch_.reset();
-    const bool more = pass_->next_batch([&] { return feed_->next(); },
-                                        [&](std::int64_t local) { batch_.emplace(feed_->batch(local)); });
-    return more ? &*batch_ : nullptr;
-  }
+  Batch* advance() { return pass_->next_batch(*feed_) ? &feed_->loaded<Batch>() : nullptr; }
 
   void leave() noexcept {
-    batch_.reset();
+    feed_->unload();
     pass_->leave();
     feed_->stop();
     use_->end();
@@ -158,8 +152,7 @@ class Evaluation {
 
   std::unique_ptr<detail::EvaluationPass> pass_;
   std::unique_ptr<detail::StreamUse> use_;
-  std::unique_ptr<detail::Feed<Source>> feed_;
-  std::optional<Batch> batch_;
+  std::unique_ptr<detail::Feed> feed_;
 };
 
 }  // namespace lockstep

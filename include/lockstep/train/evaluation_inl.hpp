@@ -6,10 +6,10 @@
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/error.hpp>
 #include <lockstep/core/seed.hpp>
-#include <lockstep/data/detail/step_reader.hpp>
 #include <lockstep/data/options.hpp>
 #include <lockstep/model/detail/device.hpp>
 #include <lockstep/model/model_ref.hpp>
+#include <lockstep/plan/detail/step_rule.hpp>
 #include <lockstep/random/detail/generators.hpp>
 #include <lockstep/random/seed.hpp>
 #include <lockstep/train/autocast.hpp>
@@ -99,13 +99,13 @@ LOCKSTEP_INLINE void EvaluationPass::begin() {
   scope_ = std::make_unique<EvaluationScope>(group_, models_, options_.precision.value_or(Precision::fp32));
 }
 
-LOCKSTEP_INLINE bool EvaluationPass::next_batch(c10::function_ref<std::optional<StepShare>()> read,
-                                                c10::function_ref<void(std::int64_t)> load) {
+LOCKSTEP_INLINE bool EvaluationPass::next_batch(Feed& feed) {
+  feed.unload();
   if (std::exchange(batch_, std::nullopt)) scope_->end_batch();
   while (!round_ || taken_ >= wanted_) {
-    if (!next_round(read)) return false;
+    if (!next_round(feed)) return false;
   }
-  load(taken_);
+  feed.load(taken_);
   batch_ = first_batch_ + round_->own.begin + taken_++;
   rekey_default_generators(derive_seed(options_.seed.value_or(0), Purpose::evaluation, *batch_),
                            group_.device());
@@ -144,16 +144,16 @@ LOCKSTEP_INLINE std::int64_t EvaluationPass::current_batch() const {
   return *batch_;
 }
 
-LOCKSTEP_INLINE bool EvaluationPass::next_round(c10::function_ref<std::optional<StepShare>()> read) {
+LOCKSTEP_INLINE bool EvaluationPass::next_round(Feed& feed) {
   const auto limit = options_.max_batches.value_or(max_count);
   if (round_) first_batch_ += round_->micro_batches;
   const bool ended = round_ && (round_->plan.after.epoch > 0 || evaluated_ >= limit);
-  round_ = ended ? std::nullopt : read();
+  round_ = ended ? std::nullopt : feed.next();
   complete_ = !round_ || round_->plan.before.epoch > 0;
   if (complete_) return false;
 
   const auto micro_batch = *options_.micro_batch;
-  wanted_ = options_.drop_last ? round_->local_samples / micro_batch : round_->local_micro_batches;
+  wanted_ = steps_in(options_.drop_last ? Tail::drop : Tail::shorten, micro_batch, round_->local_samples);
   if (options_.max_batches) {
     // Ranks that read on their own may run out in any order.
     const bool full = round_->plan.size == micro_batch * group_.size();

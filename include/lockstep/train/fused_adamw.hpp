@@ -38,7 +38,8 @@ class FusedAdamW : public torch::optim::AdamW {
  private:
   static const torch::optim::AdamWOptions& as_adamw(const torch::optim::OptimizerOptions& options);
 
-  /// Made anew for each step, as anyone may replace the state. Any error comes before the first update.
+  /// The batches are made anew for each step, as anyone may replace the state. Any error comes before the
+  /// first update.
   std::vector<detail::AdamWBatch> batches();
 };
 

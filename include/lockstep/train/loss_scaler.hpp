@@ -2,7 +2,6 @@
 
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/error.hpp>
-#include <lockstep/core/state.hpp>
 
 #include <algorithm>
 #include <cmath>

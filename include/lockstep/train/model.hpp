@@ -1,7 +1,6 @@
 #pragma once
 
 #include <lockstep/comm/group.hpp>
-#include <lockstep/core/seed.hpp>
 #include <lockstep/model/model_ref.hpp>
 
 #include <torch/nn/module.h>

@@ -1,17 +1,28 @@
 #pragma once
 
 #include <lockstep/core/detail/require.hpp>
+#include <lockstep/core/detail/resume_changes.hpp>
+#include <lockstep/plan/detail/schedule_clock.hpp>
+#include <lockstep/plan/step_plan.hpp>
 #include <lockstep/train/scheduler.hpp>
 
+#include <c10/util/Type.h>
 #include <torch/optim/adam.h>
 #include <torch/optim/adamw.h>
 #include <torch/optim/optimizer.h>
 #include <torch/optim/rmsprop.h>
 #include <torch/optim/sgd.h>
 
+#include <algorithm>
+#include <cmath>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
 namespace lockstep::detail {
 
-LOCKSTEP_INLINE void set_momentum(torch::optim::OptimizerOptions& options, double momentum) {
+inline void set_momentum(torch::optim::OptimizerOptions& options, double momentum) {
   if (auto* sgd = dynamic_cast<torch::optim::SGDOptions*>(&options)) {
     sgd->momentum(momentum);
   } else if (auto* rmsprop = dynamic_cast<torch::optim::RMSpropOptions*>(&options)) {
@@ -23,6 +34,214 @@ LOCKSTEP_INLINE void set_momentum(torch::optim::OptimizerOptions& options, doubl
   } else {
     fail("one_cycle: only SGD, RMSprop, Adam and AdamW have a momentum; give .momentum = std::nullopt");
   }
+}
+
+/// LibTorch's schedulers have no way to save or load their counter.
+struct TorchStepCount : torch::optim::LRScheduler {
+  static unsigned& of(torch::optim::LRScheduler& scheduler) {
+    return scheduler.*&TorchStepCount::step_count_;
+  }
+};
+
+inline constexpr std::string_view torch_schedule_prefix = "LibTorch's ";
+
+/// What a state of either version says of the scheduler that saved it.
+struct SavedSchedule {
+  bool from_torch;
+  bool has_schedule;  ///< True if the state has the schedule's description.
+  std::vector<double> asked_peaks;
+
+  explicit SavedSchedule(const SchedulerState& state) {
+    has_schedule = state.version >= 2 && !state.schedule.empty();
+    from_torch = has_schedule ? state.schedule.starts_with(torch_schedule_prefix) : !state.rates.empty();
+    asked_peaks = has_schedule ? state.asked_peaks : state.peaks;
+  }
+};
+
+LOCKSTEP_INLINE Scheduler::Scheduler(Optimizers optimizers, AnySchedule schedule,
+                                     const SchedulerOptions& options)
+    : optimizers_(std::move(optimizers)),
+      clock_(schedule.plateau ? ScheduleClock(*schedule.plateau, options)
+                              : ScheduleClock(schedule.curve, options)),
+      callable_(std::move(schedule.callable)),
+      torch_(std::move(schedule.torch)),
+      layout_(options.layout),
+      peaks_(rates()),
+      asked_peaks_(peaks_) {
+  require(!peaks_.empty(), "ProcessAwareScheduler: the optimizer has no parameter group; add one");
+  require(!torch_ || options.clock == LrClock::updates || options.clock == LrClock::per_process,
+          "ProcessAwareScheduler: a LibTorch scheduler cannot count samples or tokens; use a callable");
+  clock_.require_peak(*std::max_element(peaks_.begin(), peaks_.end()));
+  apply();
+}
+
+LOCKSTEP_INLINE Scheduler::~Scheduler() = default;
+
+LOCKSTEP_INLINE void Scheduler::set_extent(const RunExtent& extent) {
+  const auto by_hand = rates_set_by_hand();
+  clock_.set_extent(extent);
+  apply();
+  set_rates(by_hand);
+}
+
+LOCKSTEP_INLINE void Scheduler::step(const AppliedWork& work, WorkOutcome outcome) {
+  const auto ticks = clock_.step(work, outcome);
+  if (ticks == 0) return;
+  const auto used = rates();
+  if (!rates_set_by_hand().empty() && is_first(warned_of_hand_)) {
+    warn(
+        "ProcessAwareScheduler: the rate was set to {} where the schedule has {}, which lasts one update; "
+        "for a lasting change call set_peaks, and for a schedule of your own give a callable",
+        rates_text(used), rates_text(scheduled_));
+  }
+  if (torch_) {
+    for (std::int64_t tick = 0; tick < ticks; ++tick) torch_->step();
+  }
+  apply();
+  if (all_zero(used) && all_zero(rates()) && is_first(warned_of_zero_)) {
+    warn(
+        "ProcessAwareScheduler: the rate is 0 at update {} and the next, so nothing is learned; the peak "
+        "is {} and the schedule {}. Give a rate above 0, or a schedule that ends later",
+        clock_.state().applied.updates, rates_text(peaks_), describe());
+  }
+}
+
+LOCKSTEP_INLINE void Scheduler::set_peaks(const std::vector<double>& peaks) {
+  require(peaks.size() == peaks_.size() &&
+              std::ranges::all_of(peaks, [](double peak) { return peak >= 0 && std::isfinite(peak); }),
+          "ProcessAwareScheduler: the peaks are {}; give {}, one for each parameter group and none below 0",
+          rates_text(peaks), peaks_.size());
+  if (torch_) {
+    auto scaled = rates();
+    for (std::size_t i = 0; i < scaled.size() && i < peaks.size(); ++i)
+      scaled[i] = peaks_[i] > 0 ? scaled[i] * (peaks[i] / peaks_[i]) : peaks[i];
+    set_rates(scaled);
+  }
+  peaks_ = peaks;
+  apply();
+}
+
+LOCKSTEP_INLINE bool Scheduler::observe(double metric) {
+  const auto before = rates();
+  const bool reduced = clock_.report(metric);
+  apply();
+  return reduced && rates() != before;
+}
+
+LOCKSTEP_INLINE double Scheduler::lr() const {
+  clock_.require_resolved();
+  return rates().front();
+}
+
+LOCKSTEP_INLINE std::vector<double> Scheduler::rates() const {
+  std::vector<double> all;
+  for (const auto* options : groups()) all.push_back(options->get_lr());
+  return all;
+}
+
+LOCKSTEP_INLINE SchedulerState Scheduler::state() const {
+  SchedulerState state{.clock = clock_.state(),
+                       .peaks = peaks_,
+                       .rates = rates_set_by_hand(),
+                       .asked_peaks = asked_peaks_,
+                       .schedule = describe()};
+  if (torch_) {
+    state.rates = rates();
+    state.torch_steps = TorchStepCount::of(*torch_);
+  }
+  return state;
+}
+
+LOCKSTEP_INLINE void Scheduler::restore(const SchedulerState& state) {
+  ResumeChanges changes;
+  const auto made_with = asked_peaks_;
+  restore(state, changes);
+  // An optimizer that was loaded before this was made gave it the saved rates as peaks.
+  if (layout_.rank == 0 && rates() != made_with) changes.report();
+}
+
+LOCKSTEP_INLINE void Scheduler::restore(const SchedulerState& state, ResumeChanges& changes) {
+  require_state_version("ProcessAwareScheduler", state.version, 2);
+  const auto [from_torch, has_schedule, asked_before] = SavedSchedule(state);
+  require(
+      (state.peaks.size() == peaks_.size() && asked_before.size() == peaks_.size()) || changes.allows("lr"),
+      "ProcessAwareScheduler: the state has {} parameter groups and the optimizers have {}; "
+      "build them as when it was saved, or name 'lr' in allow_changes",
+      state.peaks.size(), peaks_.size());
+  require((from_torch == (torch_ != nullptr) && (!from_torch || state.rates.size() == state.peaks.size())) ||
+              changes.allows("schedule"),
+          "ProcessAwareScheduler: only one of the state and the schedule is a LibTorch scheduler's; "
+          "use the schedule that it was saved with, or name 'schedule' in allow_changes");
+
+  clock_.restore(state.clock);
+  const bool same_groups = state.peaks.size() == peaks_.size();
+  if (same_groups) peaks_ = state.peaks;
+  apply();
+  if (torch_) {
+    TorchStepCount::of(*torch_) = static_cast<unsigned>(from_torch ? state.torch_steps : state.clock.ticks);
+    if (!from_torch) set_rates(peaks_);
+  }
+  if (from_torch == (torch_ != nullptr)) set_rates(state.rates);
+
+  for (const auto* optimizer : optimizers_) {
+    changes.withdraw("lr", optimizer);
+    if (!clock_.momentum()) continue;
+    for (const auto* name : {"momentum", "beta1"}) changes.withdraw(name, optimizer);
+  }
+  if (changes.decide({"lr", "the peak lr", rates_text(asked_before), rates_text(asked_peaks_),
+                      OnMismatch::keep_saved})) {
+    set_peaks(asked_peaks_);
+  } else {
+    asked_peaks_ = asked_before;
+  }
+  if (has_schedule)
+    changes.decide({"schedule", "the schedule", state.schedule, describe(), OnMismatch::take_effect});
+}
+
+/// A callable is known only by what it gave last.
+LOCKSTEP_INLINE std::string Scheduler::describe() const {
+  if (const auto* wrapped = torch_.get())
+    return std::string(torch_schedule_prefix) + c10::demangle(typeid(*wrapped).name());
+  return callable_ ? fmt::format("a callable that gives {}", factor_) : clock_.describe();
+}
+
+LOCKSTEP_INLINE std::vector<double> Scheduler::rates_set_by_hand() const {
+  auto now = rates();
+  if (now.size() != scheduled_.size() || now == scheduled_) now.clear();
+  return now;
+}
+
+LOCKSTEP_INLINE void Scheduler::set_rates(const std::vector<double>& rates) {
+  const auto all = groups();
+  for (std::size_t i = 0; all.size() == rates.size() && i < all.size(); ++i) all[i]->set_lr(rates[i]);
+}
+
+LOCKSTEP_INLINE std::vector<torch::optim::OptimizerOptions*> Scheduler::groups() const {
+  std::vector<torch::optim::OptimizerOptions*> all;
+  for (auto* optimizer : optimizers_) {
+    for (auto& group : optimizer->param_groups()) all.push_back(&group.options());
+  }
+  return all;
+}
+
+LOCKSTEP_INLINE void Scheduler::apply() {
+  if (torch_ || !clock_.resolved()) return;
+  const auto all = groups();
+  require<UsageError>(all.size() == peaks_.size(),
+                      "ProcessAwareScheduler: there were {} parameter groups and now are {}; add "
+                      "them all before making the scheduler",
+                      peaks_.size(), all.size());
+  const double factor = callable_ ? callable_(clock_) : 1;
+  require(factor >= 0 && std::isfinite(factor),
+          "ProcessAwareScheduler: the schedule gives {} at {}; return a finite factor of 0 or more", factor,
+          clock_.count());
+  factor_ = factor;
+  const auto momentum = clock_.momentum();
+  for (std::size_t i = 0; i < all.size(); ++i) {
+    if (momentum) set_momentum(*all[i], *momentum);
+    all[i]->set_lr(factor_ * clock_.rate(peaks_[i]));
+  }
+  scheduled_ = rates();
 }
 
 }  // namespace lockstep::detail

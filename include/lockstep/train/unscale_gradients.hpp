@@ -4,7 +4,7 @@
 #include <lockstep/comm/options.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/model/detail/tensors.hpp>
-#include <lockstep/model/model_ref.hpp>
+#include <lockstep/model/optimizers.hpp>
 #include <lockstep/train/loss_scaler.hpp>
 
 #include <ATen/core/Tensor.h>

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <lockstep/core/detail/require.hpp>
-#include <lockstep/core/error.hpp>
 #include <lockstep/train/loss_scaler.hpp>
 
 #include <ATen/core/Tensor.h>
@@ -53,7 +52,7 @@ struct UpdateOptions {
 struct UpdateState {
   int version = 1;
   /// Losses are divided by this power of two before backward, so that an fp16 sum does not overflow.
-  /// It is set from the first step that has weight, and is 0 until then.
+  /// The value is set from the first step that has weight, and is 0 until then.
   double nominal_weight = 0;
   std::int64_t non_finite_in_a_row = 0;
   LossScaler::State scaler{};
@@ -76,13 +75,13 @@ enum class Skip {
   backward_failed,  ///< A backward threw on some rank, which caught the exception and went on.
 };
 
-/// The same on every rank.
+/// The outcome of an update, which is equal on every rank.
 struct UpdateResult {
   Skip skip = Skip::none;
   double loss = 0;       ///< The sum of all losses over the sum of all weights.
-  double weight = 0;     ///< That sum of weights.
-  double grad_norm = 0;  ///< Before clipping.
-  double lr = 0;         ///< Of the first parameter group, for this update.
+  double weight = 0;     ///< The sum of all weights.
+  double grad_norm = 0;  ///< The gradients' joint norm before clipping.
+  double lr = 0;         ///< The first parameter group's rate for this update.
   Metrics metrics{};     ///< What was added since the previous update.
 
   bool applied() const { return skip == Skip::none; }

@@ -30,7 +30,7 @@ namespace lockstep::detail {
 inline constexpr const char* manifest_file_name = "manifest.json";
 inline constexpr const char* tensors_file_name = "tensors.safetensors";
 
-/// As against a directory of checkpoints.
+/// True if `folder` is a checkpoint, and not a directory of checkpoints.
 inline bool has_manifest(const std::filesystem::path& folder) {
   std::error_code absent;
   return std::filesystem::exists(folder / manifest_file_name, absent);
@@ -69,7 +69,7 @@ inline std::vector<std::filesystem::path> directory_entries(const std::filesyste
   return entries;
 }
 
-/// Newest first.
+/// The checkpoints' folders, newest first.
 inline std::vector<CheckpointFolder> checkpoint_folders(const std::filesystem::path& directory) {
   std::vector<CheckpointFolder> folders;
   for (const auto& path : directory_entries(directory)) {
@@ -95,7 +95,7 @@ inline Manifest read_manifest(const CheckpointFolder& folder) {
   return manifest;
 }
 
-/// Only wrong contents or a missing file are damage. After any other failure the checkpoint may be whole.
+/// Only wrong contents or a missing file are damage. After any other failure the checkpoint may be valid.
 inline bool is_damage(const FileError& error) {
   const auto* system = dynamic_cast<const SystemError*>(&error);
   return system == nullptr || system->code() == ENOENT || system->code() == ENOTDIR;
@@ -135,8 +135,8 @@ inline void verify_checkpoint(const std::filesystem::path& checkpoint, const Man
   verify_file(File(checkpoint / tensors_file_name), manifest.tensors);
 }
 
-/// The first of the candidates that is whole. Warns of those before it, and throws if all are damaged.
-inline std::optional<CheckpointInfo> first_whole_checkpoint(const std::vector<CheckpointFolder>& candidates,
+/// The first of the candidates that is valid. Warns of those before it, and throws if all are damaged.
+inline std::optional<CheckpointInfo> first_valid_checkpoint(const std::vector<CheckpointFolder>& candidates,
                                                             const CheckpointOpener& open) {
   std::vector<std::string> damage;
   for (const auto& folder : candidates) {
@@ -149,7 +149,7 @@ inline std::optional<CheckpointInfo> first_whole_checkpoint(const std::vector<Ch
       throw;
     } catch (const FileError& error) {
       require<FileError>(is_damage(error),
-                         "{}; the checkpoint may be whole, so it is not passed over. Mend the cause and "
+                         "{}; the checkpoint may be whole, so it is not passed over. Fix the cause and "
                          "start again, or move it away",
                          error.what());
       damage.emplace_back(error.what());
@@ -162,7 +162,7 @@ inline std::optional<CheckpointInfo> first_whole_checkpoint(const std::vector<Ch
                   candidates.front().path.parent_path().string(), reasons);
 }
 
-/// Those that have a score, best first. Of equal scores the earlier step wins.
+/// The checkpoints that have a score, best first. Among equal scores the earlier step wins.
 inline std::vector<CheckpointInfo> ranked_by_score(std::vector<CheckpointInfo> checkpoints, Better better) {
   std::erase_if(checkpoints, [&](const CheckpointInfo& checkpoint) {
     return !checkpoint.score || std::isnan(*checkpoint.score);

@@ -26,24 +26,27 @@ namespace lockstep::detail {
 struct SettingList {
   const char* name;
   NamedTexts RunSettings::* member;
-  Otherwise otherwise;
+  OnMismatch on_mismatch;
 };
 
 inline constexpr std::array<SettingList, 4> setting_lists{
-    {{"must_match", &RunSettings::must_match, Otherwise::refuse},
-     {"affect_bits", &RunSettings::affect_bits, Otherwise::affect_bits},
-     {"match_if_saved", &RunSettings::match_if_saved, Otherwise::refuse},
-     {"may_change", &RunSettings::may_change, Otherwise::take_effect}}};
+    {{"must_match", &RunSettings::must_match, OnMismatch::refuse},
+     {"affect_bits", &RunSettings::affect_bits, OnMismatch::affect_bits},
+     {"match_if_saved", &RunSettings::match_if_saved, OnMismatch::refuse},
+     {"may_change", &RunSettings::may_change, OnMismatch::take_effect}}};
 
 /// In `may_change`, a setting "a/b" also answers to the name "b".
 inline void compare_settings(const RunSettings& saved, const RunSettings& current, ResumeChanges& changes) {
   for (const auto& list : setting_lists) {
     const bool strict = list.member == &RunSettings::must_match;
     const auto decide = [&](const std::string& name, const std::string& old, const std::string& now) {
-      const auto last_part = list.otherwise == Otherwise::take_effect ? name.rfind('/') + 1 : 0;
-      changes.decide({name.substr(last_part), name, old, now, list.otherwise});
+      const auto last_part = list.on_mismatch == OnMismatch::take_effect ? name.rfind('/') + 1 : 0;
+      changes.decide({name.substr(last_part), name, old, now, list.on_mismatch});
     };
     std::map<std::string, std::string> unmatched((saved.*list.member).begin(), (saved.*list.member).end());
+    // A setting that must now match is compared even if the checkpoint let it change.
+    if (list.member == &RunSettings::match_if_saved)
+      unmatched.insert(saved.may_change.begin(), saved.may_change.end());
     for (const auto& [name, value] : current.*list.member) {
       const auto old = unmatched.extract(name);
       if (old || strict) decide(name, old ? old.mapped() : "absent", value);

@@ -1,11 +1,13 @@
 #pragma once
 
-#include <lockstep/checkpoint/detail/module_state.hpp>
+#include <lockstep/checkpoint/detail/json_reader.hpp>
+#include <lockstep/checkpoint/detail/json_writer.hpp>
 #include <lockstep/checkpoint/detail/safetensors_io.hpp>
 #include <lockstep/checkpoint/safetensors_contents.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/detail/resume_changes.hpp>
 #include <lockstep/core/detail/text.hpp>
+#include <lockstep/model/detail/modules.hpp>
 #include <lockstep/model/detail/state_visitor.hpp>
 #include <lockstep/train/detail/model_optimizers.hpp>
 #include <lockstep/train/detail/optimizer_fields.hpp>
@@ -38,7 +40,7 @@
 
 namespace lockstep::detail {
 
-inline void write_fields(const StateWriter& writer, const OptimizerFields& fields) {
+inline void write_fields(const JsonWriter& writer, const OptimizerFields& fields) {
   for (const auto& [name, number] : fields.numbers) writer.field(name).number(*number);
   for (const auto& [name, flag] : fields.flags) writer.field(name).boolean(*flag);
   for (const auto& [name, tensor] : fields.tensors) writer.field(name).tensor(*tensor);
@@ -76,7 +78,7 @@ inline void set_options(torch::optim::OptimizerOptions& options, const Optimizer
 }
 
 /// The options that a group has, and those that the program `asked` for at its start.
-inline void write_options(const StateWriter& writer, torch::optim::OptimizerOptions& options,
+inline void write_options(const JsonWriter& writer, torch::optim::OptimizerOptions& options,
                           const OptimizerKind* kind, GroupOptions asked) {
   if (kind != nullptr) {
     write_fields(writer, kind->option_fields(options));
@@ -86,7 +88,7 @@ inline void write_options(const StateWriter& writer, torch::optim::OptimizerOpti
   write_state(writer.field("asked"), asked);
 }
 
-inline GroupOptions saved_options(const StateReader& reader, torch::optim::OptimizerOptions& options,
+inline GroupOptions saved_options(const JsonReader& reader, torch::optim::OptimizerOptions& options,
                                   const OptimizerKind* kind) {
   GroupOptions values;
   if (kind != nullptr) {
@@ -101,7 +103,7 @@ inline GroupOptions saved_options(const StateReader& reader, torch::optim::Optim
 
 /// Gives a group its saved options, but for those that the program now asks for otherwise and may change.
 /// Requests are compared with requests, since options may have changed during the run.
-inline void read_options(const StateReader& reader, torch::optim::OptimizerOptions& options,
+inline void read_options(const JsonReader& reader, torch::optim::OptimizerOptions& options,
                          const OptimizerKind* kind, GroupOptions& asked, const void* optimizer) {
   auto values = saved_options(reader, options, kind);
   const auto asked_before =
@@ -111,7 +113,7 @@ inline void read_options(const StateReader& reader, torch::optim::OptimizerOptio
     if (!asked_before.contains(name)) continue;
     const auto before = asked_before.at(name);
     if (reader.changes().decide({name, fmt::format("{} of {}", name, reader.path()), fmt::to_string(before),
-                                 fmt::to_string(value), Otherwise::keep_saved, optimizer})) {
+                                 fmt::to_string(value), OnMismatch::keep_saved, optimizer})) {
       values[name] = value;
     } else {
       value = before;
@@ -153,7 +155,7 @@ class NamedOptimizer {
     }
   }
 
-  void write(const StateWriter& writer) const {
+  void write(const JsonWriter& writer) const {
     writer.field("kind").text(kind_name());
     const auto groups = writer.field("groups");
     groups.begin_items();
@@ -173,7 +175,7 @@ class NamedOptimizer {
       write_archive(
           is_sharded() ? writer.field("archives").field(std::to_string(rank_)) : writer.field("archive"),
           all_named);
-    std::optional<StateWriter> masters;
+    std::optional<JsonWriter> masters;
     for (const auto& [name, parameter] : parameters_) {
       if (!needs_master(parameter) || !stepped_by_->master_of(parameter).defined()) continue;
       if (!masters) masters = writer.field("masters");
@@ -181,7 +183,7 @@ class NamedOptimizer {
     }
   }
 
-  void read(const StateReader& reader) const {
+  void read(const JsonReader& reader) const {
     const auto kind = reader.field("kind");
     if (kind.text() != kind_name()) kind.mismatch(kind.text(), kind_name());
     const auto groups = reader.field("groups");
@@ -227,7 +229,7 @@ class NamedOptimizer {
             (needs_master(parameter) && state.scalar_type() == at::kFloat));
   }
 
-  at::Tensor read_like(const StateReader& reader, const at::Tensor& parameter) const {
+  at::Tensor read_like(const JsonReader& reader, const at::Tensor& parameter) const {
     const auto saved = reader.tensor();
     if (!saved.defined()) return {};
     if (!fits(saved, parameter)) reader.mismatch(dtype_and_shape(saved), dtype_and_shape(parameter));
@@ -243,7 +245,7 @@ class NamedOptimizer {
     return needs_master(parameter) ? at::kFloat : parameter.scalar_type();
   }
 
-  void read_masters(const StateReader& reader) const {
+  void read_masters(const JsonReader& reader) const {
     const auto saved = reader.has("masters") ? std::optional(reader.field("masters")) : std::nullopt;
     for (const auto& [name, parameter] : parameters_) {
       const bool is_saved = saved && saved->has(name);
@@ -257,7 +259,7 @@ class NamedOptimizer {
   }
 
   /// Each rank that had a shard wrote an archive. This one keeps its own parameters' state from each.
-  void read_archives(const StateReader& reader) const {
+  void read_archives(const JsonReader& reader) const {
     if (!reader.has("archives")) return read_archive(reader.field("archive"));
     const auto archives = reader.field("archives");
     std::remove_reference_t<decltype(optimizer_.state())> kept;
@@ -274,14 +276,14 @@ class NamedOptimizer {
     if (reader.applies()) optimizer_.state() = std::move(kept);
   }
 
-  void write_group(const StateWriter& writer, std::size_t index) const {
+  void write_group(const JsonWriter& writer, std::size_t index) const {
     const auto members = writer.field("parameters");
     members.begin_items();
     for (std::size_t i = 0; i < groups_[index].size(); ++i) members.item(i).text(groups_[index][i]);
     write_options(writer, options(index), kind_, asked_[index]);
   }
 
-  void write_archive(const StateWriter& writer, bool may_be_empty) const {
+  void write_archive(const JsonWriter& writer, bool may_be_empty) const {
     torch::serialize::OutputArchive archive;
     optimizer_.save(archive);
     std::ostringstream stream;
@@ -300,7 +302,7 @@ class NamedOptimizer {
   }
 
   /// An archive matches parameters by position, so there the order counts too.
-  void require_members(const StateReader& reader, std::size_t index) const {
+  void require_members(const JsonReader& reader, std::size_t index) const {
     std::vector<std::string> saved(reader.item_count());
     for (std::size_t i = 0; i < saved.size(); ++i) saved[i] = reader.item(i).text();
     auto current = groups_[index];
@@ -316,7 +318,7 @@ class NamedOptimizer {
                     fmt::format("[{}{}]", same, first_few({b, current.end()})));
   }
 
-  void read_archive(const StateReader& reader) const {
+  void read_archive(const JsonReader& reader) const {
     reader.expect(reader.tensor().defined(), "an archive");
     if (!reader.applies()) return;
     const auto bytes = reader.values(reader.tensor());
@@ -326,7 +328,7 @@ class NamedOptimizer {
     optimizer_.load(archive);
   }
 
-  void read_states(const StateReader& reader) const {
+  void read_states(const JsonReader& reader) const {
     for (const auto& name : reader.field_names()) {
       if (!parameters_.contains(name)) reader.field(name).mismatch("present", "absent");
     }
@@ -342,7 +344,7 @@ class NamedOptimizer {
     }
   }
 
-  std::unique_ptr<torch::optim::OptimizerParamState> read_parameter_state(const StateReader& reader,
+  std::unique_ptr<torch::optim::OptimizerParamState> read_parameter_state(const JsonReader& reader,
                                                                           const at::Tensor& parameter) const {
     auto state = kind_->new_state();
     const auto fields = kind_->state_fields(*state);

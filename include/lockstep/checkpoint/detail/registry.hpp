@@ -6,6 +6,7 @@
 #include <lockstep/core/detail/text.hpp>
 #include <lockstep/model/detail/state_visitor.hpp>
 #include <lockstep/model/model_ref.hpp>
+#include <lockstep/model/optimizers.hpp>
 #include <lockstep/model/saveable.hpp>
 
 #include <c10/core/Device.h>
@@ -21,6 +22,8 @@
 
 namespace lockstep::detail {
 
+class JsonReader;
+class JsonWriter;
 class RemoteReads;
 class ResumeChanges;
 struct SavedState;
@@ -30,21 +33,8 @@ enum class PartsOf { work, ranks };
 /// The objects that a checkpoint holds, in the order in which they are restored.
 class StateRegistry {
  public:
-  struct Entry {
-    std::string name;
-    std::function<void(const StateWriter&)> write;
-    std::function<void(const StateReader&)> read;
-    /// The part that is compared between ranks. Empty: none.
-    std::function<void(const StateWriter&)> write_compared{};
-    /// Notes what the program asks for, before any restore changes it.
-    std::function<void()> note_start{};
-    std::function<void()> note_modes{};
-    bool restored_last = false;
-    /// Replaces `write` in a checkpoint.
-    std::function<void(const StateWriter&)> write_saved{};
-    /// Each rank writes fields of its own, and a checkpoint has those of all.
-    std::function<bool()> is_spread = [] { return false; };
-  };
+  using Write = std::function<void(const StateWriter&)>;
+  using Read = std::function<void(const StateReader&)>;
 
   explicit StateRegistry(bool omit_frozen = false) : omit_frozen_(omit_frozen) {}
 
@@ -56,12 +46,9 @@ class StateRegistry {
     if constexpr ((SavedModule<T> || SavedModulePointer<T>) && std::convertible_to<T&, ModelRef>) {
       add_model(name, object, /*compare_weights=*/true);
     } else {
-      const auto write = [&object](const StateWriter& writer) { write_state(writer, object); };
-      add({.name = name,
-           .write = write,
-           .read = [&object](const StateReader& reader) { read_state(reader, object); },
-           .write_compared = write,
-           .restored_last = ComparesOnRestore<T>});
+      add_object(
+          name, [&object](const StateWriter& writer) { write_state(writer, object); },
+          [&object](const StateReader& reader) { read_state(reader, object); }, ComparesOnRestore<T>);
     }
   }
 
@@ -78,19 +65,23 @@ class StateRegistry {
         [=](const StateReader& reader, std::int64_t index) { read_state(reader, own[index - first]); });
   }
 
-  bool has_spread_state() const;
-  /// The name of an optimizer's entry, if there is no module's. Else empty.
+  bool has_distributed_state() const;
+  /// The name of an optimizer's entry if the registry has no module, and otherwise empty.
   std::string optimizer_without_module() const { return has_module_ ? "" : optimizer_name_; }
   void require_new_name(const std::string& name) const;
+
+  /// Refuses further objects, which a resume that is over would not restore.
+  void seal() { sealed_ = true; }
+  bool is_sealed() const { return sealed_; }
 
   void note_start() const;
   void note_modes() const;
 
   /// A checksum of each object, by name.
   NamedTexts checksums() const;
-  /// For a checkpoint. Copies from a GPU go to pinned memory, which is faster, and which LibTorch keeps for
-  /// the next.
-  SavedState capture(bool copy_tensors, bool only_spread = false) const;
+  /// The state for a checkpoint. Copies from a GPU go to pinned memory, which is faster, and which LibTorch
+  /// keeps for the next.
+  SavedState capture(bool copy_tensors, bool only_distributed = false) const;
   /// A copy of everything but modules' weights, for `roll_back`.
   SavedState snapshot() const;
 
@@ -105,6 +96,23 @@ class StateRegistry {
   void roll_back(const SavedState& before, c10::Device device) const;
 
  private:
+  struct Entry {
+    std::string name;
+    std::function<void(const JsonWriter&)> write;
+    std::function<void(const JsonReader&)> read;
+    /// The part that is compared between ranks. Empty: none.
+    std::function<void(const JsonWriter&)> write_compared{};
+    /// Notes what the program asks for, before any restore changes it.
+    std::function<void()> note_start{};
+    std::function<void()> note_modes{};
+    bool restored_last = false;
+    /// Replaces `write` in a checkpoint.
+    std::function<void(const JsonWriter&)> write_saved{};
+    /// True if each rank writes fields of its own, and a checkpoint has those of all.
+    std::function<bool()> is_distributed = [] { return false; };
+  };
+
+  void add_object(const std::string& name, const Write& write, const Read& read, bool restored_last);
   bool contains(const std::string& name) const;
   void add(Entry entry);
   void add_parts(const std::string& name, std::int64_t count, Range own, PartsOf kind,
@@ -112,6 +120,7 @@ class StateRegistry {
                  const std::function<void(const StateReader&, std::int64_t)>& read);
 
   bool omit_frozen_;
+  bool sealed_ = false;
   bool has_module_ = false;
   std::string optimizer_name_;
   std::vector<Entry> entries_;

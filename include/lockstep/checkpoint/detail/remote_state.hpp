@@ -1,9 +1,8 @@
 #pragma once
 
-#include <lockstep/checkpoint/detail/json_state.hpp>
+#include <lockstep/checkpoint/detail/json_writer.hpp>
 #include <lockstep/checkpoint/detail/safetensors_header.hpp>
 #include <lockstep/checkpoint/detail/safetensors_io.hpp>
-#include <lockstep/comm/detail/channel.hpp>
 #include <lockstep/comm/detail/collectives.hpp>
 #include <lockstep/comm/group.hpp>
 #include <lockstep/core/detail/file.hpp>
@@ -58,7 +57,7 @@ class RemoteReads {
       error = std::current_exception();
     }
     while (group_.size() > 1 && round({}, nullptr) != Outcome::all_done) continue;
-    // That a piece could not be provided is the cause of its reader's error.
+    // A holder's error comes first, since it causes its reader's error.
     for (const auto& each : {std::exchange(provide_error_, nullptr), error}) {
       succeed_together(group_, [&] {
         if (each) std::rethrow_exception(each);
@@ -145,10 +144,10 @@ class RemoteReads {
 };
 
 /// Brings the state that only other ranks hold to the main one, for a checkpoint.
-class SpreadState {
+class DistributedState {
  public:
   /// Collective. `capture` gives what this rank has to add. It is not called on the main rank.
-  SpreadState(const Group& group, c10::function_ref<SavedState()> capture)
+  DistributedState(const Group& group, c10::function_ref<SavedState()> capture)
       : group_(group),
         reads_(group, [this](const RemoteReads::Piece& piece, char* out) { provide(piece, out); }) {
     succeed_together(group, [&] {
@@ -163,8 +162,8 @@ class SpreadState {
     });
     description_sizes_ = group.all_gather(std::ssize(description_));
   }
-  SpreadState(const SpreadState&) = delete;
-  SpreadState& operator=(const SpreadState&) = delete;
+  DistributedState(const DistributedState&) = delete;
+  DistributedState& operator=(const DistributedState&) = delete;
 
   /// Collective. Does `work`, which may call the others, on the main rank. Throws on all ranks if it throws.
   void on_main(c10::function_ref<void()> work) {
@@ -178,7 +177,7 @@ class SpreadState {
     for (int rank = 1; rank < group_.size(); ++rank) {
       std::string text(static_cast<std::size_t>(description_sizes_[rank]), '\0');
       reads_.read({rank, description_item, 0, std::ssize(text)}, text.data());
-      const auto description = Json::parse(text);
+      const auto description = parse_json(text);
       merge(state.objects, description[0]);
       std::int64_t item = 0;
       for (const auto& form : description[1]) {
@@ -236,9 +235,9 @@ class SpreadState {
 
   Group group_;
   RemoteReads reads_;
-  std::string description_;  ///< Of this rank's objects and tensors, as JSON.
+  std::string description_;  ///< This rank's objects and the forms of its tensors, as JSON.
   std::vector<at::Tensor> tensors_;
-  at::Tensor on_host_;  ///< The one that is being read.
+  at::Tensor on_host_;  ///< The tensor that is being read.
   std::vector<std::int64_t> description_sizes_;
   std::map<std::string, RemoteReads::Piece> sources_;
 };

@@ -109,7 +109,7 @@ class CheckpointStore {
 
   std::optional<CheckpointInfo> open_newest(const CheckpointOpener& open) {
     const auto folders = checkpoint_folders(directory_);
-    auto newest = first_whole_checkpoint(folders, open);
+    auto newest = first_valid_checkpoint(folders, open);
     if (newest) damaged_.erase(newest->path);
     for (const auto& folder : folders) {
       if (folder.path == newest->path) break;
@@ -118,7 +118,7 @@ class CheckpointStore {
     return newest;
   }
 
-  /// Returns once the checkpoint is durable. Whenever it fails, the newest checkpoint is a whole one.
+  /// Returns once the checkpoint is durable. Whenever it fails, the newest checkpoint is a valid one.
   void save(Manifest manifest, const ByteSource& tensors) {
     recreate_if_deleted();
     const auto revision = take_over_step(manifest);
@@ -150,7 +150,7 @@ class CheckpointStore {
  private:
   static constexpr std::string_view hidden_prefix = ".lockstep-partial-";
 
-  /// Absolute, so that it survives a change of the working directory.
+  /// Returns the absolute path, which survives a change of the working directory.
   static std::filesystem::path make_directories(const std::filesystem::path& given) {
     std::error_code error;
     auto directory = std::filesystem::absolute(given, error);
@@ -329,7 +329,7 @@ class CheckpointStore {
   DirectoryLock lock_;
   int keep_;
   std::optional<Better> keep_best_;
-  std::set<std::filesystem::path> damaged_;  ///< Those that a resume passed over.
+  std::set<std::filesystem::path> damaged_;  ///< The checkpoints that a resume passed over.
 };
 
 }  // namespace lockstep::detail

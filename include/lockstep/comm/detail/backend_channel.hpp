@@ -7,6 +7,7 @@
 #include <lockstep/comm/options.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/error.hpp>
+#include <lockstep/model/detail/device.hpp>
 
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>

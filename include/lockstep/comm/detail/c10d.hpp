@@ -4,7 +4,6 @@
 #include <lockstep/comm/detail/environment.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/error.hpp>
-#include <lockstep/model/detail/device.hpp>
 
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>

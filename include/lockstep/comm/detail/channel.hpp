@@ -32,7 +32,7 @@ class [[nodiscard]] Pending {
     return *this;
   }
 
-  /// Whether `wait` is known to depend on no other rank. NCCL is never asked.
+  /// True if `wait` is known to depend on no other rank. NCCL is never asked.
   bool done() const { return !done_ || done_(); }
 
   /// Throws a GroupError that names the cause if the job fails first. On NCCL only the stream waits.
@@ -55,7 +55,7 @@ class Channel {
   Channel& operator=(const Channel&) = delete;
   virtual ~Channel() = default;
 
-  /// Its collectives are kernels, and a first use of each kind waits for the other ranks.
+  /// On NCCL the collectives are kernels, and a first use of each kind waits for the other ranks.
   virtual bool is_nccl() const = 0;
   virtual std::int64_t begun() const = 0;
   /// Throws GroupError if the job has failed. An aborted kernel of NCCL's ends as if all were well, so call
@@ -70,17 +70,6 @@ class Channel {
   /// The splits count elements, by rank, and may be 0.
   virtual Pending all_to_all(const at::Tensor& out, const at::Tensor& in,
                              std::vector<std::int64_t> out_splits, std::vector<std::int64_t> in_splits) = 0;
-};
-
-/// A stream that a run or an evaluation is reading, or has read and cannot restart.
-struct UsedStream {
-  const void* address = nullptr;
-  const std::type_info* type = nullptr;
-  bool for_training = false;
-  bool in_use = true;
-  /// The object's own bytes as it was left, which tell it from a new stream at the same address.
-  std::string bytes{};
-  bool bytes_changed = false;  ///< If not, its position is kept elsewhere.
 };
 
 /// The label of an update. Deadlock detection relies on a rank making no Group call in it while
@@ -102,7 +91,6 @@ inline std::string describe_activity(std::string_view label, std::int64_t step) 
 }
 
 class Channel;
-class ModelOptimizers;
 
 /// What the handles of one group share.
 struct GroupState {
@@ -114,16 +102,12 @@ struct GroupState {
   std::shared_ptr<Activity> activity = std::make_shared<Activity>();
   std::atomic<bool> interrupted = false;
   bool host_keeps_signals = false;
-  std::atomic<int> data_parallels = 0;  ///< Those that are alive, and so share the step channel.
-  /// Of the step channel, by steps that were dropped. If ranks differ in this, later ones would pair wrongly.
+  std::atomic<int> data_parallels = 0;  ///< Live `DataParallel`s, which share the step channel.
+  /// The step channel's collectives that dropped steps began. If ranks differ in this, later ones would pair
+  /// wrongly.
   std::atomic<std::int64_t> abandoned_collectives = 0;
-  /// Whether, at the latest collective call, some ranks had sent buckets that others had not.
+  /// True if, at the latest collective call, some ranks had sent buckets that others had not.
   bool step_channel_is_uneven = false;
-  /// By optimizer, so that a checkpoint finds where its state is.
-  std::map<const void*, std::weak_ptr<ModelOptimizers>> model_optimizers{};
-  bool has_sharded_optimizers = false;
-  std::vector<UsedStream> used_streams{};
-  bool warned_of_stream = false;
 
   // A group of one has no channels.
   std::shared_ptr<Channel> host_channel{};

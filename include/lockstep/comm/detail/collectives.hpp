@@ -1,6 +1,7 @@
 #pragma once
 
 #include <lockstep/comm/detail/channel.hpp>
+#include <lockstep/comm/detail/wire.hpp>
 #include <lockstep/comm/group.hpp>
 #include <lockstep/comm/options.hpp>
 #include <lockstep/core/detail/require.hpp>
@@ -17,7 +18,6 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <sstream>
 #include <string>
 #include <vector>
 
@@ -65,19 +65,25 @@ inline void require_clear_step_channel(const Group& group) {
                       "ranks; start the job again, or call steps() on that Run before it is destroyed");
 }
 
+/// Collective. Gathers any value that `encode` takes, by rank.
+template <class T>
+std::vector<T> all_gather_encoded(const Group& group, const T& value) {
+  std::vector<T> by_rank;
+  by_rank.reserve(group.size());
+  for (const auto& bytes : group.all_gather(encode(value))) by_rank.push_back(decode<T>(bytes));
+  return by_rank;
+}
+
 /// Collective. Unless all ranks give the same names and values in the same order, throws on all of them.
 inline void require_agreement(const Group& group, const NamedTexts& named_values) {
-  std::string mine;
-  for (const auto& [name, value] : named_values)
-    mine.append(name).append(1, '\0').append(value).append(1, '\0');
+  const auto mine = encode(named_values);
   if (group.all_reduce(group.broadcast(mine) == mine, Reduce::min)) return;
 
   std::vector<std::string> names;
   std::map<std::string, std::vector<std::string>> values;
-  const auto texts = group.all_gather(mine);
+  const auto texts = all_gather_encoded(group, named_values);
   for (std::size_t rank = 0; rank < texts.size(); ++rank) {
-    std::istringstream text(texts[rank]);
-    for (std::string name, value; std::getline(text, name, '\0') && std::getline(text, value, '\0');) {
+    for (const auto& [name, value] : texts[rank]) {
       const auto [entry, is_new] = values.try_emplace(name, texts.size(), "(absent)");
       if (is_new) names.push_back(name);
       entry->second[rank] = value.empty() ? "(empty)" : value;
@@ -94,22 +100,43 @@ inline void require_agreement(const Group& group, const NamedTexts& named_values
                    differences.empty() ? "\nthey list the same things in different orders" : differences);
 }
 
-/// A letter for the type of the error, then its message.
-inline std::string encode_error(const std::exception_ptr& error) {
-  try {
-    std::rethrow_exception(error);
-  } catch (const OptionError& known) {
-    return std::string("O") + known.what();
-  } catch (const UsageError& known) {
-    return std::string("U") + known.what();
-  } catch (const FileError& known) {
-    return std::string("F") + known.what();
-  } catch (const std::exception& other) {
-    return std::string("E") + other.what();
-  } catch (...) {
-    return "Ean exception of unknown type";
+/// An exception on its way to the other ranks.
+struct RankError {
+  enum class Kind { none, option, usage, file, other };
+  Kind kind = Kind::none;
+  std::string message{};
+
+  void fields(auto&& field) {
+    field("kind", kind);
+    field("message", message);
   }
-}
+
+  static RankError from(const std::exception_ptr& error) {
+    try {
+      if (error) std::rethrow_exception(error);
+      return {};
+    } catch (const OptionError& known) {
+      return {Kind::option, known.what()};
+    } catch (const UsageError& known) {
+      return {Kind::usage, known.what()};
+    } catch (const FileError& known) {
+      return {Kind::file, known.what()};
+    } catch (const std::exception& other) {
+      return {Kind::other, other.what()};
+    } catch (...) {
+      return {Kind::other, "an exception of unknown type"};
+    }
+  }
+
+  void throw_if_any(std::size_t rank) const {
+    if (kind == Kind::none) return;
+    const auto text = fmt::format("{} (on rank {})", message, rank);
+    if (kind == Kind::option) throw OptionError(text);
+    if (kind == Kind::usage) throw UsageError(text);
+    if (kind == Kind::file) throw FileError(text);
+    throw Error(text);
+  }
+};
 
 /// Collective. Does `work` on each rank, and throws on all if it throws on any. `work` is not collective.
 inline void succeed_together(const Group& group, const std::function<void()>& work) {
@@ -119,16 +146,9 @@ inline void succeed_together(const Group& group, const std::function<void()>& wo
   } catch (...) {
     own = std::current_exception();
   }
-  const auto errors = group.all_gather(own ? encode_error(own) : std::string());
+  const auto errors = all_gather_encoded(group, RankError::from(own));
   if (own) std::rethrow_exception(own);
-  for (std::size_t rank = 0; rank < errors.size(); ++rank) {
-    if (errors[rank].empty()) continue;
-    const auto message = fmt::format("{} (on rank {})", errors[rank].substr(1), rank);
-    if (errors[rank][0] == 'O') throw OptionError(message);
-    if (errors[rank][0] == 'U') throw UsageError(message);
-    if (errors[rank][0] == 'F') throw FileError(message);
-    throw Error(message);
-  }
+  for (std::size_t rank = 0; rank < errors.size(); ++rank) errors[rank].throw_if_any(rank);
 }
 
 }  // namespace lockstep::detail

@@ -2,6 +2,7 @@
 
 #include <lockstep/comm/detail/c10d.hpp>
 #include <lockstep/comm/detail/environment.hpp>
+#include <lockstep/comm/detail/wire.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/detail/text.hpp>
 #include <lockstep/core/error.hpp>
@@ -18,7 +19,6 @@
 #include <functional>
 #include <optional>
 #include <random>
-#include <sstream>
 #include <string>
 #include <string_view>
 #include <thread>
@@ -37,6 +37,13 @@ struct RankStatus {
   std::string activity = "before its start";
 
   std::int64_t begun(ChannelId channel) const { return collectives[static_cast<std::size_t>(channel)]; }
+
+  void fields(auto&& field) {
+    field("heartbeats", heartbeats);
+    field("collectives", collectives);
+    field("update_waits_for", update_waits_for);
+    field("activity", activity);
+  }
 };
 
 /// Why a job ends early.
@@ -44,6 +51,12 @@ struct JobFailure {
   int rank = 0;
   bool vanished = false;  ///< The rank died without reporting, so only its parent knows how.
   std::string text{};
+
+  void fields(auto&& field) {
+    field("rank", rank);
+    field("vanished", vanished);
+    field("text", text);
+  }
 };
 
 /// The ranks' statuses and the job's failure, kept in c10d's store. Any call can block for good when the
@@ -56,10 +69,10 @@ class JobStore {
   /// Collective. Returns once all ranks have joined. torchrun keeps its store over restarts,
   /// and its restart count differs between hosts, so rank 0 numbers the starts and admits each process
   /// by a token that no earlier start can have seen.
-  /// `tell` gets the missing ranks, once, if that takes longer than `patience`.
+  /// `notify` gets the missing ranks, once, if that takes longer than `patience`.
   static JobStore rendezvous(const StorePtr& store, const Membership& member,
                              std::chrono::milliseconds timeout, std::chrono::milliseconds patience,
-                             const std::function<void(const std::string&)>& tell) {
+                             const std::function<void(const std::string&)>& notify) {
     const auto start = std::chrono::steady_clock::now();
     std::random_device entropy;
     const auto token = fmt::format("{} {:x}{:x}", member.size, entropy(), entropy());
@@ -85,7 +98,7 @@ class JobStore {
                             "{} did not come within {:g} s; check that all were started, each with a rank of "
                             "its own, or raise start_timeout",
                             missing, std::chrono::duration<double>(timeout).count());
-        if (next_count == patience && (member.rank == 0 || !job.keys_->check({everyone[0]}))) tell(missing);
+        if (next_count == patience && (member.rank == 0 || !job.keys_->check({everyone[0]}))) notify(missing);
         next_count += patience;
       }
       std::this_thread::sleep_for(pause);
@@ -95,21 +108,19 @@ class JobStore {
   StorePtr section(const std::string& name) const { return with_prefix(name, keys_); }
 
   void publish(int rank, const RankStatus& status) const {
-    keys_->set(fmt::format("status/{}", rank),
-               fmt::format("{} {} {} {}", status.heartbeats, fmt::join(status.collectives, " "),
-                           status.update_waits_for, status.activity));
+    keys_->set(fmt::format("status/{}", rank), encode(status));
   }
 
   RankStatus status(int rank) const {
     const auto entry = read(fmt::format("status/{}", rank));
-    return entry ? parse_status(*entry) : RankStatus();
+    return entry ? decode<RankStatus>(*entry) : RankStatus();
   }
 
   /// In one request, once all ranks have joined.
   std::vector<RankStatus> all_statuses(int ranks) const {
     std::vector<RankStatus> statuses;
     for (const auto& entry : keys_->multiGet(keys_of("status", ranks)))
-      statuses.push_back(parse_status({entry.begin(), entry.end()}));
+      statuses.push_back(decode<RankStatus>(std::string(entry.begin(), entry.end())));
     return statuses;
   }
 
@@ -120,18 +131,11 @@ class JobStore {
   }
 
   /// Only the first proposal of a job is kept.
-  void propose(const JobFailure& failure) const {
-    keys_->compareSet("failure", "", fmt::format("{} {:d} {}", failure.rank, failure.vanished, failure.text));
-  }
+  void propose(const JobFailure& failure) const { keys_->compareSet("failure", "", encode(failure)); }
 
   std::optional<JobFailure> failure() const {
     const auto entry = read("failure");
-    if (!entry) return std::nullopt;
-    JobFailure failure;
-    std::istringstream text(*entry);
-    text >> failure.rank >> failure.vanished;
-    std::getline(text >> std::ws, failure.text, '\0');
-    return failure;
+    return entry ? std::optional(decode<JobFailure>(*entry)) : std::nullopt;
   }
 
   /// Adds to the count of ranks that have read the failure, and returns it.
@@ -148,16 +152,6 @@ class JobStore {
     keys.reserve(ranks);
     for (int rank = 0; rank < ranks; ++rank) keys.push_back(fmt::format("{}/{}", kind, rank));
     return keys;
-  }
-
-  static RankStatus parse_status(const std::string& entry) {
-    RankStatus status;
-    std::istringstream text(entry);
-    text >> status.heartbeats;
-    for (auto& count : status.collectives) text >> count;
-    text >> status.update_waits_for;
-    std::getline(text >> std::ws, status.activity);
-    return status;
   }
 
   std::optional<std::string> read(const std::string& key) const {

@@ -90,7 +90,7 @@ class RankProcess {
     if (!wait_status_) ::kill(id_, signal);
   }
 
-  /// As a shell gives it. 0 while it runs.
+  /// The exit status as a shell gives it. 0 while the rank runs.
   int status() const {
     if (!wait_status_) return 0;
     return WIFSIGNALED(*wait_status_) ? 128 + WTERMSIG(*wait_status_) : WEXITSTATUS(*wait_status_);

@@ -147,12 +147,8 @@ inline std::optional<Membership> find_membership(const Environment& environment,
   if (!inner && !outer) require_no_foreign_launcher(environment);
   if (!inner || !outer || inner->size > outer->size) return inner ? inner : outer;
   if (inner->size == outer->size && inner->rank == outer->rank) return outer;
-  const auto conflict = fmt::format("launch: RANK and WORLD_SIZE say rank {} of {}, but {} say rank {} of {}",
-                                    inner->rank, inner->size, outer->source, outer->rank, outer->size);
-  require(outer->launcher == Launcher::mpi && !outer->source.starts_with("OMPI"), "{}; unset the first two",
-          conflict);
-  warn("{}; the first two count. Unset them to train as one job", conflict);
-  return inner;
+  fail("launch: RANK and WORLD_SIZE say rank {} of {}, but {} say rank {} of {}; unset the first two",
+       inner->rank, inner->size, outer->source, outer->rank, outer->size);
 }
 
 /// Variables that `launch` would refuse are no error here, since a program that calls `connect` reads none.

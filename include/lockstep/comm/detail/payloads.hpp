@@ -77,7 +77,7 @@ inline std::vector<CallFrame> all_gather_frames(GroupState& group, std::string_v
   return frames;
 }
 
-/// The same, and returns each rank's payload.
+/// Collective. Checks the call, and returns each rank's payload.
 inline std::vector<std::string> all_gather_checked(GroupState& group, std::string_view call,
                                                    std::string_view payload = {}) {
   const auto frames = all_gather_frames(group, call, payload);
@@ -95,7 +95,7 @@ inline std::vector<std::string> all_gather_checked(GroupState& group, std::strin
   return payloads;
 }
 
-/// The same, and returns the payload of `root`.
+/// Collective. Checks the call, and returns the payload of `root`.
 inline std::string broadcast_checked(GroupState& group, std::string_view call, std::string_view payload,
                                      int root) {
   if (group.rank != root) payload = {};

@@ -2,6 +2,7 @@
 
 #include <lockstep/comm/detail/c10d.hpp>
 #include <lockstep/comm/detail/job_store.hpp>
+#include <lockstep/model/detail/device.hpp>
 
 #include <array>
 #include <chrono>

@@ -209,7 +209,7 @@ class Session {
            std::chrono::minutes(1);
   }
 
-  /// How long a start may take before it is told of.
+  /// How long a start may take before a notice is printed.
   std::chrono::milliseconds patience() const {
     return std::min<std::chrono::milliseconds>(options_.start_timeout / 2, std::chrono::seconds(10));
   }

@@ -45,7 +45,7 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
     Milliseconds timeout;
     Milliseconds start_timeout;
     Milliseconds main_first_timeout;
-    bool may_exit;  ///< Otherwise it neither ends the process nor prints.
+    bool may_exit;  ///< If false, the watchdog neither ends the process nor prints.
   };
 
   Watchdog(JobStore store, Membership member, Endpoint endpoint, std::shared_ptr<const Activity> activity,
@@ -75,7 +75,7 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
     backends_.push_back(backend);
   }
 
-  /// Those in it are timed.
+  /// The collectives under way, which the watchdog times.
   PendingCollectives& collectives() { return collectives_; }
 
   void throw_if_failed() {
@@ -132,10 +132,10 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
  private:
   static constexpr Milliseconds period{250};
   static constexpr Milliseconds polling_period{50};
-  /// For the store to answer, and then for the process to exit.
+  /// How long the store has to answer, and then the process to exit.
   static constexpr Milliseconds grace_period{3000};
 
-  /// For the rank that looks for the cause of a stall.
+  /// The heartbeats that a rank may spend looking for the cause of a stall.
   static constexpr int beats_to_diagnose = 40;
 
   /// A failure that this rank has seen. `details` adds what must be read from the store, or gives nothing if
@@ -323,7 +323,7 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   std::vector<BackendPtr> backends_;  ///< The disconnect threads wait on the first.
 
   std::string rank_0_seen_ = RankStatus().activity;
-  Milliseconds store_silence_{0};  ///< Since its last answer.
+  Milliseconds store_silence_{0};  ///< The time since the store's last answer.
   std::optional<Proposal> proposal_;
   std::optional<JobFailure> failure_;
   bool announced_ = false, stopping_ = false, heartbeats_ended_ = false, released_ = false;

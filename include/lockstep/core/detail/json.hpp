@@ -22,34 +22,38 @@ using Json = nlohmann::json;
 inline constexpr std::int64_t max_json_bytes = std::int64_t{64} << 20;
 inline constexpr int max_json_depth = 64;
 
+/// A discarded value if `text` is not JSON. All parsing goes through this function, since each type of input
+/// compiles a parser of its own.
+inline Json parse_json(std::string_view text, const Json::parser_callback_t& callback = nullptr) {
+  return Json::parse(text.data(), text.data() + text.size(), callback, /*allow_exceptions=*/false);
+}
+
 inline void require_json_size(std::uint64_t bytes, std::string_view who) {
   require<FileError>(bytes <= max_json_bytes,
                      "{}: its JSON has {} bytes, and the limit is {}; large arrays belong in tensors", who,
                      bytes, max_json_bytes);
 }
 
-/// Copying and printing a value recurse, so its depth is bounded before it exists.
+/// Copying and printing a value recurse, so its depth is bounded before the value is built.
 inline void require_json_limits(std::string_view text, std::string_view who) {
   require_json_size(text.size(), who);
-  int depth = 0;
-  bool quoted = false;
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    const char c = text[i];
-    if (c == '\0') fail<FileError>("{}: its JSON has a zero byte at offset {}", who, i);
-    if (c == '"') quoted = !quoted;
-    if (quoted) {
-      if (c == '\\') ++i;
-    } else if (c == ']' || c == '}') {
-      --depth;
-    } else if ((c == '[' || c == '{') && ++depth > max_json_depth) {
-      fail<FileError>("{}: its JSON nests deeper than the limit of {}", who, max_json_depth);
-    }
-  }
+  // The parser would take a zero byte for the end of the text.
+  const auto zero = text.find('\0');
+  require<FileError>(zero == text.npos, "{}: its JSON has a zero byte at offset {}", who, zero);
+  // This pass keeps nothing: with a callback, the parser builds objects in quadratic time.
+  const auto check_depth = [&](int depth, Json::parse_event_t event, const Json&) {
+    const bool opens =
+        event == Json::parse_event_t::object_start || event == Json::parse_event_t::array_start;
+    require<FileError>(!opens || depth < max_json_depth, "{}: its JSON nests deeper than the limit of {}",
+                       who, max_json_depth);
+    return false;
+  };
+  parse_json(text, check_depth);
 }
 
 inline Json parse_json_object(std::string_view text, std::string_view who) {
   require_json_limits(text, who);
-  auto json = Json::parse(text.data(), text.data() + text.size(), nullptr, /*allow_exceptions=*/false);
+  auto json = parse_json(text);
   require<FileError>(json.is_object(), "{}: it does not hold a valid JSON object", who);
   return json;
 }

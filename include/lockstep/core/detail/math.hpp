@@ -10,7 +10,7 @@
 
 namespace lockstep::detail {
 
-/// For a dividend of 0 or more and a positive divisor. Cannot overflow.
+/// Rounds a quotient up, for a dividend of 0 or more and a positive divisor. Cannot overflow.
 constexpr std::int64_t divide_up(std::int64_t dividend, std::int64_t divisor) {
   return dividend / divisor + (dividend % divisor != 0 ? 1 : 0);
 }

@@ -17,8 +17,8 @@
 
 namespace lockstep::detail {
 
-/// Whether blocks of this size may be cached. Of larger ones, readers read only the samples that are asked
-/// for.
+/// True if blocks of this size may be cached. From larger blocks, readers read only the samples that are
+/// asked for.
 inline bool fits_cache(std::int64_t block_bytes, const BlockShuffle& shuffle, std::int64_t cache_bytes) {
   return block_bytes <= cache_bytes / 2 / shuffle.blocks;
 }

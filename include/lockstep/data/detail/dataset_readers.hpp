@@ -12,13 +12,12 @@
 
 namespace lockstep::detail {
 
-using DatasetReader = std::unique_ptr<StepReader<std::int64_t>>;
-
 /// For a run with no data: the indices are the positions.
-DatasetReader make_position_reader(const Layout& layout, const BatchOptions& options);
-DatasetReader make_dataset_reader(std::int64_t size, const Layout& layout, const BatchOptions& options);
-DatasetReader make_shards_reader(std::int64_t size, const Shards& shards, const Layout& layout,
-                                 const BatchOptions& options);
+std::unique_ptr<StepReader> make_position_reader(const Layout& layout, const BatchOptions& options);
+std::unique_ptr<StepReader> make_dataset_reader(std::int64_t size, const Layout& layout,
+                                                const BatchOptions& options);
+std::unique_ptr<StepReader> make_shards_reader(std::int64_t size, const Shards& shards, const Layout& layout,
+                                               const BatchOptions& options);
 
 }  // namespace lockstep::detail
 

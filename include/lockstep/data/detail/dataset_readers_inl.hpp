@@ -2,14 +2,15 @@
 
 #include <lockstep/core/detail/math.hpp>
 #include <lockstep/core/detail/require.hpp>
-#include <lockstep/core/detail/text.hpp>
 #include <lockstep/core/layout.hpp>
 #include <lockstep/core/seed.hpp>
 #include <lockstep/core/units.hpp>
 #include <lockstep/data/detail/dataset_readers.hpp>
+#include <lockstep/data/detail/reading.hpp>
 #include <lockstep/data/detail/step_reader.hpp>
 #include <lockstep/data/options.hpp>
 #include <lockstep/plan/detail/sample_order.hpp>
+#include <lockstep/plan/progress.hpp>
 #include <lockstep/plan/shards.hpp>
 #include <lockstep/plan/step_plan.hpp>
 
@@ -27,13 +28,12 @@
 namespace lockstep::detail {
 
 /// The steps of a dataset in one global order. With no size, the indices are the positions, without end.
-class IndexReader : public StepReader<std::int64_t> {
+class IndexReader : public StepReader {
  public:
   /// `shards` is null for a dataset that has none.
   IndexReader(std::optional<std::int64_t> size, const Shards* shards, const Layout& layout,
               const BatchOptions& options)
       : size_(size), layout_(layout), options_(options), plan_(plan_of(options, size)) {
-    identity_ = {{"dataset size", size ? std::to_string(*size) : "none"}};
     if (!size) {
       require_keyed_order(options, "absent");
       return;
@@ -42,27 +42,27 @@ class IndexReader : public StepReader<std::int64_t> {
                              options.loader.sampling};
     require_order_fits("Loader", *size, order);
     order_.emplace(*size, shards, order);
-    identity_.emplace_back("shuffle", order.shuffle ? "on" : "off");
-    if (order_->is_by_blocks()) identity_.emplace_back("shards", describe_shards(*shards));
-    if (order_->is_drawn()) identity_.emplace_back("sampling", order_->describe_sampling());
-    if (order_->is_pytorch()) identity_.emplace_back("order", "pytorch");
+    identity_.shape = {SourceShape::Kind::dataset, size};
+    identity_.shuffling.emplace_back("shuffle", order.shuffle ? "on" : "off");
+    if (order_->is_by_blocks()) identity_.shuffling.emplace_back("shards", describe_shards(*shards));
+    if (order_->is_drawn()) identity_.shuffling.emplace_back("sampling", order_->describe_sampling());
+    if (order_->is_pytorch()) identity_.shuffling.emplace_back("order", "pytorch");
   }
 
-  NamedTexts identity() const override { return identity_; }
+  OrderIdentity identity() const override { return identity_; }
   RunExtent extent(Amount length, std::optional<std::int64_t> tokens_per_sample,
                    const Progress& start) const override {
     return plan_of(options_, size_, start).extent(length, tokens_per_sample);
   }
 
   Progress carry_over(const Progress& saved) const override {
-    if (!size_) return fit_to_cap(saved, options_);
-    auto progress = fit_to_epoch(saved, size_, options_);
-    progress.position = add_product(progress.position, progress.epoch, *size_);
+    auto progress = fit_to_epoch(global_rule(options_), saved, size_, /*restarts=*/size_.has_value());
+    if (size_) progress.position = add_product(progress.position, progress.epoch, *size_);
     return progress;
   }
   void start(const Progress& progress) override { progress_ = progress; }
 
-  std::optional<ReadStep<std::int64_t>> read() override {
+  std::optional<ReadStep> read() override {
     const auto planned = plan_.next(progress_);
     progress_ = planned.after;
     auto [step, own] = cut_step(planned, options_, layout_);
@@ -71,7 +71,7 @@ class IndexReader : public StepReader<std::int64_t> {
     std::vector<std::int64_t> indices(static_cast<std::size_t>(own.size()));
     // Samples that an epoch leaves out would upset the shares.
     fill(order_ && order_->is_drawn() ? planned.before.samples + own.begin : first, indices);
-    return ReadStep<std::int64_t>{step, std::move(indices), {options_.seed, first}};
+    return ReadStep{step, std::move(indices), {options_.seed, first}};
   }
 
  private:
@@ -90,7 +90,7 @@ class IndexReader : public StepReader<std::int64_t> {
   Layout layout_;
   BatchOptions options_;
   StepPlan plan_;
-  NamedTexts identity_;
+  OrderIdentity identity_;
   std::optional<SampleOrder> order_;
   Progress progress_;
 };
@@ -120,17 +120,14 @@ inline std::vector<RankFiles> balance_shards(const Shards& shards, int ranks) {
 
 /// The steps of a dataset whose files are each read by one rank. Every rank knows every length, so
 /// this needs no collective.
-class RankFilesReader : public StepReader<std::int64_t> {
+class RankFilesReader : public StepReader {
  public:
   RankFilesReader(const Shards& shards, const Layout& layout, const BatchOptions& options)
-      : layout_(layout),
-        options_(options),
-        identity_(per_rank_identity(options, layout)),
-        total_(shards.total()) {
+      : layout_(layout), options_(options), total_(shards.total()) {
+    identity_.shape = {SourceShape::Kind::dataset, total_, per_rank_shape(options, layout)};
     require(total_ >= 1, "Loader: the dataset has no samples; give it some");
-    identity_.insert(identity_.end(), {{"dataset size", std::to_string(total_)},
-                                       {"shuffle", options.loader.shuffle ? "on" : "off"},
-                                       {"shards", describe_shards(shards)}});
+    identity_.shuffling = {{"shuffle", options.loader.shuffle ? "on" : "off"},
+                           {"shards", describe_shards(shards)}};
     auto loads = balance_shards(shards, layout.replicas());
     std::vector<std::int64_t> ends;  // The position at which each rank has run out.
     for (const auto& load : loads) {
@@ -138,10 +135,11 @@ class RankFilesReader : public StepReader<std::int64_t> {
                                        : (load.samples - 1) * std::ssize(loads) + std::ssize(lengths_) + 1);
       lengths_.push_back(load.samples);
     }
-    first_end_ = *std::min_element(ends.begin(), ends.end());
-    const bool drain = options.loader.imbalance == Imbalance::drain;
-    epoch_end_ = drain ? *std::max_element(ends.begin(), ends.end()) : first_end_;
-    if (layout.rank == 0 && !drain && samples_before(epoch_end_) < total_ / 2) {
+    std::ranges::sort(ends);
+    first_end_ = ends.front();
+    epoch_end_ =
+        ends[static_cast<std::size_t>(ranks_to_end_epoch(options.loader.imbalance, layout.replicas()) - 1)];
+    if (layout.rank == 0 && samples_before(epoch_end_) < total_ / 2) {
       warn(
           "Loader: ranks hold {} to {} samples, so stop_early leaves most of each epoch unused; use "
           "Imbalance::drain, fewer ranks or more even files",
@@ -152,7 +150,7 @@ class RankFilesReader : public StepReader<std::int64_t> {
                    OrderOptions{.seed = seed, .shuffle = options.loader.shuffle});
   }
 
-  NamedTexts identity() const override { return identity_; }
+  OrderIdentity identity() const override { return identity_; }
 
   RunExtent extent(Amount length, std::optional<std::int64_t> tokens_per_sample,
                    const Progress& start) const override {
@@ -170,12 +168,12 @@ class RankFilesReader : public StepReader<std::int64_t> {
   }
 
   Progress carry_over(const Progress& saved) const override {
-    return fit_to_epoch(saved, epoch_end_, options_);
+    return fit_to_epoch(per_rank_rule(options_), saved, epoch_end_, /*restarts=*/true);
   }
 
   void start(const Progress& progress) override { progress_ = progress; }
 
-  std::optional<ReadStep<std::int64_t>> read() override {
+  std::optional<ReadStep> read() override {
     const auto before = progress_;
     const auto planned = plan(before);
     progress_ = planned.after;
@@ -187,7 +185,7 @@ class RankFilesReader : public StepReader<std::int64_t> {
     if (planned.ends_epoch()) step.left_unused = total_ - samples_before(before.position + slots);
     std::vector<std::int64_t> indices(static_cast<std::size_t>(own));
     order_->fill(before.epoch, first, indices);
-    return ReadStep<std::int64_t>{step, std::move(indices), per_rank_keys(options_.seed, before, layout_)};
+    return ReadStep{step, std::move(indices), per_rank_keys(options_.seed, before, layout_)};
   }
 
  private:
@@ -203,12 +201,22 @@ class RankFilesReader : public StepReader<std::int64_t> {
     return samples;
   }
 
+  /// The epoch's slots, as a StepSupply.
+  struct Slots {
+    const RankFilesReader& reader;
+
+    std::int64_t left(const Progress& at, std::int64_t most) const {
+      return std::min(most, reader.epoch_end_ - at.position);
+    }
+    std::int64_t take(Progress& at, std::int64_t count) const {
+      at.position += count;
+      return reader.samples_before(at.position) - reader.samples_before(at.position - count);
+    }
+    std::int64_t epoch_start(const Progress& /*at*/) const { return 0; }
+  };
+
   PlannedStep plan(const Progress& before) const {
-    const auto position = before.position + options_.batch.size_at(before.samples);
-    const auto size = samples_before(position) - samples_before(before.position);
-    const bool ends = position >= epoch_end_ || reaches_cap(options_, before);
-    return ends ? step_from(before, size, before.epoch + 1, 0)
-                : step_from(before, size, before.epoch, position);
+    return per_rank_rule(options_).next(before, Slots{*this});
   }
 
   /// Goes step by step until the batch stops changing; from then on epochs are alike, and are skipped in one
@@ -230,7 +238,7 @@ class RankFilesReader : public StepReader<std::int64_t> {
 
   Layout layout_;
   BatchOptions options_;
-  NamedTexts identity_;
+  OrderIdentity identity_;
   std::int64_t total_;
   std::vector<std::int64_t> lengths_;
   std::int64_t first_end_ = 0;
@@ -239,19 +247,21 @@ class RankFilesReader : public StepReader<std::int64_t> {
   Progress progress_;
 };
 
-LOCKSTEP_INLINE DatasetReader make_position_reader(const Layout& layout, const BatchOptions& options) {
+LOCKSTEP_INLINE std::unique_ptr<StepReader> make_position_reader(const Layout& layout,
+                                                                 const BatchOptions& options) {
   return std::make_unique<IndexReader>(std::nullopt, nullptr, layout, options);
 }
 
-LOCKSTEP_INLINE DatasetReader make_dataset_reader(std::int64_t size, const Layout& layout,
-                                                  const BatchOptions& options) {
+LOCKSTEP_INLINE std::unique_ptr<StepReader> make_dataset_reader(std::int64_t size, const Layout& layout,
+                                                                const BatchOptions& options) {
   require(options.loader.reading != Reading::per_rank,
           "Loader: Reading::per_rank shares out files; give the dataset a shards(), or use Reading::global");
   return std::make_unique<IndexReader>(size, nullptr, layout, options);
 }
 
-LOCKSTEP_INLINE DatasetReader make_shards_reader(std::int64_t size, const Shards& shards,
-                                                 const Layout& layout, const BatchOptions& options) {
+LOCKSTEP_INLINE std::unique_ptr<StepReader> make_shards_reader(std::int64_t size, const Shards& shards,
+                                                               const Layout& layout,
+                                                               const BatchOptions& options) {
   require(shards.total() == size,
           "Loader: the dataset's size() is {}, but its shards hold {}; make them agree", size,
           shards.total());

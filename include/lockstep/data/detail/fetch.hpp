@@ -34,10 +34,6 @@ struct SampleFailure {
   std::string samples;
 };
 
-/// Throws the very object that the dataset threw. The samples are added to its message, or are printed if
-/// its type leaves no way to do that.
-[[noreturn]] void rethrow_with_samples(const SampleFailure& failure);
-
 template <Dataset T>
 std::int64_t sample_count(T& dataset) {
   const auto size = source_size(dataset);
@@ -133,35 +129,22 @@ auto fetch(T& dataset, Indices indices, SampleKeys keys) {
   }
 }
 
-inline void rethrow_with_samples(const SampleFailure& failure) {
-  const auto note = "while loading " + failure.samples;
-  // Assigning to the standard base replaces the message and keeps the derived type.
-  const auto append = [&]<class Base>(Base& error) {
-    error = Base(fmt::format("{} ({})", error.Base::what(), note));
-    return std::string_view(error.what()).find(note) != std::string_view::npos;
-  };
-  bool noted = true;
-  try {
-    std::rethrow_exception(failure.cause);
-  } catch (c10::Error& error) {
-    error.add_context(note);
-  } catch (std::runtime_error& error) {
-    noted = append(error);
-  } catch (std::logic_error& error) {
-    noted = append(error);
-  } catch (...) {
-    noted = false;
-  }
-  if (!noted) warn("an exception was thrown {}", note);
-  std::rethrow_exception(failure.cause);
-}
-
-/// What a run says and compares of its data, besides their order. Each may be empty.
+/// What a run says and compares of its data, besides their order. Each text may be empty.
 struct DataSummary {
   std::string files{};
   std::string digest{};
-  bool from_files = false;  ///< Another digest is then an error, and else a warning.
+  bool from_files = false;  ///< True if another digest at a resume is an error, and not a warning.
 };
+
+/// True if the digest of `source` is that of files. A dataset that wraps others has a friend `wraps_files`.
+template <class Source>
+bool reads_files(const Source& source) {
+  if constexpr (HasShards<Source>) {
+    if (!source.shards().origin().digest.empty()) return true;
+  }
+  if constexpr (requires { wraps_files(source); }) return wraps_files(source);
+  return false;
+}
 
 template <class Source>
 DataSummary summarise(const Source& source) {
@@ -169,7 +152,7 @@ DataSummary summarise(const Source& source) {
     const auto& origin = source.shards().origin();
     if (!origin.digest.empty()) return {origin.files, origin.digest, true};
   }
-  if constexpr (HasDigest<Source>) return {.digest = source.digest()};
+  if constexpr (HasDigest<Source>) return {.digest = source.digest(), .from_files = reads_files(source)};
   return {};
 }
 

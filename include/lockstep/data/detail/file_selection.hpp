@@ -125,10 +125,10 @@ class FileSelection {
 
   const std::vector<std::filesystem::path>& taken() const { return taken_; }
 
-  /// As they were given.
+  /// The paths as they were given.
   std::string places() const { return first_few(places_); }
 
-  /// Empty if every file was named outright.
+  /// A line on the files taken and left out. Empty if every file was named outright.
   std::string summary() const {
     if (!searched_) return {};
     auto text = fmt::format("reading {} file{} of {}: {}", taken_.size(), taken_.size() == 1 ? "" : "s",

@@ -18,7 +18,7 @@ inline constexpr std::string_view npy_magic = "\x93NUMPY";
 inline constexpr std::int64_t npy_header_limit = 4096;
 
 struct NpyHeader {
-  std::string type;  ///< As NumPy spells it: "<u2".
+  std::string type;  ///< The element type as NumPy spells it: "<u2".
   bool fortran_order = false;
   std::vector<std::int64_t> shape;
   std::int64_t elements = 1;

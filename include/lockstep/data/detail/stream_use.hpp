@@ -1,6 +1,5 @@
 #pragma once
 
-#include <lockstep/comm/detail/channel.hpp>
 #include <lockstep/comm/group.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/error.hpp>
@@ -11,13 +10,26 @@
 #include <algorithm>
 #include <cstddef>
 #include <memory>
+#include <mutex>
 #include <string>
 #include <string_view>
 #include <type_traits>
 #include <typeinfo>
 #include <utility>
+#include <vector>
 
 namespace lockstep::detail {
+
+/// A stream that a run or an evaluation is reading, or has read and cannot restart.
+struct UsedStream {
+  const void* address = nullptr;
+  const std::type_info* type = nullptr;
+  bool for_training = false;
+  bool in_use = true;
+  /// The object's own bytes as it was left, which tell it from a new stream at the same address.
+  std::string bytes{};
+  bool bytes_changed = false;  ///< False if the stream keeps its position outside the object.
+};
 
 /// Refuses a stream whose position is not the reader's own: one that a run is training on, or that was read
 /// before and cannot restart. Readers take items ahead, and how many depends on the layout.
@@ -25,7 +37,7 @@ class StreamUse {
  public:
   template <class Source>
   StreamUse(const Group& group, Source& source, bool for_training)
-      : group_(group), for_training_(for_training) {
+      : is_main_(group.is_main()), for_training_(for_training) {
     if constexpr (is_shared<Source>()) {
       address_ = std::addressof(source);
       size_ = sizeof(Source);
@@ -35,11 +47,11 @@ class StreamUse {
     }
   }
 
-  /// Before the first item is read.
+  /// Call before the first item is read.
   void begin() {
     if (address_ == nullptr) return;
     constexpr std::size_t remembered = 64;
-    auto& streams = state_of(group_).used_streams;
+    const std::scoped_lock lock(mutex);
     std::erase_if(streams, [&](const UsedStream& stream) { return is_this(stream); });
     const auto oldest = std::ranges::find(streams, false, &UsedStream::in_use);
     if (streams.size() >= remembered && oldest != streams.end()) streams.erase(oldest);
@@ -48,10 +60,10 @@ class StreamUse {
     begun_ = true;
   }
 
-  /// Once nothing reads any more.
+  /// Call once nothing reads the stream any more.
   void end() noexcept {
     if (!std::exchange(begun_, false)) return;
-    auto& streams = state_of(group_).used_streams;
+    const std::scoped_lock lock(mutex);
     const auto stream =
         std::ranges::find_if(streams, [&](const UsedStream& other) { return is_this(other); });
     if (stream == streams.end()) return;
@@ -66,7 +78,7 @@ class StreamUse {
   ~StreamUse() { end(); }
 
  private:
-  /// Whether two readers of it would share one position.
+  /// True if two readers of the source would share one position.
   template <class Source>
   static constexpr bool is_shared() {
     if constexpr (StreamSource<Source> && !Dataset<Source>) return !SourceTraits<Source>::multi_pass;
@@ -80,7 +92,8 @@ class StreamUse {
 
   void require_unused() const {
     const char* who = for_training_ ? "Run" : "Evaluation";
-    for (const auto& stream : state_of(group_).used_streams) {
+    const std::scoped_lock lock(mutex);
+    for (const auto& stream : streams) {
       require<UsageError>(!is_this(stream) || !stream.in_use || (can_restart_ && !stream.for_training),
                           "{}: the stream is being read for {}, which would lose the items taken here; give "
                           "a stream of its own",
@@ -92,8 +105,7 @@ class StreamUse {
           "{}: the stream was read before and cannot restart, so its next item depends on the layout; give "
           "it a reset(), or make a new one",
           who);
-      if (!is_this(stream) || !group_.is_main() || std::exchange(state_of(group_).warned_of_stream, true))
-        continue;
+      if (!is_this(stream) || !is_main_ || std::exchange(warned, true)) continue;
       warn(
           "{}: a stream that cannot restart was read at this address before; if it is the same one, its next "
           "item depends on the layout, so give it a reset()",
@@ -101,7 +113,12 @@ class StreamUse {
     }
   }
 
-  Group group_;
+  // A stream belongs to the process, whichever group reads it.
+  static inline std::mutex mutex;
+  static inline std::vector<UsedStream> streams;
+  static inline bool warned = false;
+
+  bool is_main_;
   bool for_training_;
   const void* address_ = nullptr;  ///< Null for a source that needs no care.
   std::size_t size_ = 0;

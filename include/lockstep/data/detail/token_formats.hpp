@@ -56,7 +56,7 @@ inline bool looks_like_text(std::string_view head) {
   };
   // The head may end within a character.
   return head.size() >= 2 * fewest_to_judge && std::ranges::none_of(head, is_control) &&
-         decode_text(head, Encoding::utf8).bytes_read + 3 >= head.size();
+         decode_text(head, Encoding::utf8).utf8.size() + 3 >= head.size();
 }
 
 /// Any bytes are valid raw tokens, so the files that are often taken for them are known by their first bytes.
@@ -91,56 +91,34 @@ inline void require_no_other_format(std::string_view head, std::int64_t width, s
       "{}, byte 0: this is text, not tokens; tokenize it, or set `raw` to uint8 to train on its bytes", name);
 }
 
-/// The two halves of each value in some bytes.
-struct Halves {
-  std::size_t values = 0;
+/// True if the values of `head`, at `width` bytes each, are small for that width, as tokens are. A vocabulary
+/// may reach into the third byte.
+inline bool looks_like_tokens(std::string_view head, std::int64_t width) {
+  const auto values = head.size() / static_cast<std::size_t>(width);
+  if (values < fewest_to_judge) return false;
+  std::vector<std::int64_t> halves(2 * values);
+  decode_tokens({.width = width / 2}, head.data(), halves);
   std::size_t nonzero_low = 0;
-  std::size_t nonzero_high = 0;
-  std::int64_t highest_low = 0;
-  std::int64_t highest_high = 0;
-  bool varied = false;
-
-  Halves(std::string_view head, std::int64_t width) : values(head.size() / static_cast<std::size_t>(width)) {
-    std::vector<std::int64_t> halves(2 * values);
-    decode_tokens({.width = width / 2}, head.data(), halves);
-    for (std::size_t i = 0; i < halves.size(); i += 2) {
-      nonzero_low += halves[i] != 0 ? 1 : 0;
-      nonzero_high += halves[i + 1] != 0 ? 1 : 0;
-      highest_low = std::max(highest_low, halves[i]);
-      highest_high = std::max(highest_high, halves[i + 1]);
-      varied = varied || halves[i] != halves[0] || halves[i + 1] != halves[0];
-    }
+  std::int64_t highest_low = 0, highest_high = 0;
+  for (std::size_t i = 0; i < halves.size(); i += 2) {
+    nonzero_low += halves[i] != 0 ? 1 : 0;
+    highest_low = std::max(highest_low, halves[i]);
+    highest_high = std::max(highest_high, halves[i + 1]);
   }
+  if (width == 4 && highest_low >= 16)
+    return highest_high < 4 && (values >= 256 || 2 * nonzero_low >= values);
+  return highest_high == 0 && highest_low >= 2 && 2 * nonzero_low >= values;
+}
 
-  /// Whether the values are small for their width, as tokens are. A vocabulary may reach into the third byte.
-  bool are_tokens(std::int64_t width) const {
-    if (values < fewest_to_judge) return false;
-    if (width == 4 && highest_low >= 16)
-      return highest_high < 4 && (values >= 256 || 2 * nonzero_low >= values);
-    return highest_high == 0 && highest_low >= 2 && 2 * nonzero_low >= values;
+/// Wider tokens that are read as 16-bit ones would leave every second token near 0, with no error.
+inline void require_16_bit_tokens(std::string_view head, std::string_view name) {
+  for (const std::int64_t width : {8, 4}) {
+    require<FileError>(
+        !looks_like_tokens(head, width),
+        "{0}, bytes 0 to {1}: half of the tokens or more are nearly 0, so these look like {2}-bit "
+        "tokens read as 16; set `raw` to uint{2}, or to uint16 if that is right",
+        name, head.size() - 1, 8 * width);
   }
-
-  /// Whether each value looks like two. One half repeated throughout says nothing about the width.
-  bool are_pairs() const {
-    return varied && values >= fewest_to_judge && 2 * nonzero_high >= values &&
-           highest_high >= std::max<std::int64_t>(highest_low / 4, 4);
-  }
-};
-
-/// A width that is too narrow leaves every second token near 0, and one that is too wide makes huge tokens,
-/// which a vocabulary refuses by itself.
-inline void require_width(std::string_view head, std::int64_t width, bool has_vocabulary,
-                          std::string_view name) {
-  for (std::int64_t wider = 8; wider > width; wider /= 2) {
-    require<FileError>(!Halves(head, wider).are_tokens(wider),
-                       "{0}, bytes 0 to {1}: half of the tokens or more are nearly 0, so these are {2}-bit "
-                       "tokens read as {3}; set `raw` to uint{2}, or save them as .npy",
-                       name, head.size() - 1, 8 * wider, 8 * width);
-  }
-  require<FileError>(width < 4 || has_vocabulary || !Halves(head, width).are_pairs(),
-                     "{}, bytes 0 to {}: read as {}-bit tokens, these are huge; set `raw` to a narrower type "
-                     "or, if they are right, give `vocabulary`",
-                     name, head.size() - 1, 8 * width);
 }
 
 inline TokenFormat npy_token_format(std::string_view head, std::int64_t file_size, std::string_view name) {
@@ -216,23 +194,22 @@ inline std::optional<TokenFormat> megatron_token_format(std::string_view index, 
 }
 
 /// `head` is the file's first bytes, up to npy_header_limit, and `index` those of an .idx file beside it.
-inline TokenFormat token_format(std::string_view head, std::int64_t file_size, RawTokens raw,
-                                const std::string& name, std::string_view index = {},
-                                std::optional<std::int64_t> vocabulary = {}) {
+inline TokenFormat token_format(std::string_view head, std::int64_t file_size, std::optional<RawTokens> raw,
+                                const std::string& name, std::string_view index = {}) {
   if (head.empty()) return {};
   if (head.starts_with(npy_magic)) return npy_token_format(head, file_size, name);
   require<FileError>(!has_extension(name, {".npy"}),
                      "{}, byte 0: NumPy's signature is missing; if these are raw tokens, name the file .bin",
                      name);
   if (const auto format = llmc_token_format(head, file_size, name)) return *format;
-  const auto width = static_cast<std::int64_t>(raw);
+  const auto width = static_cast<std::int64_t>(raw.value_or(RawTokens::uint16));
   if (const auto format = megatron_token_format(index, file_size, name)) return *format;
   require_no_other_format(head, width, name);
   require<FileError>(file_size % width == 0,
                      "{}: {} bytes are not a whole number of {}-bit tokens; the file is cut short, or `raw` "
                      "names another width",
                      name, file_size, 8 * width);
-  require_width(head, width, vocabulary.has_value(), name);
+  if (!raw) require_16_bit_tokens(head, name);
   return {.count = file_size / width, .width = width};
 }
 

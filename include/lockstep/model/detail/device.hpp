@@ -35,7 +35,7 @@ inline std::string device_kind(c10::Device device) {
   return c10::DeviceTypeName(device.type(), /*lower_case=*/true);
 }
 
-/// Stored in checkpoints, so the wording never changes.
+/// The device's model. Checkpoints store this text, so its wording never changes.
 inline std::string device_model(c10::Device device) {
 #ifdef USE_C10D_NCCL
   if (device.is_cuda()) return at::cuda::getDeviceProperties(device.index())->name;
@@ -43,7 +43,7 @@ inline std::string device_model(c10::Device device) {
   return device.is_cpu() ? "CPU with " + at::get_cpu_capability() : c10::DeviceTypeName(device.type());
 }
 
-/// As "9.0". Empty for a CPU.
+/// A GPU's compute capability, as "9.0". Empty for a CPU.
 inline std::string compute_capability([[maybe_unused]] c10::Device device) {
 #ifdef USE_C10D_NCCL
   if (device.is_cuda()) {
@@ -54,7 +54,7 @@ inline std::string compute_capability([[maybe_unused]] c10::Device device) {
   return {};
 }
 
-/// Equal for two processes of one host if they have the same GPU, whatever each can see.
+/// A text that is equal for two processes of one host if they have the same GPU, whatever each can see.
 inline std::string gpu_identity(c10::Device gpu) {
 #ifdef USE_C10D_NCCL
   const auto& uuid = at::cuda::getDeviceProperties(gpu.index())->uuid;
@@ -73,7 +73,7 @@ inline bool gpu_has_started() {
 
 inline constexpr const char* launch_blocking_variable = "CUDA_LAUNCH_BLOCKING";
 
-/// False if that comes too late, as CUDA reads the variable once.
+/// Makes kernel launches block. False if the call comes too late, as CUDA reads the variable once.
 inline bool make_launches_block() {
   const char* value = std::getenv(launch_blocking_variable);
   if (value != nullptr && std::string_view(value) == "1") return true;
@@ -85,7 +85,8 @@ inline c10::Stream current_stream(c10::Device gpu) {
   return c10::impl::VirtualGuardImpl(gpu.type()).getStream(gpu);
 }
 
-/// One for each GPU, since the pool is small, and the allocator caches memory by stream.
+/// The stream for copies to a GPU. Each GPU has one, since the pool is small, and the allocator caches memory
+/// by stream.
 inline c10::Stream copy_stream(c10::Device gpu) {
   static std::mutex mutex;
   static std::unordered_map<c10::Device, c10::Stream> streams;
@@ -107,12 +108,13 @@ inline void wait_for_device(c10::Device device) {
   if (!device.is_cpu()) current_stream(device).synchronize();
 }
 
-/// For a thread of ours. Its device would be GPU 0, where even destroying an event makes a context.
+/// Sets the device of a thread that we start. The default is GPU 0, where even destroying an event makes a
+/// context.
 inline void bind_thread_to(c10::Device device) {
   if (!device.is_cpu()) c10::impl::VirtualGuardImpl(device.type()).uncheckedSetDevice(device);
 }
 
-/// For device work in a destructor. A GPU's errors are sticky, so the next call throws this one again.
+/// Runs device work in a destructor. A GPU's errors are sticky, so the next call throws this one again.
 inline void ignoring_device_errors(c10::function_ref<void()> work) noexcept {
   try {
     work();
@@ -126,7 +128,7 @@ inline std::string message_of(const std::exception& error) {
   return from_torch != nullptr ? from_torch->what_without_backtrace() : error.what();
 }
 
-/// Times a stretch of a device's work. A GPU needs events for that: the host's own wait would include all
+/// Times a span of a device's work. A GPU needs events for that: the host's own wait would include all
 /// the kernels that it was ahead of.
 class DeviceTimer {
  public:
@@ -138,7 +140,7 @@ class DeviceTimer {
     if (!device_.is_cpu()) mark(end_);
   }
 
-  /// Once the host has waited for the device. On a CPU, the time until now.
+  /// The elapsed time, once the host has waited for the device. On a CPU, the time until now.
   double seconds() const {
     if (device_.is_cpu()) return std::chrono::duration<double>(Clock::now() - host_start_).count();
     return start_->elapsedTime(*end_) / 1000;

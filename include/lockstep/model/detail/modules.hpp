@@ -2,7 +2,7 @@
 
 #include <lockstep/core/detail/crc32c.hpp>
 #include <lockstep/core/detail/require.hpp>
-#include <lockstep/model/model_ref.hpp>
+#include <lockstep/model/optimizers.hpp>
 
 #include <ATen/core/Tensor.h>
 #include <fmt/ranges.h>
@@ -135,5 +135,26 @@ class MirrorModule : public torch::nn::Module {
   WeightNotes notes_;
   std::map<std::string, std::shared_ptr<Module>> parts_;
 };
+
+/// Parameters and buffers, as in Python's `state_dict`. A tied one is there under each of its names.
+inline std::map<std::string, at::Tensor> state_dict(const torch::nn::Module& module) {
+  std::map<std::string, at::Tensor> weights;
+  for (const auto& group : {module.named_parameters(), module.named_buffers()}) {
+    for (const auto& item : group) {
+      require(weights.emplace(item.key(), item.value()).second,
+              "{} has a parameter and a buffer named '{}'; rename one", module.name(), item.key());
+    }
+  }
+  for (const auto& [alias, name] : MirrorModule::notes_in(module).aliases) weights[alias] = weights.at(name);
+  return weights;
+}
+
+/// All the parts of a module with their names. The first is the module itself, whose name is empty.
+inline std::vector<std::pair<std::string, torch::nn::Module*>> named_parts(torch::nn::Module& module) {
+  std::vector<std::pair<std::string, torch::nn::Module*>> parts{{"", &module}};
+  for (const auto& part : module.named_modules("", /*include_self=*/false))
+    parts.emplace_back(part.key(), part.value().get());
+  return parts;
+}
 
 }  // namespace lockstep::detail

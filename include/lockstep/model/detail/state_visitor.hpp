@@ -8,13 +8,13 @@
 #include <ATen/core/Tensor.h>
 #include <c10/core/Device.h>
 #include <torch/nn/module.h>
-#include <nlohmann/json_fwd.hpp>
 
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <limits>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -26,105 +26,65 @@
 namespace lockstep::detail {
 
 class ResumeChanges;
-struct SavedState;
 
-/// A node of a SavedState, to be filled.
+/// One node of the state that is being saved. The checkpoint's format implements it.
 class StateWriter {
  public:
-  /// Without `copy_tensors`, the state shares the objects' tensors, and must be used before they change.
-  StateWriter(SavedState& state, bool copy_tensors);
+  virtual ~StateWriter() = default;
 
-  const std::string& path() const { return path_; }
+  virtual const std::string& path() const = 0;
+  virtual void begin_fields() const = 0;
+  virtual void begin_items() const = 0;
+  virtual std::unique_ptr<StateWriter> enter_field(std::string_view name) const = 0;
+  virtual std::unique_ptr<StateWriter> enter_item(std::size_t index) const = 0;
 
-  StateWriter field(std::string_view name) const;
-  /// A field that adds nothing to the names of its tensors.
-  StateWriter section(const char* name) const;
-  StateWriter item(std::size_t index) const;
-  void begin_fields() const;
-  void begin_items() const;
-  void boolean(bool value) const;
-  void integer(std::int64_t value) const;
-  void natural(std::uint64_t value) const;
-  void number(double value) const;
-  void text(const std::string& value) const;
-  void tensor(const at::Tensor& value) const;
-  /// A module's.
-  void weight(const at::Tensor& value) const;
-  /// Refers to a tensor that is already there.
-  void tensor_at(const std::string& path) const;
-
- private:
-  StateWriter at(nlohmann::json& node, std::string path) const;
-
-  SavedState* state_;
-  nlohmann::json* node_;
-  bool copy_tensors_;
-  std::string path_;
+  virtual void boolean(bool value) const = 0;
+  virtual void integer(std::int64_t value) const = 0;
+  virtual void natural(std::uint64_t value) const = 0;
+  virtual void number(double value) const = 0;
+  virtual void text(const std::string& value) const = 0;
+  virtual void tensor(const at::Tensor& value) const = 0;
+  virtual void weights(const torch::nn::Module& module) const = 0;
 };
 
-/// A node of a SavedState, to be read. Whatever does not fit is an OptionError that gives both sides.
+/// One node of a saved state. Whatever does not fit is an OptionError that gives both sides.
 class StateReader {
  public:
-  /// A restore walks the objects twice: first only to check, and then to `apply`.
-  StateReader(const SavedState& state, c10::Device device, bool apply, ResumeChanges* changes = nullptr);
+  virtual ~StateReader() = default;
 
-  const std::string& path() const { return path_; }
-  bool applies() const { return apply_; }
-  /// Only while it applies.
-  ResumeChanges& changes() const { return *changes_; }
-  bool is_null() const;
-  bool has(std::string_view name) const;
+  /// A restore walks the objects twice: first only to check, and then to apply.
+  virtual bool applies() const = 0;
+  /// Where differences are noted, while the reader applies.
+  virtual ResumeChanges& changes() const = 0;
+  [[noreturn]] virtual void mismatch(std::string_view saved, std::string_view current) const = 0;
+  virtual void expect(bool fits, std::string_view current) const = 0;
 
-  /// For the result of an object's state(), whose tensors may be the object's own: they are replaced.
-  StateReader replacing_tensors() const;
+  virtual bool is_null() const = 0;
+  virtual bool has(std::string_view name) const = 0;
+  virtual std::vector<std::string> field_names() const = 0;
+  virtual void require_no_other_fields(const std::vector<std::string>& known) const = 0;
+  /// True if the fields are those of an earlier version of their struct. A later version is refused.
+  virtual bool is_older_than(std::int64_t version) const = 0;
+  virtual std::size_t item_count() const = 0;
+  virtual void require_item_count(std::size_t count) const = 0;
+  virtual std::unique_ptr<StateReader> enter_field(std::string_view name) const = 0;
+  virtual std::unique_ptr<StateReader> enter_item(std::size_t index) const = 0;
+  /// This node, for the result of an object's state(). Its tensors may be the object's own, so they are
+  /// replaced.
+  virtual std::unique_ptr<StateReader> replacing_tensors() const = 0;
 
-  [[noreturn]] void mismatch(std::string_view saved, std::string_view current) const;
-  void expect(bool fits, std::string_view current) const;
-  StateReader field(std::string_view name) const;
-  StateReader section(const char* name) const;
-  std::vector<std::string> field_names() const;
-  void require_no_other_fields(const std::vector<std::string>& known) const;
-  /// Whether the fields are those of an earlier version of their struct. A later one is refused.
-  bool is_older_than(std::int64_t version) const;
-
-  std::size_t item_count() const;
-  void require_item_count(std::size_t count) const;
-  StateReader item(std::size_t index) const;
-  bool boolean() const;
-  std::int64_t integer(std::int64_t lowest, std::int64_t highest) const;
-  std::uint64_t natural(std::uint64_t highest) const;
-  double number() const;
-  std::string text() const;
-
-  /// Undefined if it was when it was saved. It may be a placeholder, with only a shape and a type.
-  at::Tensor tensor() const;
-  /// Of what `tensor` gave, on the CPU.
-  at::Tensor values(const at::Tensor& saved) const;
-  void restore_weight(const at::Tensor& target, const at::Tensor& saved) const;
-
+  virtual bool boolean() const = 0;
+  virtual std::int64_t integer(std::int64_t lowest, std::int64_t highest) const = 0;
+  virtual std::uint64_t natural(std::uint64_t highest) const = 0;
+  virtual double number() const = 0;
+  virtual std::string text() const = 0;
   /// A tensor that has elements keeps its storage, and so must match. Any other becomes what was saved.
-  void restore_tensor(at::Tensor& target) const;
-
- private:
-  StateReader at(const nlohmann::json& node, std::string path) const;
-
-  const SavedState* state_;
-  const nlohmann::json* node_;
-  c10::Device device_;
-  bool apply_;
-  ResumeChanges* changes_;
-  bool in_place_ = true;
-  std::string path_;
+  virtual void restore_tensor(at::Tensor& target) const = 0;
+  virtual void restore_weights(const torch::nn::Module& module) const = 0;
 };
 
-/// No weight's name starts with a dot.
+/// The field for a module's own state(). No weight's name starts with a dot.
 inline constexpr const char* module_state_field = ".state";
-
-/// Of the weights in `omitted`, only those digests are written.
-void write_module(const StateWriter& writer, const torch::nn::Module& module,
-                  const std::map<std::string, std::string>& omitted = {});
-
-void read_module(const StateReader& reader, const torch::nn::Module& module);
 
 template <SavedScalar T>
 void write_scalar(const StateWriter& writer, const T& value) {
@@ -179,29 +139,29 @@ void write_state(const StateWriter& writer, T& value) {
             writer.path());
     write_state(writer, *value);
   } else if constexpr (SavedModule<T> || Stateful<T>) {
-    if constexpr (SavedModule<T>) write_module(writer, value);
+    if constexpr (SavedModule<T>) writer.weights(value);
     if constexpr (Stateful<T>) {
       auto state = std::as_const(value).state();
-      write_state(SavedModule<T> ? writer.field(module_state_field) : writer, state);
+      write_state(SavedModule<T> ? *writer.enter_field(module_state_field) : writer, state);
     }
   } else if constexpr (HasFields<T>) {
     writer.begin_fields();
-    value.fields([&](std::string_view name, auto& field) { write_state(writer.field(name), field); });
+    value.fields([&](std::string_view name, auto& field) { write_state(*writer.enter_field(name), field); });
   } else if constexpr (instance_of<T, std::optional>) {
     if (value) write_state(writer, *value);
   } else if constexpr (instance_of<T, std::vector>) {
     writer.begin_items();
     for (std::size_t i = 0; i < value.size(); ++i) {
       SavedElement<T> element = value[i];
-      write_state(writer.item(i), element);
+      write_state(*writer.enter_item(i), element);
     }
   } else if constexpr (SavedMap<T>) {
     writer.begin_fields();
-    for (auto& [name, element] : value) write_state(writer.field(name), element);
+    for (auto& [name, element] : value) write_state(*writer.enter_field(name), element);
   } else if constexpr (SavedTuple<T>) {
     writer.begin_items();
     std::size_t i = 0;
-    std::apply([&](auto&... element) { (write_state(writer.item(i++), element), ...); }, value);
+    std::apply([&](auto&... element) { (write_state(*writer.enter_item(i++), element), ...); }, value);
   }
 }
 
@@ -217,6 +177,7 @@ T read_new_state(const StateReader& reader) {
     return value;
   } else {
     reader.mismatch("present", "absent");
+    __builtin_unreachable();  // Compilers ignore [[noreturn]] in a virtual call.
   }
 }
 
@@ -229,7 +190,7 @@ void read_fields(const StateReader& reader, T& value) {
   std::vector<std::string> names;
   value.fields([&](std::string_view name, auto& field) {
     names.emplace_back(name);
-    if (!older || reader.has(name)) read_state(reader.field(name), field);
+    if (!older || reader.has(name)) read_state(*reader.enter_field(name), field);
   });
   if (!older) reader.require_no_other_fields(names);
 }
@@ -241,10 +202,10 @@ void read_vector(const StateReader& reader, T& value) {
   for (std::size_t i = 0; i < count; ++i) {
     if (i < value.size()) {
       SavedElement<T> element = value[i];
-      read_state(reader.item(i), element);
+      read_state(*reader.enter_item(i), element);
       if constexpr (!std::is_reference_v<SavedElement<T>>) value[i] = element;
     } else {
-      auto element = read_new_state<typename T::value_type>(reader.item(i));
+      auto element = read_new_state<typename T::value_type>(*reader.enter_item(i));
       if (reader.applies()) value.push_back(std::move(element));
     }
   }
@@ -254,9 +215,9 @@ template <class T>
 void read_map(const StateReader& reader, T& value) {
   for (const auto& name : reader.field_names()) {
     if (const auto found = value.find(name); found != value.end()) {
-      read_state(reader.field(name), found->second);
+      read_state(*reader.enter_field(name), found->second);
     } else {
-      auto element = read_new_state<typename T::mapped_type>(reader.field(name));
+      auto element = read_new_state<typename T::mapped_type>(*reader.enter_field(name));
       if (reader.applies()) value.emplace(name, std::move(element));
     }
   }
@@ -266,7 +227,7 @@ void read_map(const StateReader& reader, T& value) {
 template <Stateful T>
 void read_stateful(const StateReader& reader, T& value) {
   auto state = std::as_const(value).state();
-  read_state(reader.replacing_tensors(), state);
+  read_state(*reader.replacing_tensors(), state);
   if (!reader.applies()) return;
   if constexpr (ComparesOnRestore<T>) {
     restore_comparing(value, state, reader.changes());
@@ -287,9 +248,9 @@ void read_state(const StateReader& reader, T& value) {
     reader.expect(static_cast<bool>(value), "an empty module");
     read_state(reader, *value);
   } else if constexpr (SavedModule<T> || Stateful<T>) {
-    if constexpr (SavedModule<T>) read_module(reader, value);
+    if constexpr (SavedModule<T>) reader.restore_weights(value);
     if constexpr (Stateful<T>)
-      read_stateful(SavedModule<T> ? reader.field(module_state_field) : reader, value);
+      read_stateful(SavedModule<T> ? *reader.enter_field(module_state_field) : reader, value);
   } else if constexpr (HasFields<T>) {
     read_fields(reader, value);
   } else if constexpr (instance_of<T, std::optional>) {
@@ -308,13 +269,8 @@ void read_state(const StateReader& reader, T& value) {
   } else if constexpr (SavedTuple<T>) {
     reader.require_item_count(std::tuple_size_v<T>);
     std::size_t i = 0;
-    std::apply([&](auto&... element) { (read_state(reader.item(i++), element), ...); }, value);
+    std::apply([&](auto&... element) { (read_state(*reader.enter_item(i++), element), ...); }, value);
   }
 }
 
 }  // namespace lockstep::detail
-
-#ifndef LOCKSTEP_COMPILED
-#include <lockstep/checkpoint/detail/json_state_inl.hpp>
-#include <lockstep/checkpoint/detail/module_state_inl.hpp>
-#endif

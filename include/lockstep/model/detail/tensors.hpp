@@ -60,7 +60,7 @@ void for_each_tensor(T& value, const Visit& visit) {
   }
 }
 
-/// Of two tensors on one device, for which it waits. Unlike `equal`, it takes a NaN for itself.
+/// Compares two tensors on one device, and waits for that device. Unlike in `equal`, a NaN matches itself.
 inline bool have_same_bits(const at::Tensor& a, const at::Tensor& b) {
   if (a.dtype() != b.dtype() || a.numel() != b.numel()) return false;
   if (a.numel() == 0) return true;
@@ -72,7 +72,7 @@ inline bool have_same_bits(const at::Tensor& a, const at::Tensor& b) {
   return bytes(a).equal(bytes(b));
 }
 
-/// One launch for each type. A GPU would copy a list of mixed types tensor by tensor.
+/// Copies with one launch for each type. A GPU would copy a list of mixed types tensor by tensor.
 inline void copy_all(const std::vector<at::Tensor>& to, const std::vector<at::Tensor>& from) {
   const at::NoGradGuard no_grad;
   std::map<at::ScalarType, std::pair<std::vector<at::Tensor>, std::vector<at::Tensor>>> by_type;
@@ -105,7 +105,7 @@ struct BufferCopy {
     }
   }
 
-  /// The first buffer that it has no room for, or their number.
+  /// The index of the first buffer that this copy has no room for, or the number of buffers.
   std::size_t first_misfit(const std::vector<at::Tensor>& buffers) const {
     std::size_t index = 0;
     while (index < views.size() && views[index].sizes() == buffers[index].sizes() &&
@@ -116,9 +116,24 @@ struct BufferCopy {
   }
 };
 
-/// Rises with most changes in place, though not with those through `data()` or by BatchNorm's kernel.
+/// A counter that rises with most changes in place, though not with those through `data()` or by BatchNorm's
+/// kernel.
 inline std::int64_t version_of(const at::Tensor& tensor) {
   return tensor.is_inference() ? 0 : tensor._version();
+}
+
+/// Copies values, and keeps the storage and strides of `target`.
+inline void copy_into(const at::Tensor& target, at::Tensor source) {
+  const c10::NoGradGuard no_grad;
+  auto view = target.detach();
+  if (view.layout() != at::kStrided) source = source.to_sparse(view.sparse_dim());
+  for (std::int64_t d = 0; view.layout() == at::kStrided && d < view.dim(); ++d) {
+    // LibTorch refuses to write to an expanded tensor, whose elements share memory.
+    if (view.size(d) <= 1 || view.stride(d) != 0) continue;
+    view = view.narrow(d, 0, 1);
+    source = source.narrow(d, 0, 1);
+  }
+  view.copy_(source);
 }
 
 }  // namespace lockstep::detail

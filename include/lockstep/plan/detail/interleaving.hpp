@@ -16,7 +16,8 @@ namespace lockstep::detail {
 
 __extension__ using WideCount = unsigned __int128;
 
-/// In proportion, with a sum of about 2^62. One that is not 0 stays so. Stored runs depend on every detail.
+/// Integers in proportion to `weights`, with a sum of about 2^62. A weight above 0 stays above 0. Stored runs
+/// depend on every detail.
 inline std::vector<std::uint64_t> whole_weights(const char* who, std::span<const double> weights) {
   double sum = 0;
   for (std::size_t index = 0; index < weights.size(); sum += weights[index++]) {

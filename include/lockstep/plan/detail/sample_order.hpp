@@ -132,12 +132,12 @@ struct OrderOptions {
 /// read through this, so equal options give them equal orders. Stored runs depend on every detail.
 class SampleOrder {
  public:
-  /// Of a whole dataset. `shards` is null if it has none; otherwise the keyed order goes by blocks.
+  /// The order of a whole dataset. `shards` is null if it has none; otherwise the keyed order goes by blocks.
   SampleOrder(std::int64_t size, const Shards* shards, const OrderOptions& options)
       : SampleOrder(shards != nullptr ? filled_shards(*shards) : std::vector{Range{0, size}},
                     shards != nullptr ? std::optional(shards->shuffle()) : std::nullopt, options) {}
 
-  /// Of some ranges of its indices, in rising order.
+  /// The order of some ranges of a dataset's indices, which are given in rising order.
   SampleOrder(std::vector<Range> ranges, std::optional<BlockShuffle> blocks, OrderOptions options)
       : ranges_(std::move(ranges)), blocks_(blocks), options_(std::move(options)) {
     for (const auto& range : ranges_) indices_.append(range);
@@ -148,10 +148,10 @@ class SampleOrder {
   bool is_by_blocks() const {
     return options_.shuffle && options_.order == Order::keyed && blocks_ && !is_drawn();
   }
-  /// Whether it is a mixture or has weights, and so takes no notice of epochs.
+  /// True if the order is a mixture or has weights, and so takes no notice of epochs.
   bool is_drawn() const { return !std::holds_alternative<std::monostate>(options_.sampling); }
 
-  /// For an order that is drawn.
+  /// Describes the mixture or the weights of an order that is drawn.
   std::string describe_sampling() const {
     const auto* mixture = std::get_if<Mixture>(&options_.sampling);
     return mixture != nullptr ? mixture->describe() : std::get<SampleWeights>(options_.sampling).describe();
@@ -216,7 +216,7 @@ class SampleOrder {
   RangeChain indices_;
   std::optional<BlockShuffle> blocks_;
   OrderOptions options_;
-  std::optional<std::int64_t> epoch_;  ///< That `shuffled_` is for.
+  std::optional<std::int64_t> epoch_;  ///< The epoch that `shuffled_` is for.
   std::variant<std::monostate, Permutation, BlockOrder, Table> shuffled_;
 };
 

@@ -123,7 +123,7 @@ class LrCurve {
 
   double rise(const AppliedWork& applied) const;
 
-  /// From 1 at the peak to 0 at the minimum.
+  /// The decay factor, from 1 at the peak to 0 at the minimum.
   double decay(const AppliedWork& applied, const AppliedWork& at_warmup_end) const;
 
   double cycle(double top, double first, double last, const AppliedWork& applied,
@@ -207,12 +207,13 @@ class ScheduleClock {
  public:
   ScheduleClock(const LrSchedule& schedule, const SchedulerOptions& options);
   ScheduleClock(const PlateauSchedule& schedule, const SchedulerOptions& options);
-  /// Equal for schedules that give equal rates in equal runs. It is stored, and never changes.
+  /// A text that is equal for schedules that give equal rates in equal runs. The text is stored, and never
+  /// changes.
   std::string describe() const;
 
   void set_extent(const RunExtent& extent);
 
-  /// Whether the schedule knows all that it needs about the run.
+  /// True if the schedule knows all that it needs about the run.
   bool resolved() const { return missing_.empty(); }
   void require_resolved() const { require(resolved(), "{}", missing_); }
 
@@ -229,7 +230,7 @@ class ScheduleClock {
   bool warming_up(const AppliedWork& reading) const { return curve_.warming_up(reading); }
   bool counts(Unit unit) const { return curve_.counts(unit); }
 
-  /// For the next update.
+  /// The rate for the next update.
   double rate(double peak) const;
   std::optional<double> momentum() const { return curve_.momentum(reading(), state_.at_warmup_end); }
 

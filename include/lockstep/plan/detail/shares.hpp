@@ -3,7 +3,7 @@
 #include <lockstep/core/detail/math.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/layout.hpp>
-#include <lockstep/plan/options.hpp>
+#include <lockstep/plan/detail/step_rule.hpp>
 
 #include <algorithm>
 #include <cstdint>
@@ -16,7 +16,7 @@ namespace lockstep::detail {
 /// The fixed order in which a step's micro-batches are added up. Node (d, i) covers the leaves
 /// [i * leaves >> d, (i + 1) * leaves >> d) and is its left half plus its right half.
 ///
-/// It is summed with a stack: push the next node, then add the top two `merges_after` times.
+/// The tree is summed with a stack: push the next node, then add the top two `merges_after` times.
 class SumTree {
  public:
   /// Keeps the products above within 64 bits.
@@ -85,7 +85,7 @@ class StepChains {
     return static_cast<int>(part_with(chain_with(micro_batch), count_, ranks));
   }
 
-  /// As SumTree's, for a micro-batch of a rank whose share begins at `first`.
+  /// The merges on the stack after a micro-batch, for a rank whose share begins at `first`.
   int merges_after(std::int64_t micro_batch, std::int64_t first) const {
     const auto index = chain_with(micro_batch);
     const int within = micro_batch == chain(index).begin ? 0 : 1;
@@ -114,38 +114,43 @@ struct Round {
   Range share{0, 1};
 
   /// The part of the share that is taken when `left` positions remain.
-  Range taken_share(std::int64_t left, Remainder remainder) const {
-    if (left >= size || (left > 0 && remainder == Remainder::pad)) return share;
-    if (left <= 0 || remainder == Remainder::drop) return {};
-    return {std::min(share.begin, left), std::min(share.end, left)};
+  Range taken_share(std::int64_t left, Tail tail) const {
+    const auto taken = step_size(tail, size, left);
+    return {std::min(share.begin, taken), std::min(share.end, taken)};
   }
 
-  bool has_batch(std::int64_t left, Remainder remainder) const {
-    return left >= size || (left > 0 && remainder == Remainder::pad) ||
-           taken_share(left, remainder).size() > 0;
+  /// A whole round is a batch even for a replica whose share is empty.
+  bool has_batch(std::int64_t left, Tail tail) const {
+    return step_size(tail, size, left) == size || taken_share(left, tail).size() > 0;
   }
 
-  /// How many of those lie past the end.
-  std::int64_t padding(std::int64_t left, Remainder remainder) const {
-    const auto part = taken_share(left, remainder);
+  /// How many of the taken positions lie past the epoch's end.
+  std::int64_t padding(std::int64_t left, Tail tail) const {
+    const auto part = taken_share(left, tail);
     return std::clamp<std::int64_t>(part.end - left, 0, part.size());
   }
 
-  std::int64_t items_in(std::int64_t left, Remainder remainder) const {
-    return left / size * share.size() + taken_share(left % size, remainder).size();
+  std::int64_t items_in(std::int64_t left, Tail tail) const {
+    return left / size * share.size() + taken_share(left % size, tail).size();
   }
 
-  std::int64_t batches_in(std::int64_t left, Remainder remainder) const {
-    return left / size + (has_batch(left % size, remainder) ? 1 : 0);
+  std::int64_t batches_in(std::int64_t left, Tail tail) const {
+    return left / size + (has_batch(left % size, tail) ? 1 : 0);
   }
 };
 
-/// Which of a step's `size` samples are in this replica's micro-batches.
-inline Range samples_of_replica(std::int64_t size, std::int64_t micro_batch, const Layout& layout,
-                                std::optional<int> max_ranks) {
-  const auto share =
-      StepChains(divide_up(size, micro_batch), max_ranks).share(layout.replica(), layout.replicas());
-  return {std::min(share.begin * micro_batch, size), std::min(share.end * micro_batch, size)};
+/// A step cut into micro-batches, and one replica's part of it.
+struct ReplicaShare {
+  std::int64_t micro_batches = 0;  ///< Over all replicas.
+  Range own_micro_batches{};
+  Range own_samples{};
+};
+
+inline ReplicaShare replica_share(std::int64_t size, std::int64_t micro_batch, const Layout& layout,
+                                  std::optional<int> max_ranks) {
+  const auto count = divide_up(size, micro_batch);
+  const auto own = StepChains(count, max_ranks).share(layout.replica(), layout.replicas());
+  return {count, own, {std::min(own.begin * micro_batch, size), std::min(own.end * micro_batch, size)}};
 }
 
 /// `batch_size` is for one device, or for all replicas together if `split`.

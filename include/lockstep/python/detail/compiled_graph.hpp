@@ -120,8 +120,8 @@ class InputRules {
 class CompiledGraph {
  public:
   std::size_t outputs = 0;
-  std::vector<std::size_t> gradients;  ///< Indices of weights, as are
-  std::vector<std::size_t> buffers;    ///< these.
+  std::vector<std::size_t> gradients;  ///< The weight that each gradient output belongs to.
+  std::vector<std::size_t> buffers;    ///< The weight that each buffer output replaces.
 
   CompiledGraph(const Package& package, const std::string& name)
       : device_(package.device()),

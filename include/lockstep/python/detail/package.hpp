@@ -34,7 +34,8 @@ namespace lockstep::detail {
 inline at::ScalarType dtype_named(const std::string& name) { return c10::getStringToDtypeMap().at(name); }
 inline std::string name_of(at::ScalarType type) { return std::string(c10::getDtypeNames(type).first); }
 
-/// A file that lockstep_export wrote. Once it is constructed, its code is whole and can run on the device.
+/// A file that lockstep_export wrote. Once it is constructed, its code is undamaged and can run on the
+/// device.
 class Package {
  public:
   Package(const std::filesystem::path& path, c10::Device device) : path_(path.string()), device_(device) {
@@ -68,7 +69,7 @@ class Package {
   c10::Device device() const { return device_; }
   const Json& description() const { return description_; }
 
-  /// On the CPU.
+  /// A stored weight, on the CPU.
   at::Tensor weight(std::size_t index) {
     const auto& form = description_["weights"][index];
     auto tensor = at::empty(form["shape"].get<std::vector<std::int64_t>>(), dtype_named(form["dtype"]));

@@ -53,7 +53,7 @@ inline const std::uint64_t startup_seed = []() noexcept {
   return at::detail::getDefaultCPUGenerator().current_seed();
 }();
 
-/// Whether the default CPU generator has given numbers that no seed of the user's decides.
+/// True if the default CPU generator has given numbers that no seed of the user's decides.
 inline bool drew_before_seeding() {
   auto* cpu = at::detail::getDefaultCPUGenerator().get<at::CPUGeneratorImpl>();
   const std::scoped_lock lock(cpu->mutex_);

@@ -1,9 +1,9 @@
 #pragma once
 
 #include <lockstep/core/detail/file.hpp>
+#include <lockstep/core/detail/json.hpp>
 #include <lockstep/core/detail/math.hpp>
 #include <lockstep/core/detail/require.hpp>
-#include <lockstep/core/detail/text.hpp>
 #include <lockstep/core/detail/utf8.hpp>
 #include <lockstep/report/detail/record_file.hpp>
 #include <lockstep/report/record.hpp>
@@ -27,15 +27,12 @@
 
 namespace lockstep::detail {
 
-/// Text that is valid UTF-8 and needs no escaping anywhere.
-inline bool is_plain_text(std::string_view text) {
-  return std::ranges::all_of(text, [](char c) { return c >= ' ' && c <= '~' && c != '"' && c != '\\'; });
-}
+/// Keeps its members in the order in which they are added.
+using LogJson = nlohmann::ordered_json;
 
-/// With the quotes. Bytes that are not UTF-8 become U+FFFD.
-inline std::string json_string(const std::string& text) {
-  if (is_plain_text(text)) return '"' + text + '"';
-  return nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+/// Bytes that are not UTF-8 become U+FFFD, and numbers that are not finite become null.
+inline std::string json_text_of(const LogJson& json) {
+  return json.dump(-1, ' ', false, LogJson::error_handler_t::replace);
 }
 
 /// The name under which every output shows a metric: valid UTF-8, and not one of the record's own.
@@ -44,9 +41,7 @@ inline std::string reported_name(const std::string& name) {
                                                      "epoch", "lr",   "loss"};
   if (std::ranges::find(taken, name) != taken.end()) return "metrics/" + name;
   if (is_utf8(name)) return name;
-  // By pointers, as checkpoints are parsed: each type of input compiles a parser of its own.
-  const auto quoted = json_string(name);
-  return nlohmann::json::parse(quoted.data(), quoted.data() + quoted.size()).get<std::string>();
+  return parse_json(json_text_of(name)).get<std::string>();
 }
 
 /// Copies a record, with its metrics under their reported names. Of two with one name, the later counts.
@@ -62,44 +57,43 @@ inline StepRecord as_reported(const StepRecord& given) {
   return record;
 }
 
-/// The shortest text that reads back as the same double. JSON has only null for the non-finite ones.
-inline std::string log_number(double value) {
-  if (!std::isfinite(value)) return "null";
-  auto text = fmt::format("{}", value);
-  if (text.find_first_of(".e") == std::string::npos) text += ".0";
-  return text;
+/// `more` holds further members. No name may come twice.
+inline std::string json_line(const StepRecord& record, LogJson::object_t more = {}) {
+  // Appending skips the map's linear search for each name.
+  LogJson::object_t members;
+  members.reserve(7 + record.metrics.size() + more.size());
+  members.emplace_back("step", record.step);
+  members.emplace_back("samples", record.samples);
+  members.emplace_back("global_batch", record.global_batch);
+  members.emplace_back("epoch", record.epoch);
+  members.emplace_back("lr", record.lr);
+  members.emplace_back("loss", record.loss);
+  if (record.tokens > 0) members.emplace_back("tokens", record.tokens);
+  for (const auto& [name, value] : record.metrics) members.emplace_back(name, value);
+  for (auto& [name, value] : more) members.emplace_back(name, std::move(value));
+  return json_text_of(std::move(members)) + '\n';
 }
 
-inline std::string json_line(const StepRecord& record) {
-  auto line = fmt::format(R"({{"step":{},"samples":{},"global_batch":{},"epoch":{},"lr":{},"loss":{})",
-                          record.step, record.samples, record.global_batch, record.epoch,
-                          log_number(record.lr), log_number(record.loss));
-  if (record.tokens > 0) line += fmt::format(R"(,"tokens":{})", record.tokens);
-  for (const auto& [name, value] : record.metrics) {
-    line += fmt::format(",{}:{}", json_string(name), log_number(value));
-  }
-  return line + "}\n";
-}
+struct LogLine {
+  bool is_ours = false;                ///< True if json_line could have written it, for as far as it goes.
+  std::optional<std::int64_t> step{};  ///< Set if the line is also complete.
+};
 
-/// Whether text begins as json_line's does, for as far as it goes.
-inline bool begins_like_json_line(std::string_view text) {
-  // '#' stands for an integer.
-  for (const char expected : std::string_view(R"({"step":#,"samples":#,"global_batch":#,"epoch":#,"lr":)")) {
-    if (text.empty()) break;
-    const auto length = expected == '#' ? std::min(text.find_first_not_of("-0123456789"), text.size())
-                                        : static_cast<std::size_t>(text.front() == expected);
-    if (length == 0) return false;
-    text.remove_prefix(length);
-  }
-  return true;
-}
-
-/// The step of a whole line of ours, given without its line break.
-inline std::optional<std::int64_t> step_of_json_line(std::string_view line) {
-  line = line.substr(0, line.find_last_not_of(" \t\r") + 1);
-  if (!line.ends_with('}') || !begins_like_json_line(line)) return std::nullopt;
-  const auto first = line.find(':') + 1;
-  return parse_integer<std::int64_t>(line.substr(first, line.find(',') - first));
+inline LogLine parse_log_line(std::string_view text) {
+  constexpr std::string_view opening = R"({"step":)";
+  constexpr std::array first_names{"step", "samples", "global_batch", "epoch", "lr"};
+  if (!text.starts_with(opening)) return {.is_ours = opening.starts_with(text)};
+  bool is_ours = true;
+  std::size_t names = 0;
+  const auto json = parse_json(text, [&](int depth, Json::parse_event_t event, const Json& parsed) {
+    if (depth == 1 && event == Json::parse_event_t::key && names < first_names.size())
+      is_ours &= parsed == first_names[names++];
+    return depth == 0 || (depth == 1 && names == 1);  // Only the step is kept.
+  });
+  if (json.is_discarded()) return {.is_ours = is_ours};
+  const auto step =
+      is_ours && names == first_names.size() ? json_integer(json_member(json, "step")) : std::nullopt;
+  return {step.has_value(), step};
 }
 
 /// Allows for what an editor adds: a byte order mark, carriage returns and blank lines.
@@ -119,11 +113,11 @@ inline std::optional<std::int64_t> scan_json_log(std::istream& bytes, std::int64
     // A crash leaves the last line unfinished, and a power cut can leave zeros for what was not synced.
     const auto zeros = line.find('\0');
     if (bytes.eof() || zeros != std::string::npos) {
-      if (!begins_like_json_line(std::string_view(line).substr(0, zeros))) return std::nullopt;
+      if (!parse_log_line(std::string_view(line).substr(0, zeros)).is_ours) return std::nullopt;
       keeping = false;
       continue;
     }
-    const auto step = step_of_json_line(line);
+    const auto step = parse_log_line(line).step;
     if (!step) return std::nullopt;
     keeping = keeping && *step <= steps;
     if (keeping) kept = offset;
@@ -140,11 +134,8 @@ class JsonLog {
     drop_later_records(records_.file(), steps_done, scan_json_log, format);
   }
 
-  /// `more` is the text of further members.
-  void write(const StepRecord& record, const std::string& more = {}) {
-    auto line = json_line(record);
-    if (!more.empty()) line.insert(line.size() - 2, ',' + more);
-    records_.append(line);
+  void write(const StepRecord& record, LogJson::object_t more = {}) {
+    records_.append(json_line(record, std::move(more)));
   }
   void sync() { records_.sync(); }
 
@@ -159,7 +150,7 @@ class JsonLog {
     const auto whole = bytes_of_steps(file, max_count, scan_json_log, format);
     auto line = file.read_at(whole, static_cast<std::size_t>(size - whole));
     line.erase(0, line.find('{'));
-    if (step_of_json_line(line).value_or(max_count) <= steps_done) file.write_all("\n");
+    if (parse_log_line(line).step.value_or(max_count) <= steps_done) file.write_all("\n");
   }
 
   void set_aside(const std::filesystem::path& path) {

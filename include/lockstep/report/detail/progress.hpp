@@ -23,7 +23,7 @@
 
 namespace lockstep::detail {
 
-/// Each a second; 0 if unknown.
+/// Counts per second. 0 if unknown.
 struct Speed {
   double steps = 0;
   double samples = 0;
@@ -63,16 +63,6 @@ inline std::string without_controls(std::string_view text) {
   return shown;
 }
 
-/// At least the columns that UTF-8 text takes: every character of three bytes or more may be a wide one.
-inline std::size_t columns_of(std::string_view text) {
-  std::size_t columns = 0;
-  for (const char c : text) {
-    const auto byte = static_cast<unsigned char>(c);
-    columns += byte >= 0xE0 ? 2 : static_cast<std::size_t>(byte < 0x80 || byte >= 0xC0);
-  }
-  return columns;
-}
-
 inline std::string bar_text(double done, std::size_t columns) {
   const auto filled = static_cast<std::size_t>(std::clamp(done, 0.0, 1.0) * static_cast<double>(columns - 2));
   auto cells = std::string(filled, '=') + '>';
@@ -107,7 +97,8 @@ inline std::string progress_text(const StepRecord& record, std::optional<std::in
   if (columns) {
     std::size_t used = parts[step].size();
     const auto keep_if_it_fits = [&](std::size_t part) {
-      const auto needed = parts[part].empty() ? 0 : gap.size() + columns_of(parts[part]);
+      // No character takes more columns than it has bytes.
+      const auto needed = parts[part].empty() ? 0 : gap.size() + parts[part].size();
       if (used + needed > *columns) return parts[part].clear();
       used += needed;
     };
@@ -231,7 +222,7 @@ class ProgressDisplay {
            (kind == nullptr || std::string_view(kind) != "dumb");
   }
 
-  /// Asked anew each time, as the window may be resized. The last column is the cursor's.
+  /// The width is read anew each time, as the window may be resized. The last column is the cursor's.
   static std::size_t terminal_columns() {
     winsize size{};
     return ::ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col - 1U : 79U;

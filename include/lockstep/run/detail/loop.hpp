@@ -1,88 +1,65 @@
 #pragma once
 
-#include <lockstep/checkpoint/checkpointer.hpp>
 #include <lockstep/comm/group.hpp>
 #include <lockstep/core/detail/stopwatch.hpp>
-#include <lockstep/core/detail/text.hpp>
 #include <lockstep/core/units.hpp>
+#include <lockstep/data/detail/feed.hpp>
 #include <lockstep/data/detail/fetch.hpp>
 #include <lockstep/data/detail/step_reader.hpp>
-#include <lockstep/model/model_ref.hpp>
-#include <lockstep/model/saveable.hpp>
-#include <lockstep/plan/step_plan.hpp>
+#include <lockstep/plan/progress.hpp>
+#include <lockstep/report/record.hpp>
 #include <lockstep/run/detail/run_state.hpp>
-#include <lockstep/run/detail/run_step.hpp>
 #include <lockstep/run/options.hpp>
+#include <lockstep/train/detail/trainer.hpp>
 #include <lockstep/train/update.hpp>
-
-#include <c10/util/FunctionRef.h>
 
 #include <cstdint>
 #include <memory>
 #include <optional>
-#include <string>
 #include <string_view>
-#include <utility>
-#include <vector>
 
 namespace lockstep::detail {
 
-class AnyScheduler;
+class InterruptWatch;
 class RunReports;
 class RunSaves;
 class TrainedModel;
 
-/// What a Run does between steps: the resume, reports, checkpoints and the decision to end.
+/// What a Run does around its Trainer: the resume, each step's record, checkpoints and the decision to end.
 class RunLoop {
  public:
+  /// Collective.
   RunLoop(const Group& group, const RunOptions& options);
   ~RunLoop();
 
   const Group& group() const { return group_; }
   const RunOptions& options() const { return options_; }
-  const std::vector<ModelRef>& models() const { return models_; }
+  Trainer& trainer() { return trainer_; }
+  RunSaves& saves() { return *saves_; }
   const Progress& progress() const { return state_.progress; }
   Ending ending() const { return ending_; }
-  bool has_started() const { return data_.has_value(); }
-  RunStep& step() { return step_; }
+  bool has_started() const { return order_.has_value(); }
 
-  /// Collective.
-  std::shared_ptr<TrainedModel> attach(const std::string& name, const ModelRef& model,
-                                       const Optimizers& optimizers, const UpdateOptions& update,
-                                       c10::function_ref<std::shared_ptr<AnyScheduler>()> make_scheduler);
-
-  /// Collective.
-  void add_model(const std::string& name, const ModelRef& model);
-
-  template <Saveable T>
-  void add_object(const std::string& name, T& object) {
-    require_not_started(name);
-    checkpointer().add(name, object);
-  }
-
-  /// Collective.
-  void prepare_for_parts(const std::string& name, std::int64_t count);
-
-  /// Collective. Calls `make` for each index of this rank's share, and returns the first. Keeps `parts`
-  /// alive.
-  std::int64_t make_parts(const std::string& name, std::int64_t count, std::shared_ptr<void> parts,
-                          c10::function_ref<void(std::int64_t)> make);
-  StateRegistry& registry();
-  void require_end_without_data() const;
+  /// The step under way, or the last one.
+  const StepShare& share() const { return share_; }
 
   /// Collective. The first call restores the newest checkpoint.
-  void start(const StepOrder& order, c10::function_ref<DataSummary()> summarise_data);
+  void start(const Feed& feed);
 
-  void enter_loop(RunStep::IndicesOf indices_of);
-  /// Any thread may call this.
-  bool passes_over(std::int64_t step) const;
+  /// Starts `feed` where the run stands.
+  void start_reading(Feed& feed) const;
+
+  void enter_loop(Feed& feed);
 
   /// Collective. Ends the step that is under way, if any. False at the end of the run.
   bool end_step();
 
-  /// Collective. Ends the step that is under way, if any, and begins the one that `read` gives. False at the
-  /// end.
-  bool next_step(c10::function_ref<std::optional<StepShare>()> read);
+  /// Collective. Ends the step that is under way, if any, and begins the feed's next. False at the end.
+  bool next_step();
+
+  /// Collective, as the Trainer's are. A null `model` stands for the run's only one.
+  UpdateResult reduce(TrainedModel* model);
+  UpdateResult update(TrainedModel* model);
 
   /// After `break`, a step that has had an update counts, so that a later loop does not repeat it. Collective
   /// if a checkpoint was requested.
@@ -96,9 +73,7 @@ class RunLoop {
   void print(std::string_view line);
 
  private:
-  void require_not_started(std::string_view name) const;
-  Checkpointer& checkpointer();
-  void restore(const StepOrder& order, const DataSummary& data);
+  void restore(const StepReader& reader, const DataSummary& data);
 
   /// Collective. Makes the run usable after a loop that was left within a step, or refuses on all ranks.
   void recover();
@@ -108,17 +83,21 @@ class RunLoop {
 
   /// Collective. Saves, and then throws.
   [[noreturn]] void give_up();
+
   std::int64_t measure(Unit unit) const;
+  void begin_step(const StepShare& share);
   void count_step();
   void pass_over(const PlannedStep& step);
+
   /// Takes a step's samples and tokens into the run's progress.
   void advance(const PlannedStep& step, std::int64_t tokens);
+
   Ending reason_to_end() const;
 
   /// Collective.
   void end(Ending reason);
 
-  /// The log goes to disk first, so that it holds every step that a resume will not repeat.
+  /// Collective. The log goes to disk first, so that it holds every step that a resume will not repeat.
   void save();
 
   /// Collective, outside the loop.
@@ -126,19 +105,19 @@ class RunLoop {
 
   const Group group_;
   const RunOptions options_;
-  RunStep step_;
+  Trainer trainer_;
   RunState state_;
-  std::vector<std::shared_ptr<void>> parts_;
+  std::unique_ptr<InterruptWatch> interrupts_;
   std::unique_ptr<RunSaves> saves_;
   std::unique_ptr<RunReports> reports_;
-  std::vector<ModelRef> models_;
-  std::vector<std::pair<std::string, ModelRef>> named_models_;
-  std::optional<NamedTexts> data_;  ///< Set once the run has started.
+  std::optional<OrderIdentity> order_;  ///< Set once the run has started.
 
+  StepShare share_;
+  StepRecord record_;            ///< The step under way. Its `tokens` are that step's alone.
+  Skip last_skip_ = Skip::none;  ///< What became of the first model's update in this step.
   Ending ending_ = Ending::none;
   int exceptions_at_entry_ = 0;
-
-  std::int64_t steps_here_ = 0;      ///< Those that this process has taken.
+  std::int64_t steps_here_ = 0;      ///< The steps that this process has taken.
   std::int64_t length_before_ = 0;   ///< How much of its length the run had before this step.
   std::int64_t periods_before_ = 0;  ///< Whole periods of `checkpoints.every` before this step.
   bool warned_of_no_directory_ = false;

@@ -1,10 +1,9 @@
 #pragma once
 
-#include <lockstep/checkpoint/checkpointer.hpp>
 #include <lockstep/comm/detail/collectives.hpp>
 #include <lockstep/comm/group.hpp>
 #include <lockstep/comm/options.hpp>
-#include <lockstep/core/detail/crc32c.hpp>
+#include <lockstep/core/detail/math.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/detail/stopwatch.hpp>
 #include <lockstep/core/detail/text.hpp>
@@ -13,24 +12,24 @@
 #include <lockstep/core/units.hpp>
 #include <lockstep/data/detail/fetch.hpp>
 #include <lockstep/data/detail/step_reader.hpp>
-#include <lockstep/model/model_ref.hpp>
-#include <lockstep/plan/detail/shares.hpp>
-#include <lockstep/plan/step_plan.hpp>
+#include <lockstep/plan/progress.hpp>
+#include <lockstep/plan/sampling.hpp>
 #include <lockstep/random/detail/generators.hpp>
 #include <lockstep/random/determinism.hpp>
 #include <lockstep/random/seed.hpp>
 #include <lockstep/report/record.hpp>
+#include <lockstep/run/detail/interrupt_watch.hpp>
 #include <lockstep/run/detail/loop.hpp>
 #include <lockstep/run/detail/reports.hpp>
 #include <lockstep/run/detail/saves.hpp>
 #include <lockstep/run/detail/settings.hpp>
 #include <lockstep/run/options.hpp>
-#include <lockstep/train/autocast.hpp>
-#include <lockstep/train/detail/any_scheduler.hpp>
 #include <lockstep/train/detail/replicas.hpp>
 #include <lockstep/train/detail/step_state.hpp>
 #include <lockstep/train/detail/trained_model.hpp>
+#include <lockstep/train/detail/update_settings.hpp>
 #include <lockstep/train/model.hpp>
+#include <lockstep/train/update.hpp>
 
 #include <ATen/Parallel.h>
 #include <c10/util/FunctionRef.h>
@@ -52,7 +51,8 @@ namespace lockstep::detail {
 LOCKSTEP_INLINE RunLoop::RunLoop(const Group& group, const RunOptions& options)
     : group_(group),
       options_(agreed_options(group, validated(options))),
-      step_(group, options_),
+      trainer_(group, update_settings_of(options_)),
+      interrupts_(std::make_unique<InterruptWatch>(options.stop, state_of(group).host_keeps_signals)),
       saves_(std::make_unique<RunSaves>(group, options_)),
       reports_(std::make_unique<RunReports>(group)) {
   if (options.full_determinism) {
@@ -66,38 +66,31 @@ LOCKSTEP_INLINE RunLoop::RunLoop(const Group& group, const RunOptions& options)
         "at every start; make them after the Run, or call set_seed first");
   }
   set_seed(options.seed);
-  checkpointer().add("run", state_);
+  saves_->registry().add("run", state_);
 }
 
 LOCKSTEP_INLINE RunLoop::~RunLoop() = default;
 
-LOCKSTEP_INLINE void RunLoop::require_end_without_data() const {
-  require(!options_.length || options_.length->unit != Unit::epochs || options_.max_steps_per_epoch,
-          "Run: length is {}, but with no dataset an epoch never ends; give it in steps, or set "
-          "max_steps_per_epoch",
-          text_of(options_.length));
-}
-
-LOCKSTEP_INLINE void RunLoop::start(const StepOrder& order, c10::function_ref<DataSummary()> summarise_data) {
-  step_.state().require_outside_loop();
-  const auto identity = order.identity();
-  if (data_) {
+LOCKSTEP_INLINE void RunLoop::start(const Feed& feed) {
+  trainer_.state().require_outside_loop();
+  const auto order = feed.reader().identity();
+  if (order_) {
     recover();
-    require<UsageError>(identity == *data_,
-                        "Run: steps() was given other data than before, {} after {}; use a "
-                        "second Run for a second dataset",
-                        identity, *data_);
+    require<UsageError>(
+        order == *order_,
+        "Run: steps() was given other data than before, {} after {}; use a second Run for a second dataset",
+        settings_of(order), settings_of(*order_));
     return;
   }
-  require<UsageError>(!step_.trained_models().empty(),
+  require<UsageError>(!trainer_.trained().empty(),
                       "Run: there is nothing to train; call attach before steps()");
-  const auto data = summarise_data();
-  auto agreed = identity;
+  const auto data = feed.summary();
+  auto agreed = settings_of(order);
   if (data.from_files) agreed.emplace_back("data", data.digest);
   require_agreement(group_, agreed);
   if (group_.is_main() && !data.files.empty()) note("{}", data.files);
-  restore(order, data);
-  data_ = identity;
+  restore(feed.reader(), data);
+  order_ = order;
   if (!saves_->saved_step()) return;
   print(fmt::format("resumed after step {}", *saves_->saved_step()));
   if (reason_to_end() != Ending::finished) return;
@@ -105,19 +98,30 @@ LOCKSTEP_INLINE void RunLoop::start(const StepOrder& order, c10::function_ref<Da
   print("the run had finished; give a greater length to go on");
 }
 
-LOCKSTEP_INLINE void RunLoop::enter_loop(RunStep::IndicesOf indices_of) {
-  step_.enter_loop(std::move(indices_of));
+LOCKSTEP_INLINE void RunLoop::start_reading(Feed& feed) const {
+  std::vector<Range> passed_over;
+  passed_over.reserve(options_.pass_over.size());
+  for (const auto& [first, last] : options_.pass_over)
+    passed_over.push_back({first, std::min(last, max_count - 1) + 1});
+  feed.start(state_.progress, std::move(passed_over));
+}
+
+LOCKSTEP_INLINE void RunLoop::enter_loop(Feed& feed) {
+  trainer_.state().require_outside_loop();
+  trainer_.state().require_not_broken();
+  interrupts_->catch_signals();
+  trainer_.enter_loop(&feed);
   ending_ = Ending::none;
   exceptions_at_entry_ = std::uncaught_exceptions();
   loop_time_.emplace(seconds_in_loops_);
 }
 
 LOCKSTEP_INLINE bool RunLoop::end_step() {
-  require<UsageError>(step_.state().in_loop(),
+  require<UsageError>(trainer_.state().in_loop(),
                       "Run: end_step() is called with no step under way; call next() first");
   if (ending_ != Ending::none) return false;
-  if (step_.state().in_step()) {
-    step_.require_complete();
+  if (trainer_.state().in_step()) {
+    trainer_.require_complete_step();
     count_step();
     if (is_replica_check_due(options_.check_replicas_every, state_.progress.steps, steps_here_))
       check_models();
@@ -133,18 +137,18 @@ LOCKSTEP_INLINE bool RunLoop::end_step() {
   return true;
 }
 
-LOCKSTEP_INLINE bool RunLoop::next_step(c10::function_ref<std::optional<StepShare>()> read) {
+LOCKSTEP_INLINE bool RunLoop::next_step() {
   while (end_step()) {
-    std::optional<StepShare> share;
-    step_.wait_for_data([&] { share = read(); });
+    const auto share = trainer_.read_step();
     if (!share) {
       end(Ending::finished);
       return false;
     }
     if (const auto& every = options_.checkpoints.every) periods_before_ = measure(every->unit) / every->count;
     if (options_.length) length_before_ = measure(options_.length->unit);
-    if (!passes_over(share->plan.after.steps)) {
-      step_.begin(*share);
+    const auto holds_it = [&](const StepRange& range) { return range.contains(share->plan.after.steps); };
+    if (std::ranges::none_of(options_.pass_over, holds_it)) {
+      begin_step(*share);
       return true;
     }
     pass_over(share->plan);
@@ -152,9 +156,30 @@ LOCKSTEP_INLINE bool RunLoop::next_step(c10::function_ref<std::optional<StepShar
   return false;
 }
 
-LOCKSTEP_INLINE bool RunLoop::passes_over(std::int64_t step) const {
-  return std::ranges::any_of(options_.pass_over,
-                             [&](const StepRange& range) { return range.contains(step); });
+LOCKSTEP_INLINE void RunLoop::begin_step(const StepShare& share) {
+  share_ = share;
+  record_ = {.global_batch = share.plan.size, .epoch = share.plan.before.epoch};
+  last_skip_ = Skip::none;
+  StepInfo step{.number = share.plan.after.steps,
+                .micro_batches = share.micro_batches,
+                .own = {share.own.begin, share.own.begin + share.local_micro_batches},
+                .samples = share.plan.size};
+  if (options_.tokens_per_sample) step.tokens = step.samples * *options_.tokens_per_sample;
+  trainer_.begin_step(step);
+}
+
+LOCKSTEP_INLINE UpdateResult RunLoop::reduce(TrainedModel* model) {
+  if (interrupts_->is_due()) trainer_.state().request_interrupt();
+  return trainer_.reduce(trainer_.find(model));
+}
+
+LOCKSTEP_INLINE UpdateResult RunLoop::update(TrainedModel* model) {
+  auto& trained = trainer_.find(model);
+  if (interrupts_->is_due()) trainer_.state().request_interrupt();
+  auto result = trainer_.update(trained);
+  if (&trained == trainer_.trained().front().get()) last_skip_ = result.skip;
+  record_update(record_, trainer_, trained, result);
+  return result;
 }
 
 LOCKSTEP_INLINE void RunLoop::pass_over(const PlannedStep& step) {
@@ -173,14 +198,15 @@ LOCKSTEP_INLINE void RunLoop::advance(const PlannedStep& step, std::int64_t toke
 }
 
 LOCKSTEP_INLINE void RunLoop::leave_loop() noexcept {
-  const auto& step = step_.state();
+  const auto& step = trainer_.state();
   const bool by_exception = std::uncaught_exceptions() > exceptions_at_entry_;
   if (step.in_step() && step.updates() > 0 && step.phase() != Phase::in_optimizer && !by_exception)
     count_step();
-  step_.leave_loop();
+  interrupts_->release_signals();
+  trainer_.leave_loop();
   loop_time_.reset();
   try {
-    saves_->note_modes();
+    saves_->registry().note_modes();
     if (!saves_->is_requested()) return;
     require(!by_exception, "an exception left the loop");
     save_now();
@@ -206,10 +232,10 @@ LOCKSTEP_INLINE void RunLoop::request_checkpoint(std::optional<double> score) {
   require<UsageError>(has_started(), "Run: checkpoint() comes after steps(), which restores the run");
   if (saves_->enabled()) {
     saves_->request(score);
-    if (!step_.state().in_step()) save_now();
+    if (!trainer_.state().in_step()) save_now();
     return;
   }
-  step_.state().require_not_broken();
+  trainer_.state().require_not_broken();
   if (group_.is_main() && !std::exchange(warned_of_no_directory_, true))
     warn("Run: checkpoint() saves nothing, as there is nowhere to save; set checkpoints.directory");
 }
@@ -221,55 +247,61 @@ LOCKSTEP_INLINE void RunLoop::finish() {
 
 LOCKSTEP_INLINE void RunLoop::print(std::string_view line) { reports_->print(line); }
 
-LOCKSTEP_INLINE Checkpointer& RunLoop::checkpointer() { return saves_->checkpointer(); }
-
-LOCKSTEP_INLINE void RunLoop::restore(const StepOrder& order, const DataSummary& data) {
+LOCKSTEP_INLINE void RunLoop::restore(const StepReader& reader, const DataSummary& data) {
   const auto set_extent = [&] {
-    auto extent = extent_of(options_, state_, order);
-    for (const auto& model : step_.trained_models()) model->scheduler().set_extent(extent);
+    auto extent = extent_of(options_, state_, reader);
+    for (const auto& model : trainer_.trained()) model->scheduler().set_extent(extent);
     return extent;
   };
   set_extent();
   const auto length = text_of(options_.length);
   const bool finished = !state_.finished_at_length.empty();
-  const auto [saved, current] = saves_->resume(order.identity(), data);
+  const auto order = reader.identity();
+  const auto saved = saves_->resume(order, data);
+  if (state_.version < 3) state_.counts_tokens = state_.tokens != state_.progress.samples;
   state_.version = RunState().version;
   if (state_.finished_at_length != length) state_.finished_at_length = finished ? length : "";
-  if (state_.skip_requested) step_.request_skip();
-  replan(state_, saved, current, order);
+  if (state_.skip_requested) trainer_.request_skip();
+  if (saved && saved->steps != step_settings_of(options_, order.shape))
+    replan(state_, saved->steps.source, reader);
   reports_->open(options_, state_.progress.steps, set_extent().updates, saves_->has_branched(),
-                 saves_->all_settings(), named_models_);
+                 saves_->all_settings(), trainer_.models());
 }
 
 LOCKSTEP_INLINE void RunLoop::recover() {
   const ActivityScope activity(group_, "checkpoint");
-  succeed_together(group_, [&] { step_.state().require_not_broken(); });
+  succeed_together(group_, [&] { trainer_.state().require_not_broken(); });
   const auto steps = group_.all_gather(state_.progress.steps);
   require<GroupError>(std::ranges::count(steps, steps[0]) == group_.size(),
                       "Run: the ranks left the loop after different steps, {}; make a new Run, which resumes "
                       "from the last checkpoint",
                       steps);
-  for (const auto& model : step_.trained_models()) model->finish_dropped_exchange(step_.state());
+  for (const auto& model : trainer_.trained()) model->finish_dropped_exchange(trainer_.state().info());
 }
 
 LOCKSTEP_INLINE void RunLoop::check_models() {
   saves_->warn_of_changes();
   if (options_.check_replicas_every == 0) return;
-  for (const auto& model : models_) check_replicas(group_, model);
+  for (const auto& [name, model] : trainer_.models()) check_replicas(group_, model);
 }
 
 LOCKSTEP_INLINE void RunLoop::give_up() {
+  constexpr const char* causes[] = {"had no update, or none that added to it",
+                                    "had no backward with any weight",
+                                    "had a loss or gradient that was not finite",
+                                    "was skipped by skip_update()", "had a backward that threw"};
   end(Ending::none);
   fail<UsageError>(
       "Run: the length is {}, but {} steps in a row have added nothing to it, so the run would never end; "
-      "{}. Mend that, give the length in steps, or raise max_idle_steps",
-      text_of(options_.length), state_.idle_steps, step_.cause_of_last_skip());
+      "in the last, {} {}. Fix that, give the length in steps, or raise max_idle_steps",
+      text_of(options_.length), state_.idle_steps, trainer_.trained().front()->name(),
+      causes[static_cast<int>(last_skip_)]);
 }
 
 LOCKSTEP_INLINE std::int64_t RunLoop::measure(Unit unit) const {
   switch (unit) {
     case Unit::updates:
-      return step_.trained_models().front()->scheduler().applied().updates;
+      return trainer_.trained().front()->scheduler().applied().updates;
     case Unit::samples:
       return state_.progress.samples;
     case Unit::tokens:
@@ -282,27 +314,23 @@ LOCKSTEP_INLINE std::int64_t RunLoop::measure(Unit unit) const {
 }
 
 LOCKSTEP_INLINE void RunLoop::count_step() {
-  auto record = step_.end();
-  advance(step_.share().plan, record.tokens);
+  trainer_.state().end_step();
+  advance(share_.plan, record_.tokens);
+  state_.counts_tokens |= record_.tokens != 0 && record_.tokens != share_.plan.size;
   ++steps_here_;
   const auto& length = options_.length;
   const bool may_stall = length && (length->unit == Unit::updates || length->unit == Unit::tokens);
   state_.idle_steps = may_stall && measure(length->unit) == length_before_ ? state_.idle_steps + 1 : 0;
 
+  if (share_.left_unused > 0) trainer_.log("left_unused", static_cast<double>(share_.left_unused));
+  auto record = record_;
   record.step = state_.progress.steps;
   record.samples = state_.progress.samples;
-  record.tokens = state_.tokens == state_.progress.samples ? 0 : state_.tokens;
-  if (const auto* mixture = std::get_if<Mixture>(&options_.loader.sampling)) {
-    const auto counts = mixture->counts(record.samples);
-    for (std::size_t source = 0; source < counts.size(); ++source) {
-      const auto& [name, size, weight] = mixture->sources()[source];
-      record.metrics.emplace_back(name + "/samples", static_cast<double>(counts[source]));
-      record.metrics.emplace_back(name + "/epochs",
-                                  static_cast<double>(counts[source]) / static_cast<double>(size));
-    }
-  }
+  record.tokens = state_.counts_tokens ? state_.tokens : 0;
+  record.metrics = trainer_.state().logged();
+  if (const auto* mixture = std::get_if<Mixture>(&options_.loader.sampling)) record_sources(record, *mixture);
   reports_->write(record);
-  if (step_.takes_fingerprints()) reports_->write(record, step_.fingerprint());
+  if (const auto* fingerprint = trainer_.fingerprint()) reports_->write(record, *fingerprint);
 }
 
 LOCKSTEP_INLINE Ending RunLoop::reason_to_end() const {
@@ -311,7 +339,7 @@ LOCKSTEP_INLINE Ending RunLoop::reason_to_end() const {
     return Ending::finished;
   if (options_.stop.after_steps && state_.progress.steps >= *options_.stop.after_steps)
     return Ending::stopped;
-  const auto& agreed = step_.state().agreed();
+  const auto& agreed = trainer_.state().agreed();
   return agreed.interrupt ? Ending::interrupted : agreed.stop ? Ending::stopped : Ending::none;
 }
 
@@ -329,8 +357,8 @@ LOCKSTEP_INLINE void RunLoop::end(Ending reason) {
                            group_.device());
   loop_time_.reset();
   if (!group_.is_main()) return;
-  TimeSpent time{.data = step_.seconds_waiting_for_data(),
-                 .communication = group_.size() > 1 ? step_.state().seconds_in_reductions() : 0,
+  TimeSpent time{.data = trainer_.seconds_waiting_for_data(),
+                 .communication = group_.size() > 1 ? trainer_.seconds_in_reductions() : 0,
                  .checkpoint = seconds_saving_};
   time.compute = seconds_in_loops_ - time.data - time.communication - time.checkpoint;
   reports_->finish(time);
@@ -338,7 +366,7 @@ LOCKSTEP_INLINE void RunLoop::end(Ending reason) {
     print(fmt::format("{} after step {}{}", reason == Ending::stopped ? "stopped" : "interrupted",
                       state_.progress.steps, saves_->enabled() ? "" : ", with no directory to save to"));
   }
-  for (const auto& model : step_.trained_models()) {
+  for (const auto& model : trainer_.trained()) {
     if (reason != Ending::finished || steps_here_ == 0 || model->scheduler().applied().updates > 0) continue;
     warn(
         "Run: it has finished, but no update of {} was ever applied, so that has learned nothing; see what "
@@ -351,8 +379,8 @@ LOCKSTEP_INLINE void RunLoop::save() {
   const Stopwatch stopwatch(seconds_saving_);
   const ActivityScope activity(group_, "checkpoint");
   check_models();
-  if (step_.state().in_loop()) saves_->note_modes();
-  state_.skip_requested = group_.all_reduce(step_.state().skip_requested(), Reduce::max);
+  if (trainer_.state().in_loop()) saves_->registry().note_modes();
+  state_.skip_requested = group_.all_reduce(trainer_.state().skip_requested(), Reduce::max);
   reports_->flush();
   saves_->save(state_.progress.steps);
 }
@@ -361,83 +389,6 @@ LOCKSTEP_INLINE void RunLoop::save_now() {
   recover();
   save();
   saves_->wait();
-}
-
-// How a run takes its models and parts, before its first step.
-
-LOCKSTEP_INLINE std::shared_ptr<TrainedModel> RunLoop::attach(
-    const std::string& name, const ModelRef& model, const Optimizers& optimizers, const UpdateOptions& update,
-    c10::function_ref<std::shared_ptr<AnyScheduler>()> make_scheduler) {
-  require_not_started(name);
-  const TrainedModelOptions options{
-      .update = update,
-      .reduction = options_.reduction,
-      .full_determinism = options_.full_determinism,
-      .loss_scaling = options_.precision == Precision::fp16,
-      .expected_weight = static_cast<double>(options_.micro_batch * options_.tokens_per_sample.value_or(1)),
-      .max_ranks = options_.max_ranks,
-      .shard_optimizer = options_.shard_optimizer};
-  for (const auto* part : {"", "/optimizer", "/update", "/scheduler"}) saves_->require_new_name(name + part);
-  const auto settings = update_settings(name, update, options_);
-  require_agreement(group_, settings);
-  make_replicas_equal(group_, name, model);
-  auto trained = std::make_shared<TrainedModel>(group_, name, model, options, optimizers, make_scheduler);
-
-  saves_->add_model(name, model, settings);
-  checkpointer().add(name + "/optimizer", model, optimizers);
-  checkpointer().add(name + "/update", *trained);
-  checkpointer().add(name + "/scheduler", trained->scheduler());
-  models_.push_back(model);
-  named_models_.emplace_back(name, model);
-  step_.add_trained(trained);
-  return trained;
-}
-
-LOCKSTEP_INLINE void RunLoop::add_model(const std::string& name, const ModelRef& model) {
-  require_not_started(name);
-  saves_->require_new_name(name);
-  make_replicas_equal(group_, name, model);
-  step_.add_untrained(model);
-  saves_->add_model(name, model, {});
-  models_.push_back(model);
-  named_models_.emplace_back(name, model);
-}
-
-LOCKSTEP_INLINE void RunLoop::prepare_for_parts(const std::string& name, std::int64_t count) {
-  require_not_started(name);
-  saves_->require_new_name(name);
-  require(count >= 1 && count <= SumTree::most_leaves, "Run: \"{}\" has {} parts; give 1 to {}", name, count,
-          SumTree::most_leaves);
-  require_agreement(group_, {{"the count of " + name, std::to_string(count)}});
-  step_.note_parts();
-}
-
-LOCKSTEP_INLINE std::int64_t RunLoop::make_parts(const std::string& name, std::int64_t count,
-                                                 std::shared_ptr<void> parts,
-                                                 c10::function_ref<void(std::int64_t)> make) {
-  prepare_for_parts(name, count);
-  const auto own = StepChains(count, options_.max_ranks).share(group_.rank(), group_.size());
-  const auto generators = generator_state(group_.device());
-  const auto afterwards = c10::make_scope_exit([&] { restore_generator_state(generators); });
-  succeed_together(group_, [&] {
-    for (auto index = own.begin; index < own.end; ++index) {
-      rekey_default_generators(
-          derive_seed(options_.seed, Purpose::part, crc32c(name.data(), name.size()), index),
-          group_.device());
-      make(index);
-    }
-  });
-  parts_.push_back(std::move(parts));
-  return own.begin;
-}
-
-LOCKSTEP_INLINE StateRegistry& RunLoop::registry() { return saves_->registry(); }
-
-LOCKSTEP_INLINE void RunLoop::require_not_started(std::string_view name) const {
-  require<UsageError>(!has_started(),
-                      "Run: \"{}\" comes after steps(), which has restored everything else; attach "
-                      "and add before that call",
-                      name);
 }
 
 }  // namespace lockstep::detail

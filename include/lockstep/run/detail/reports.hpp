@@ -7,12 +7,16 @@
 #include <lockstep/core/detail/text.hpp>
 #include <lockstep/core/error.hpp>
 #include <lockstep/model/detail/modules.hpp>
-#include <lockstep/model/model_ref.hpp>
+#include <lockstep/plan/sampling.hpp>
 #include <lockstep/report/detail/json_log.hpp>
 #include <lockstep/report/record.hpp>
 #include <lockstep/report/reporter.hpp>
 #include <lockstep/run/options.hpp>
 #include <lockstep/train/detail/step_fingerprint.hpp>
+#include <lockstep/train/detail/step_state.hpp>
+#include <lockstep/train/detail/trained_model.hpp>
+#include <lockstep/train/detail/trainer.hpp>
+#include <lockstep/train/update.hpp>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -29,53 +33,47 @@
 
 namespace lockstep::detail {
 
-using NamedModels = std::vector<std::pair<std::string, ModelRef>>;
-
 /// A log whose lines hold each step's fingerprint, so that it goes through a resume as any log does.
 class FingerprintLog {
  public:
   FingerprintLog(const std::filesystem::path& path, std::int64_t steps_done, const NamedTexts& options,
                  NamedModels models)
-      : log_(path, steps_done), models_(std::move(models)), options_(joined(options, [](const auto& option) {
-          return json_string(option.first) + ':' + json_string(option.second);
-        })) {
-    if (steps_done == 0) initial_ = fmt::format(R"("initial":[{}],)", weights());
+      : log_(path, steps_done), models_(std::move(models)) {
+    for (const auto& [name, value] : options) options_[name] = value;
+    if (steps_done == 0) initial_ = weights();
   }
 
   void write(StepRecord record, const StepFingerprint& step) {
-    const auto data = joined(step.data(), [](const auto& entry) {
-      return fmt::format(R"({{"micro_batch":{},"digest":"{:08x}","indices":[{}]}})", entry.first,
-                         entry.second.digest, fmt::join(entry.second.indices, ","));
-    });
-    const auto updates = joined(step.updates(), [](const StepFingerprint::Update& update) {
-      const auto losses = joined(update.losses, [](const auto& loss) {
-        return fmt::format("[{},{}]", loss.first, log_number(loss.second));
-      });
-      return fmt::format(R"({{"model":{},"losses":[{}],"gradients":[{}],"lr":{}}})",
-                         json_string(update.model), losses, digests(update.gradients), log_number(update.lr));
-    });
+    LogJson::object_t members{{"fingerprint", 1}, {"options", options_}};
+    if (!initial_.is_null()) members["initial"] = std::exchange(initial_, nullptr);
+    auto data = LogJson::array(), updates = LogJson::array();
+    for (const auto& [index, micro_batch] : step.data())
+      data.push_back(
+          {{"micro_batch", index}, {"digest", hex(micro_batch.digest)}, {"indices", micro_batch.indices}});
+    for (const auto& update : step.updates())
+      updates.push_back({{"model", update.model},
+                         {"losses", update.losses},
+                         {"gradients", digests(update.gradients)},
+                         {"lr", update.lr}});
+    members["data"] = std::move(data);
+    members["updates"] = std::move(updates);
+    members["weights"] = weights();
     record.metrics.clear();
-    log_.write(record,
-               fmt::format(R"("fingerprint":1,"options":{{{}}},{}"data":[{}],"updates":[{}],"weights":[{}])",
-                           options_, std::exchange(initial_, {}), data, updates, weights()));
+    log_.write(record, std::move(members));
   }
 
   void sync() { log_.sync(); }
 
  private:
-  static std::string joined(const auto& items, const auto& text_of) {
-    std::string all;
-    for (const auto& item : items) all += (all.empty() ? "" : ",") + text_of(item);
-    return all;
+  static std::string hex(std::uint32_t digest) { return fmt::format("{:08x}", digest); }
+
+  static LogJson digests(const NamedDigests& all) {
+    auto json = LogJson::array();
+    for (const auto& [name, digest] : all) json.push_back(LogJson::array({name, hex(digest)}));
+    return json;
   }
 
-  static std::string digests(const NamedDigests& all) {
-    return joined(all, [](const auto& each) {
-      return fmt::format(R"([{},"{:08x}"])", json_string(each.first), each.second);
-    });
-  }
-
-  std::string weights() const {
+  LogJson weights() const {
     NamedDigests all;
     for (const auto& [name, model] : models_) {
       for (const auto& weight : unique_weights(*model))
@@ -86,9 +84,36 @@ class FingerprintLog {
 
   JsonLog log_;
   NamedModels models_;
-  std::string options_;
-  std::string initial_;
+  LogJson options_ = LogJson::object();
+  LogJson initial_;  ///< The weights before the first step, until that step is written.
 };
+
+/// Notes an update for its step's record. The step's first update gives the loss, the rate and the tokens.
+inline void record_update(StepRecord& record, Trainer& trainer, const TrainedModel& model,
+                          const UpdateResult& result) {
+  if (trainer.state().updates() == 1) {
+    record.loss = result.loss;
+    record.lr = result.lr;
+    record.tokens = TrainedModel::tokens_of(trainer.state().info(), result);
+  }
+  const bool several = trainer.trained().size() > 1;
+  if (several) {
+    trainer.log(model.name() + "/loss", result.loss);
+    trainer.log(model.name() + "/lr", result.lr);
+  }
+  if (!result.applied()) trainer.log(several ? model.name() + "/skipped" : "skipped", 1);
+}
+
+/// Adds how far each source of a mixture has come.
+inline void record_sources(StepRecord& record, const Mixture& mixture) {
+  const auto counts = mixture.counts(record.samples);
+  for (std::size_t source = 0; source < counts.size(); ++source) {
+    const auto& [name, size, weight] = mixture.sources()[source];
+    record.metrics.emplace_back(name + "/samples", static_cast<double>(counts[source]));
+    record.metrics.emplace_back(name + "/epochs",
+                                static_cast<double>(counts[source]) / static_cast<double>(size));
+  }
+}
 
 /// A run's Reporter, on the main rank. Once it is open, no failure of it ends the run.
 class RunReports {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <lockstep/plan/step_plan.hpp>
+#include <lockstep/plan/progress.hpp>
 
 #include <cstdint>
 #include <string>
@@ -9,7 +9,7 @@ namespace lockstep::detail {
 
 /// How far a run has come: a few numbers, and nothing per rank.
 struct RunState {
-  int version = 2;
+  int version = 3;
   Progress progress{};
   std::int64_t tokens = 0;
   /// The length in force when the user finished the run early, else empty. Another length reopens it.
@@ -17,8 +17,10 @@ struct RunState {
   /// Where the batch or the data last changed. What is left of the run is planned from there.
   Progress replanned_at{};
   std::int64_t tokens_at_replanning = 0;
-  std::int64_t idle_steps = 0;  ///< In a row that added nothing to the run's length.
-  bool skip_requested = false;  ///< After the last update, and so for the next.
+  std::int64_t idle_steps = 0;  ///< Steps in a row that added nothing to the run's length.
+  bool skip_requested = false;  ///< True if a skip was asked for after the last update.
+  /// True once a step's tokens have differed from its samples. Until then, reports leave tokens out.
+  bool counts_tokens = false;
 
   void fields(auto&& field) {
     field("version", version);
@@ -29,6 +31,7 @@ struct RunState {
     field("tokens_at_replanning", tokens_at_replanning);
     field("idle_steps", idle_steps);
     field("skip_requested", skip_requested);
+    field("counts_tokens", counts_tokens);
   }
 };
 

@@ -1,13 +1,14 @@
 #pragma once
 
-#include <lockstep/checkpoint/checkpointer.hpp>
+#include <lockstep/checkpoint/detail/checkpoints.hpp>
 #include <lockstep/checkpoint/detail/manifest.hpp>
-#include <lockstep/checkpoint/detail/module_state.hpp>
+#include <lockstep/checkpoint/detail/registry.hpp>
 #include <lockstep/checkpoint/options.hpp>
 #include <lockstep/comm/group.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/detail/text.hpp>
 #include <lockstep/data/detail/fetch.hpp>
+#include <lockstep/data/detail/step_reader.hpp>
 #include <lockstep/model/detail/modules.hpp>
 #include <lockstep/model/model_ref.hpp>
 #include <lockstep/run/detail/settings.hpp>
@@ -36,14 +37,15 @@ class ModelWatch {
     for (const auto& weight : weights_) known_.insert(weight.tensor.unsafeGetTensorImpl());
   }
 
-  /// As they are at the run's start.
-  NamedTexts settings() {
-    modules_ = modules();
+  /// The modules' options, which later calls of `warn_of_changes` compare with.
+  const NamedTexts& note_module_options() { return modules_ = modules(); }
+
+  NamedTexts form() const {
     std::vector<std::string> frozen;
     for (const auto& [name, tensor] : distinct(model_->named_parameters())) {
       if (!tensor.requires_grad()) frozen.push_back(name);
     }
-    auto all = modules_;
+    NamedTexts all;
     all.emplace_back(name_ + "/frozen", fmt::format("[{}]", first_few(frozen)));
     all.emplace_back(name_ + "/summed", fmt::format("{}", model_.buffer_options().summed));
     return all;
@@ -76,7 +78,7 @@ class ModelWatch {
   }
 
  private:
-  /// Each as LibTorch prints it, which shows most options.
+  /// Each module as LibTorch prints it, which shows most options.
   NamedTexts modules() const {
     NamedTexts all;
     for (const auto& [name, part] : named_parts(*model_)) {
@@ -102,51 +104,50 @@ class RunSaves {
  public:
   /// Collective.
   RunSaves(const Group& group, const RunOptions& options)
-      : group_(group), options_(options), checkpointer_(group, with_implied_changes(options.checkpoints)) {}
+      : group_(group), options_(options), checkpoints_(group, with_implied_changes(options.checkpoints)) {}
 
-  bool enabled() const { return checkpointer_.enabled(); }
-  Checkpointer& checkpointer() { return checkpointer_; }
-  StateRegistry& registry() { return checkpointer_.registry_; }
+  bool enabled() const { return checkpoints_.enabled(); }
+  StateRegistry& registry() { return checkpoints_.registry(); }
   const std::optional<std::int64_t>& saved_step() const { return saved_step_; }
 
-  void require_new_name(const std::string& name) const { checkpointer_.registry_.require_new_name(name); }
-
   void add_model(const std::string& name, const ModelRef& model, const NamedTexts& settings) {
-    checkpointer_.registry_.add_model(name, model, /*compare_weights=*/false);
+    registry().add_model(name, model, /*compare_weights=*/false);
     watches_.emplace_back(name, model);
     append(model_settings_, settings);
   }
 
-  /// Collective. Returns the settings that had to match, as the checkpoint has them and as they are here.
-  std::pair<NamedTexts, NamedTexts> resume(const NamedTexts& order, const DataSummary& data) {
+  /// Collective. Restores the newest checkpoint, if there is one, and returns its settings.
+  std::optional<SavedSettings> resume(const OrderIdentity& order, const DataSummary& data) {
     auto settings = options_.settings;
     const bool own_data =
         find_text(settings.match_if_saved, "data") || find_text(settings.may_change, "data");
     if (!data.digest.empty() && !own_data)
       (data.from_files ? settings.match_if_saved : settings.may_change).emplace_back("data", data.digest);
     append(settings.must_match, deciding_settings(options_));
-    append(settings.must_match, order);
+    append(settings.must_match, settings_of(order));
     append(settings.affect_bits, rounding_settings(options_, group_.device()));
     append(settings.may_change, {{"length", text_of(options_.length)}});
     append(settings.may_change, {{"pass_over", text_of(options_.pass_over)}});
     append(settings.may_change, model_settings_);
-    for (auto& watch : watches_) append(settings.may_change, watch.settings());
-    saved_step_ = checkpointer_.resume(settings);
-    if (saved_step_ && group_.is_main()) warn_of_past_ranges();
+    for (const auto& watch : watches_) append(settings.may_change, watch.form());
+    // Fingerprints leave out the data and the modules' options: their digests show where those differ.
+    all_settings_.clear();
     for (const auto& list : setting_lists) append(all_settings_, settings.*list.member);
-    // Where the data differ is for their digests to tell.
-    std::erase_if(all_settings_,
-                  [](const auto& each) { return each.first == "data" || each.first.ends_with("/module"); });
-    return {saved_step_ ? checkpointer_.saved_settings_.must_match : settings.must_match,
-            settings.must_match};
+    std::erase_if(all_settings_, [](const auto& each) { return each.first == "data"; });
+    for (auto& watch : watches_) append(settings.may_change, watch.note_module_options());
+
+    const auto resumed = checkpoints_.resume(settings);
+    if (!resumed) return std::nullopt;
+    saved_step_ = resumed->step;
+    has_branched_ = resumed->has_branched;
+    auto saved = parse_saved_settings(resumed->settings);
+    if (group_.is_main()) warn_of_past_ranges(saved.pass_over);
+    return saved;
   }
 
-  /// After the resume.
-  bool has_branched() const { return checkpointer_.has_branched_; }
+  /// True if the resume was from `resume_from`.
+  bool has_branched() const { return has_branched_; }
   const NamedTexts& all_settings() const { return all_settings_; }
-
-  /// Where the models are in the modes that the next step will find.
-  void note_modes() const { checkpointer_.registry_.note_modes(); }
 
   void warn_of_changes() {
     for (auto& watch : watches_) {
@@ -154,7 +155,8 @@ class RunSaves {
     }
   }
 
-  /// By the program, and not by `checkpoints.every`. A score stays until another replaces it.
+  /// A save that the program asks for, as against one by `checkpoints.every`. A score stays until another
+  /// replaces it.
   void request(std::optional<double> score) {
     due_ = requested_ = true;
     if (score) score_ = score;
@@ -167,7 +169,7 @@ class RunSaves {
   /// Collective.
   void save(std::int64_t step) {
     saved_step_.reset();
-    checkpointer_.save(step, score_);
+    checkpoints_.save(step, score_);
     saved_step_ = step;
     due_ = requested_ = false;
     score_.reset();
@@ -176,7 +178,7 @@ class RunSaves {
   /// Collective.
   void wait() {
     const auto step = std::exchange(saved_step_, std::nullopt);
-    checkpointer_.wait();
+    checkpoints_.wait();
     saved_step_ = step;
   }
 
@@ -185,11 +187,9 @@ class RunSaves {
     to.insert(to.end(), more.begin(), more.end());
   }
 
-  void warn_of_past_ranges() const {
-    const auto saved =
-        ' ' + find_text(checkpointer_.saved_settings_.may_change, "pass_over").value_or("") + ' ';
+  void warn_of_past_ranges(const std::vector<StepRange>& saved) const {
     for (const auto& range : options_.pass_over) {
-      if (range.first > *saved_step_ || saved.find(fmt::format(" {}-", range.first)) != std::string::npos)
+      if (range.first > *saved_step_ || std::ranges::count(saved, range.first, &StepRange::first) > 0)
         continue;
       warn(
           "Run: pass_over begins at step {}, but the checkpoint was trained up to step {}; start from an "
@@ -210,11 +210,12 @@ class RunSaves {
 
   Group group_;
   const RunOptions& options_;
-  Checkpointer checkpointer_;
+  Checkpoints checkpoints_;
   std::vector<ModelWatch> watches_;
   NamedTexts model_settings_;
   NamedTexts all_settings_;
-  std::optional<std::int64_t> saved_step_;  ///< Empty after a failure too.
+  std::optional<std::int64_t> saved_step_;  ///< The step of the latest checkpoint. Empty after a failed save.
+  bool has_branched_ = false;
   bool due_ = false;
   bool requested_ = false;
   std::optional<double> score_;

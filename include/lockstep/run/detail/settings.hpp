@@ -1,6 +1,7 @@
 // A run's options as text. The names and the wording are stored in checkpoints and never change.
 #pragma once
 
+#include <lockstep/checkpoint/options.hpp>
 #include <lockstep/comm/detail/collectives.hpp>
 #include <lockstep/comm/group.hpp>
 #include <lockstep/core/detail/math.hpp>
@@ -10,10 +11,12 @@
 #include <lockstep/data/detail/step_reader.hpp>
 #include <lockstep/model/detail/device.hpp>
 #include <lockstep/plan/detail/shares.hpp>
+#include <lockstep/plan/progress.hpp>
 #include <lockstep/plan/step_plan.hpp>
 #include <lockstep/run/detail/run_state.hpp>
 #include <lockstep/run/options.hpp>
 #include <lockstep/train/autocast.hpp>
+#include <lockstep/train/detail/update_settings.hpp>
 #include <lockstep/train/update.hpp>
 
 #include <ATen/Parallel.h>
@@ -22,12 +25,16 @@
 #include <torch/version.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <optional>
+#include <sstream>
 #include <string>
 #include <string_view>
 
 namespace lockstep::detail {
+
+inline constexpr std::array epoch_end_names{"short_step", "drop", "carry"};
 
 inline std::string text_of(const std::vector<StepRange>& ranges) {
   std::string text;
@@ -38,12 +45,11 @@ inline std::string text_of(const std::vector<StepRange>& ranges) {
 
 /// What decides which samples a step has and what is computed from them.
 inline NamedTexts deciding_settings(const RunOptions& options) {
-  constexpr const char* epoch_ends[] = {"short_step", "drop", "carry"};
   NamedTexts settings{{"seed", fmt::to_string(options.seed)},
                       {"batch", options.batch.describe()},
                       {"micro_batch", fmt::to_string(options.micro_batch)},
                       {"tokens_per_sample", text_of(options.tokens_per_sample)},
-                      {"epoch_end", epoch_ends[static_cast<int>(options.epoch_end)]},
+                      {"epoch_end", epoch_end_names[static_cast<std::size_t>(options.epoch_end)]},
                       {"max_steps_per_epoch", text_of(options.max_steps_per_epoch)},
                       {"precision", std::string(to_string(options.precision))}};
   if (options.max_ranks) settings.emplace_back("max_ranks", fmt::to_string(*options.max_ranks));
@@ -59,8 +65,8 @@ inline NamedTexts rounding_settings(const RunOptions& options, c10::Device devic
 }
 
 /// What a model is trained with, besides its optimizers and schedule.
-inline NamedTexts update_settings(const std::string& name, const UpdateOptions& update,
-                                  const RunOptions& options) {
+inline NamedTexts model_settings(const std::string& name, const UpdateOptions& update,
+                                 const RunOptions& options) {
   NamedTexts settings{{name + "/max_grad_norm", text_of(update.max_grad_norm)},
                       {name + "/max_non_finite", fmt::to_string(update.max_non_finite)}};
   if (update.master_weights) settings.emplace_back(name + "/master_weights", "true");
@@ -93,40 +99,24 @@ inline NamedTexts shared_settings(const RunOptions& options) {
   return settings;
 }
 
-/// Collective. Kernels round differently on another model of device, and dropout draws other masks.
-inline void warn_of_unlike_devices(const Group& group) {
-  const auto models = group.all_gather(device_model(group.device()));
-  if (!group.is_main() || std::ranges::count(models, models[0]) == group.size()) return;
-  warn(
-      "full_determinism: the ranks compute on unlike devices, so the bits depend on the layout; use one "
-      "model{}",
-      list_by_rank(models));
-}
-
-inline void check_max_ranks(const char* who, const Group& group, std::optional<int> max_ranks,
-                            bool full_determinism) {
-  if (!max_ranks) return;
-  require(*max_ranks >= 1, "{}: max_ranks is {}; give 1 or more", who, *max_ranks);
-  if (!group.is_main()) return;
-  if (!full_determinism)
-    warn("{}: max_ranks is {}, which saves memory only under full_determinism; leave it out", who,
-         *max_ranks);
-  if (group.size() > *max_ranks)
-    warn(
-        "{}: max_ranks is {}, so {} of the {} ranks get no samples; use fewer, or raise it, which changes "
-        "the bits",
-        who, *max_ranks, group.size() - *max_ranks, group.size());
-}
-
 /// Collective.
 inline const RunOptions& agreed_options(const Group& group, const RunOptions& options) {
-  require(group.layout().ranks_per_replica == 1,
-          "Run: a replica has {} ranks, but Run is data parallel only; use the samplers and shards alone",
-          group.layout().ranks_per_replica);
   require_agreement(group, shared_settings(options));
-  check_max_ranks("Run", group, options.max_ranks, options.full_determinism);
-  if (options.full_determinism) warn_of_unlike_devices(group);
   return options;
+}
+
+inline UpdateSettings update_settings_of(const RunOptions& options) {
+  return {.who = "Run",
+          .seed = options.seed,
+          .precision = options.precision,
+          .loss_scaling = options.precision == Precision::fp16,
+          .expected_weight = static_cast<double>(options.micro_batch * options.tokens_per_sample.value_or(1)),
+          .reduction = options.reduction,
+          .full_determinism = options.full_determinism,
+          .max_ranks = options.max_ranks,
+          .shard_optimizer = options.shard_optimizer,
+          .check_replicas_every = options.check_replicas_every,
+          .fingerprints = !options.fingerprints.empty()};
 }
 
 inline void require_count(std::string_view name, const std::optional<std::int64_t>& value) {
@@ -146,10 +136,6 @@ inline const RunOptions& validated(const RunOptions& options) {
   require_count("threads", options.threads);
   require_amount("checkpoints.every", options.checkpoints.every);
   require_count("stop.after_steps", options.stop.after_steps);
-  require_count("reduction.bucket_bytes", options.reduction.bucket_bytes);
-  require(options.check_replicas_every >= 0,
-          "Run: check_replicas_every is {}; give a number of steps, or 0 for never",
-          options.check_replicas_every);
   require(options.max_idle_steps >= 0, "Run: max_idle_steps is {}; give a number of steps, or 0 for any",
           options.max_idle_steps);
   for (const auto& [first, last] : options.pass_over) {
@@ -175,29 +161,59 @@ inline const RunOptions& validated(const RunOptions& options) {
   return options;
 }
 
-/// Fits a resumed run's position to its steps, if the settings that decide them have changed.
-inline void replan(RunState& state, const NamedTexts& saved, const NamedTexts& current,
-                   const StepOrder& order) {
-  const auto changed = [&](const char* name) { return find_text(saved, name) != find_text(current, name); };
-  const auto names = {"batch", "dataset size", "epoch_end", "max_steps_per_epoch", "tokens_per_sample",
-                      "ranks", "imbalance"};
-  if (std::ranges::none_of(names, changed)) return;
+/// The settings that decide where a run's steps and epochs begin.
+struct StepSettings {
+  std::string batch{};  ///< The schedule's description, which is equal for equal schedules.
+  EpochEnd epoch_end = EpochEnd::short_step;
+  std::optional<std::int64_t> max_steps_per_epoch{};
+  std::optional<std::int64_t> tokens_per_sample{};
+  SourceShape source{};
 
-  // Only in one order over a dataset does the position count the earlier epochs too.
-  const auto size = parse_integer<std::int64_t>(find_text(saved, "dataset size").value_or(""));
+  bool operator==(const StepSettings&) const = default;
+};
+
+inline StepSettings step_settings_of(const RunOptions& options, const SourceShape& source) {
+  return {options.batch.describe(), options.epoch_end, options.max_steps_per_epoch, options.tokens_per_sample,
+          source};
+}
+
+/// What a run needs to know of a checkpoint's settings. Nothing else reads their text, but to compare or show
+/// it.
+struct SavedSettings {
+  StepSettings steps{};
+  std::vector<StepRange> pass_over{};
+};
+
+inline SavedSettings parse_saved_settings(const RunSettings& stored) {
+  const auto text = [&](const char* name) { return find_text(stored.must_match, name).value_or(""); };
+  const auto epoch_end = std::ranges::find(epoch_end_names, text("epoch_end")) - epoch_end_names.begin();
+  SavedSettings saved{{text("batch"), static_cast<EpochEnd>(epoch_end),
+                       parse_integer<std::int64_t>(text("max_steps_per_epoch")),
+                       parse_integer<std::int64_t>(text("tokens_per_sample")),
+                       parse_source_shape(stored.must_match)}};
+  std::istringstream ranges(find_text(stored.may_change, "pass_over").value_or(""));
+  char dash = 0;
+  for (StepRange range; ranges >> range.first >> dash >> range.last;) saved.pass_over.push_back(range);
+  return saved;
+}
+
+/// Fits a resumed run's position to its steps, after a change of the settings that decide them.
+inline void replan(RunState& state, const SourceShape& saved, const StepReader& reader) {
   auto progress = state.progress;
-  if (size > 0 && !find_text(saved, "ranks")) progress.position %= *size;
-  state.progress = state.replanned_at = order.carry_over(progress);
+  // Only in one order over a dataset does the position count the earlier epochs too.
+  if (saved.kind == SourceShape::Kind::dataset && !saved.per_rank && saved.size > 0)
+    progress.position %= *saved.size;
+  state.progress = state.replanned_at = reader.carry_over(progress);
   state.tokens_at_replanning = state.tokens;
 }
 
-/// What is done plus what is left.
-inline RunExtent extent_of(const RunOptions& options, const RunState& state, const StepOrder& order) {
+/// The run's extent: what is done plus what is left.
+inline RunExtent extent_of(const RunOptions& options, const RunState& state, const StepReader& reader) {
   if (!options.length) return {};
   const auto length = *options.length;
   const auto& per_sample = options.tokens_per_sample;
   const auto& start = state.replanned_at;
-  if (start.steps == 0) return order.extent(length, per_sample, {});
+  if (start.steps == 0) return reader.extent(length, per_sample, {});
 
   auto planned = length;
   if (length.unit == Unit::tokens && per_sample) {
@@ -205,7 +221,7 @@ inline RunExtent extent_of(const RunOptions& options, const RunState& state, con
         samples(start.samples +
                 divide_up(std::max<std::int64_t>(length.count - state.tokens_at_replanning, 0), *per_sample));
   }
-  auto extent = order.extent(planned, per_sample, start);
+  auto extent = reader.extent(planned, per_sample, start);
   if (length.unit == Unit::tokens) {
     extent.unit = Unit::tokens;
     extent.tokens = length.count;

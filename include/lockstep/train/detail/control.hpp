@@ -204,22 +204,14 @@ class ControlCollective {
   }
 
   void share_new_names() {
-    std::set<std::string_view> unknown;
-    std::string own_text;
-    std::vector<std::size_t> own_lengths;
+    std::vector<std::string> unknown;
+    std::set<std::string_view> seen;
     for (const auto& metric : message_.metrics) {
-      if (ids_.contains(metric.name) || !unknown.insert(metric.name).second) continue;
-      own_text += metric.name;
-      own_lengths.push_back(metric.name.size());
+      if (!ids_.contains(metric.name) && seen.insert(metric.name).second) unknown.push_back(metric.name);
     }
-    const auto texts = group_.all_gather(own_text);
-    const auto lengths = group_.all_gather(own_lengths);
-    for (int rank = 0; rank < group_.size(); ++rank) {
-      std::size_t start = 0;
-      for (const auto length : lengths[rank]) {
-        const auto [entry, is_new] = ids_.try_emplace(texts[rank].substr(start, length), std::ssize(names_));
-        if (is_new) names_.push_back(entry->first);
-        start += length;
+    for (const auto& names : all_gather_encoded(group_, unknown)) {
+      for (const auto& name : names) {
+        if (ids_.try_emplace(name, std::ssize(names_)).second) names_.push_back(name);
       }
     }
   }
@@ -277,7 +269,7 @@ class ControlCollective {
 
   Group group_;
   Via via_;
-  // These four are equal on all ranks.
+  // The names and capacities are equal on all ranks.
   std::vector<std::string> names_;
   std::map<std::string, std::int64_t> ids_;
   std::int64_t capacity_ = 0;

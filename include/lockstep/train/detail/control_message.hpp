@@ -25,7 +25,7 @@ struct Term {
   Aggregation aggregation;
   Number value;
   Number weight;
-  std::int64_t used_set = 0;  ///< Of a loss: the one that counts unless the weight is 0.
+  std::int64_t used_set = 0;  ///< For a loss, its index in `used_sets`. Ignored if the weight is 0.
 };
 
 struct MetricTerm {
@@ -33,7 +33,7 @@ struct MetricTerm {
   Term term;
 };
 
-/// Any rank may make one; the next update tells all.
+/// Any rank may make a request, and the next update passes it to all.
 struct Requests {
   bool skip = false;
   bool stop = false;
@@ -42,13 +42,13 @@ struct Requests {
 
 /// What a rank tells the others in an update, besides its gradients.
 struct ControlMessage {
-  std::int64_t step = 0;    ///< Must be equal on all ranks,
-  std::int64_t update = 0;  ///< as must this count of the step's earlier updates.
+  std::int64_t step = 0;    ///< The step's number, which must be equal on all ranks.
+  std::int64_t update = 0;  ///< The step's earlier updates. Must be equal too.
   std::int64_t pass = 0;
   std::uint32_t trainable = 0;  ///< A checksum of which parameters are not frozen. Must be equal too.
   Requests requests{};
   bool backward_failed = false;
-  /// Each has a flag for every parameter. Those in the first have a gradient, whatever the weights are.
+  /// Sets of parameters, as flags. The parameters in the first set have a gradient, whatever the weights are.
   std::vector<std::vector<bool>> used_sets{};
   std::vector<Term> losses{};
   std::vector<MetricTerm> metrics{};
@@ -70,7 +70,7 @@ struct ControlTotals {
   bool passes_differ = false;
   Total loss{.weighted = true};
   std::vector<std::pair<std::int64_t, double>>
-      losses{};  ///< By micro-batch, as given. Those with no weight are left out.
+      losses{};  ///< Each micro-batch's loss as given, unless its weight is 0.
   Metrics metrics{};
   double squared_grad_norm = 0;
 };

@@ -78,14 +78,15 @@ class GradientExchange {
 
   void start_all_buckets() { advance(stack_.parameters().size(), true); }
 
-  /// Once all buckets are started. Returns the squared norm of the whole sum, on the device.
+  /// Waits for the buckets, which must all have started. Returns the squared norm of the whole sum, on the
+  /// device.
   at::Tensor finish() {
     if (algorithm_ != Algorithm::all_reduce && !buckets_.empty()) add_received(buckets_.size() - 1);
     for (auto& bucket : buckets_) bucket.pending.wait();
     started_ = added_ = 0;
     has_finished_once_ = true;
     if (algorithm_ != Algorithm::to_owners) return stack_.squared_norm();
-    // Each norm is added to zeros only.
+    // One rank gives each chunk's norm and the others give 0, so this sum does not round.
     return stack_.squared_norm([&](std::size_t arena, const at::Tensor& norms) {
       step_channel(group_).all_reduce(norms.masked_fill_(counted_elsewhere_[arena], 0)).wait();
     });
@@ -109,7 +110,7 @@ class GradientExchange {
     std::size_t arena;
     Range range;
     std::size_t parameters_needed;
-    OwnedStretches owned{};  ///< In place of the range, for `to_owners`.
+    OwnedSegments owned{};  ///< In place of the range, for `to_owners`.
     Pending pending{};
   };
   struct Scratch {
@@ -185,13 +186,13 @@ class GradientExchange {
     const OwnedChunks chunks(stack_, arena, owners, group_.size());
     counted_elsewhere_.push_back(at::tensor(chunks.counted_by, at::kInt).ne(group_.rank()).to(flat.device()));
     auto rounds = cut_into_rounds(chunks.alone, divide_up(bucket_bytes, flat.element_size() * group_.size()));
-    // In one bucket, or a rank's sum would replace what it has yet to send to another.
-    if (!std::ranges::all_of(chunks.shared, &std::vector<Stretch>::empty)) rounds.push_back(chunks.shared);
+    // Shared chunks go in one bucket, or a rank's sum would replace what it has yet to send to another.
+    if (!std::ranges::all_of(chunks.shared, &std::vector<Segment>::empty)) rounds.push_back(chunks.shared);
     ParametersBefore needed{stack_, arena};
     for (auto& round : rounds) {
       std::int64_t end = 0;
-      for (const auto& stretches : round)
-        end = std::max(end, stretches.empty() ? 0 : stretches.back().range.end);
+      for (const auto& segments : round)
+        end = std::max(end, segments.empty() ? 0 : segments.back().range.end);
       buckets_.push_back({arena, {}, needed(end), std::move(round)});
     }
   }
@@ -238,7 +239,7 @@ class GradientExchange {
                                                      std::vector(group_.size(), own_nodes * slice));
   }
 
-  /// Of two ranks, each has one node or none, and adds the other's to its own.
+  /// In a group of two, each rank has one node or none, and adds the other's to its own.
   void send_to_owners(std::size_t index) {
     auto& bucket = buckets_[index];
     const bool is_pair = group_.size() == 2;

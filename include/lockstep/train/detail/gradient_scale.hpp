@@ -34,12 +34,12 @@ class GradientScale {
     return nominal_weight() / (loss_scale() * total_weight);
   }
 
-  /// Only the first call has an effect.
+  /// Sets the nominal weight. Only the first call has an effect.
   void observe_weight(double per_micro_batch) {
     if (nominal_weight_ == 0) nominal_weight_ = power_of_two_in(per_micro_batch);
   }
 
-  /// Once for each update. Throws NumericError when too many in a row were not finite.
+  /// Counts an update. Throws NumericError when too many in a row were not finite.
   void count(const UpdateResult& result, const std::string& origin) {
     if (!result.applied() && result.skip != Skip::non_finite) return;
     if (loss_scaling_) return scaler_.update(!result.applied());

@@ -53,9 +53,9 @@ class GradientStack {
 
   const std::vector<at::Tensor>& parameters() const { return parameters_; }
   const std::vector<Slot>& slots() const { return slots_; }
-  /// Their lengths divide among the ranks.
+  /// The flat buffers of one level. The number of ranks divides each one's length.
   const std::vector<at::Tensor>& arenas(int level = 0) const { return levels_[level].arenas; }
-  /// With the parameter's own strides, which fused optimizers assume.
+  /// A parameter's partial sum, with the parameter's own strides, which fused optimizers assume.
   const at::Tensor& sum(std::size_t parameter, int level = 0) const {
     return levels_[level].views[parameter];
   }
@@ -70,7 +70,7 @@ class GradientStack {
                                                     : own.view(parameter.sizes());
   }
 
-  /// Whether nothing but a gap of zeros lies between them.
+  /// True if nothing but a gap of zeros lies between two slots.
   static bool are_neighbours(const Slot& first, const Slot& second) {
     return first.arena == second.arena && round_up(first.range.end, alignment) == second.range.begin;
   }
@@ -93,8 +93,8 @@ class GradientStack {
     for (int level = depth - 1; level > depth - merges; --level) add(view(level - 1), view(level));
   }
 
-  /// Of the bottom level, as a double on the device. One single-precision norm of 50M values is 0.4% off,
-  /// so it is taken in fixed chunks. `complete` may mend the norms of an arena's chunks.
+  /// The squared norm of the bottom level, as a double on the device. One single-precision norm of 50M values
+  /// is 0.4% off, so it is taken in fixed chunks. `complete` may correct the norms of an arena's chunks.
   at::Tensor squared_norm(
       const std::function<void(std::size_t arena, const at::Tensor& norms)>& complete = {}) const {
     at::Tensor total;
@@ -167,7 +167,7 @@ class GradientStack {
     }
   }
 
-  /// In blocks of a fixed length, which compilers vectorise at -O2.
+  /// Adds in blocks of a fixed length, which compilers vectorise at -O2.
   static void add_floats(float* __restrict to, const float* __restrict from, std::int64_t count) {
     std::int64_t index = 0;
     for (; index + alignment <= count; index += alignment) {

@@ -42,8 +42,8 @@ class KnownGradients : public torch::autograd::Node {
     torch::autograd::create_gradient_edge(loss, std::move(node));
   }
 
-  /// As `loss.backward(seed)`, to the bit, but without autograd's engine. False, with nothing done, if `loss`
-  /// has another node, or hooks or earlier gradients need the engine.
+  /// Does what `loss.backward(seed)` does, to the bit, but without autograd's engine. False, with nothing
+  /// done, if `loss` has another node, or hooks or earlier gradients need the engine.
   static bool try_backward(const at::Tensor& loss, const at::Tensor& seed) {
     auto* node = dynamic_cast<KnownGradients*>(loss.grad_fn().get());
     if (node == nullptr || !node->tensor_pre_hooks().empty() || !node->retains_grad_hooks().empty() ||

@@ -3,7 +3,6 @@
 #include <lockstep/comm/detail/channel.hpp>
 #include <lockstep/comm/detail/collectives.hpp>
 #include <lockstep/comm/group.hpp>
-#include <lockstep/core/detail/math.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/detail/text.hpp>
 #include <lockstep/core/error.hpp>
@@ -141,7 +140,7 @@ class ModelBuffers {
     put_back();
   }
 
-  /// For a loop that was left in the middle of a micro-batch.
+  /// Restores the buffers that the pass began with.
   void put_back() {
     if (start_.first_misfit(live_) == live_.size()) copy_all(live_, start_.views);
     note_versions();
@@ -212,7 +211,6 @@ class ModelBuffers {
 
   void accept() {
     if (std::exchange(sums_due_, false)) total_sums();
-    if (group_.is_main() && !std::exchange(looked_for_constants_, true)) point_out_constants();
     replace(start_, kept_);
   }
 
@@ -242,36 +240,17 @@ class ModelBuffers {
     note_versions();
   }
 
-  void point_out_constants() const {
-    constexpr std::size_t large_buffer = 64 << 10;
-    constexpr std::size_t large_total = 4 << 20;
-    std::vector<std::string> names;
-    std::size_t bytes = 0;
-    for (std::size_t index = 0; index < live_.size(); ++index) {
-      if (live_[index].nbytes() < large_buffer || !have_same_bits(kept_.views[index], start_.views[index]))
-        continue;
-      names.push_back(kinds_.changing[index].name);
-      bytes += live_[index].nbytes();
-    }
-    if (bytes < large_total) return;
-    warn(
-        "forward did not change {} MiB of buffers ({}), which are copied for each micro-batch and sent in "
-        "each step; if it never does, give the model as ModelRef(model, {{.constant = {{...}}}})",
-        bytes >> 20, first_few(names));
-  }
-
   Group group_;
   Use use_;
   BufferKinds kinds_;
   ConstantBuffers constant_;
   std::vector<at::Tensor> live_;
-  std::vector<std::int64_t> versions_;  ///< Of `live_`, when this object last wrote them.
-  BufferCopy start_;                    ///< As the pass found them.
-  BufferCopy kept_;                     ///< As an update will leave them.
-  std::vector<at::Tensor> additions_;   ///< To the summed ones, by each of this rank's micro-batches.
+  std::vector<std::int64_t> versions_;  ///< The versions of `live_` when this object last wrote to it.
+  BufferCopy start_;                    ///< The buffers as the pass found them.
+  BufferCopy kept_;                     ///< The buffers as an update will leave them.
+  std::vector<at::Tensor> additions_;   ///< What each own micro-batch added to the summed buffers.
   Kept kept_state_ = Kept::none;
   bool sums_due_ = false;
-  bool looked_for_constants_ = false;
   bool warned_of_conflict_ = false;
 };
 

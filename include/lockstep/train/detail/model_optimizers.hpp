@@ -4,7 +4,7 @@
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/error.hpp>
 #include <lockstep/model/detail/modules.hpp>
-#include <lockstep/model/model_ref.hpp>
+#include <lockstep/model/optimizers.hpp>
 #include <lockstep/train/detail/optimizer_fields.hpp>
 #include <lockstep/train/detail/reducer.hpp>
 #include <lockstep/train/detail/sharding.hpp>
@@ -17,6 +17,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
+#include <mutex>
 #include <string>
 #include <unordered_map>
 #include <utility>
@@ -39,6 +41,22 @@ class ModelOptimizers {
     }
   }
 
+  /// Makes `stepper` the answer of `stepping` for each of its optimizers, for as long as it lives.
+  static void announce(const std::shared_ptr<ModelOptimizers>& stepper) {
+    const std::scoped_lock lock(steppers_mutex);
+    std::erase_if(steppers, [](const auto& entry) { return entry.second.expired(); });
+    for (const auto* optimizer : stepper->all_) steppers[optimizer] = stepper;
+  }
+
+  /// The object that steps `optimizer`, or null if the program does. A Checkpointer is given only the
+  /// optimizer, and finds its master weights and shards through this.
+  static std::shared_ptr<ModelOptimizers> stepping(const torch::optim::Optimizer& optimizer) {
+    const std::scoped_lock lock(steppers_mutex);
+    const auto found = steppers.find(&optimizer);
+    return found == steppers.end() ? nullptr : found->second.lock();
+  }
+
+  int ranks() const { return group_.size(); }
   const std::vector<torch::optim::Optimizer*>& all() const { return all_; }
   bool is_sharded() const { return !owners_.empty(); }
 
@@ -47,7 +65,7 @@ class ModelOptimizers {
     return found == owners_.end() || found->second == group_.rank();
   }
 
-  /// Empty unless it is sharded.
+  /// The owner of each parameter. Empty unless the optimizers are sharded.
   std::vector<int> owners_of(const std::vector<at::Tensor>& parameters) const {
     std::vector<int> owners(is_sharded() ? parameters.size() : 0);
     for (std::size_t index = 0; index < owners.size(); ++index)
@@ -58,10 +76,10 @@ class ModelOptimizers {
   bool needs_master(const at::Tensor& parameter) const {
     return master_weights_ && parameter.is_floating_point() && parameter.element_size() == 2;
   }
-  /// Undefined until the parameter's first step.
+  /// The fp32 copy of a parameter, which is undefined until its first step.
   at::Tensor& master_of(const at::Tensor& parameter) { return masters_[parameter.unsafeGetTensorImpl()]; }
 
-  /// Collective if it is sharded. Steps the parameters that were `used`, by the reducer's sums.
+  /// Collective if the optimizers are sharded. Steps the parameters that were `used`, by the reducer's sums.
   void step(Reducer& reducer, std::vector<bool> used, std::int64_t bucket_bytes) {
     const auto& parameters = reducer.parameters();
     std::vector<std::size_t> mastered;
@@ -76,7 +94,7 @@ class ModelOptimizers {
   }
 
  private:
-  /// Those that are trained at the start are spread evenly by themselves.
+  /// The parameters that are trained at the start are balanced first, apart from the frozen ones.
   void choose_owners_of(const std::vector<NamedTensor>& parameters) {
     std::vector<std::int64_t> loads(group_.size());
     for (const bool trained : {true, false}) {
@@ -108,7 +126,8 @@ class ModelOptimizers {
     }
   }
 
-  /// For the step, those parameters hold their masters' data, so that any optimizer works on these.
+  /// During the step, the `mastered` parameters hold their masters' data, so that any optimizer works on
+  /// these.
   void step_with_masters(const Reducer& reducer, const std::vector<std::size_t>& mastered) {
     std::vector<std::pair<at::Tensor, at::Tensor>> swapped;
     const auto swap_back = c10::make_scope_exit([&] {
@@ -141,6 +160,9 @@ class ModelOptimizers {
                         "state between ranks; keep that there, or turn sharding off",
                         name_);
   }
+
+  static inline std::mutex steppers_mutex;
+  static inline std::unordered_map<const void*, std::weak_ptr<ModelOptimizers>> steppers;
 
   Group group_;
   std::string name_;

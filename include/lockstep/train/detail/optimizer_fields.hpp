@@ -95,7 +95,8 @@ OptimizerKind optimizer_kind(const char* name) {
           new_state};
 }
 
-/// By the type of its options. Null if that is none of LibTorch's, or differs between its groups.
+/// An optimizer's kind, by the type of its options. Null if that is none of LibTorch's, or differs between
+/// its groups.
 inline const OptimizerKind* kind_of(const torch::optim::Optimizer& optimizer) {
   namespace optim = torch::optim;
   static const OptimizerKind kinds[] = {
@@ -115,7 +116,7 @@ inline const OptimizerKind* kind_of(const torch::optim::Optimizer& optimizer) {
   return nullptr;
 }
 
-/// Whether the fields of its kind are known to be all that it keeps.
+/// True if the fields of `kind` are known to be all that the optimizer keeps.
 inline bool is_stock(const torch::optim::Optimizer& optimizer, const OptimizerKind* kind) {
   return kind != nullptr &&
          (typeid(optimizer) == *kind->optimizer_type || typeid(optimizer) == typeid(FusedAdamW));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <lockstep/comm/detail/collectives.hpp>
 #include <lockstep/comm/group.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/train/detail/control.hpp>
@@ -35,38 +36,26 @@ class GatheredRows {
             "gather: \"{}\" has no rows; give a tensor with one row a sample", name);
     const auto values =
         rows.is_cpu() ? rows.detach().contiguous() : rows.detach().clone(at::MemoryFormat::Contiguous);
-    header_.insert(header_.end(),
-                   {batch, std::ssize(name), static_cast<std::int64_t>(values.scalar_type()), values.dim()});
-    header_.insert(header_.end(), values.sizes().begin(), values.sizes().end());
-    bytes_.append(name);
+    auto& piece =
+        pieces_.emplace_back(Piece{std::string(name), batch, values.scalar_type(), values.sizes().vec()});
     if (values.is_cpu()) {
-      bytes_.append(static_cast<const char*>(values.const_data_ptr()), values.nbytes());
+      piece.bytes.assign(static_cast<const char*>(values.const_data_ptr()), values.nbytes());
     } else if (values.numel() > 0) {
-      offsets_.push_back(bytes_.size());
+      waiting_.push_back(pieces_.size() - 1);
       on_device_.push_back(values.as_strided({values.numel()}, {1}).view(at::kByte));
-      bytes_.resize(bytes_.size() + values.nbytes());
-      if (bytes_.size() - offsets_[0] > most_on_device) fetch();
+      bytes_on_device_ += values.nbytes();
+      if (bytes_on_device_ > most_on_device) fetch();
     }
   }
 
   /// Collective. The tensors are on the CPU.
   ByName join(const Group& group) {
     fetch();
-    const auto headers = group.all_gather(header_);
-    const auto bytes = group.all_gather(bytes_);
     std::map<std::string, std::multimap<std::int64_t, at::Tensor>> pieces;
-    for (int rank = 0; rank < group.size(); ++rank) {
-      const char* next_byte = bytes[rank].data();
-      for (const auto* field = headers[rank].data(); field != headers[rank].data() + headers[rank].size();) {
-        const auto batch = *field++;
-        const std::string name(next_byte, *field++);
-        const auto type = static_cast<at::ScalarType>(*field++);
-        const auto dimensions = *field++;
-        const auto piece = at::empty(at::IntArrayRef(field, dimensions), type);
-        if (piece.numel() > 0) std::memcpy(piece.mutable_data_ptr(), next_byte + name.size(), piece.nbytes());
-        pieces[name].emplace(batch, piece);
-        field += dimensions;
-        next_byte += name.size() + piece.nbytes();
+    for (const auto& of_rank : all_gather_encoded(group, pieces_)) {
+      for (const auto& [name, batch, type, shape, bytes] : of_rank) {
+        const auto& values = pieces[name].emplace(batch, at::empty(shape, type))->second;
+        bytes.copy(static_cast<char*>(values.mutable_data_ptr()), values.nbytes());
       }
     }
 
@@ -88,20 +77,37 @@ class GatheredRows {
   /// Rows stay on their device up to this many bytes, since each fetch makes the host wait.
   static constexpr std::size_t most_on_device = 64 << 20;
 
+  struct Piece {
+    std::string name{};
+    std::int64_t batch = 0;
+    at::ScalarType type{};
+    std::vector<std::int64_t> shape{};
+    std::string bytes{};
+
+    void fields(auto&& field) {
+      field("name", name);
+      field("batch", batch);
+      field("type", type);
+      field("shape", shape);
+      field("bytes", bytes);
+    }
+  };
+
   void fetch() {
     if (on_device_.empty()) return;
     const auto all = at::cat(on_device_).cpu();
     const auto* next = static_cast<const char*>(all.const_data_ptr());
     for (std::size_t index = 0; index < on_device_.size(); next += on_device_[index++].nbytes())
-      std::memcpy(bytes_.data() + offsets_[index], next, on_device_[index].nbytes());
+      pieces_[waiting_[index]].bytes.assign(next, on_device_[index].nbytes());
     on_device_.clear();
-    offsets_.clear();
+    waiting_.clear();
+    bytes_on_device_ = 0;
   }
 
-  std::vector<std::int64_t> header_;
-  std::string bytes_;
+  std::vector<Piece> pieces_;
   std::vector<at::Tensor> on_device_;
-  std::vector<std::size_t> offsets_;  ///< Of the room that `bytes_` has for them.
+  std::vector<std::size_t> waiting_;  ///< The piece that each of `on_device_` belongs to.
+  std::size_t bytes_on_device_ = 0;
 };
 
 /// The metrics and rows that this rank's micro-batches have added, until they are totalled.

@@ -10,7 +10,7 @@
 #include <lockstep/train/detail/gradient_exchange.hpp>
 #include <lockstep/train/detail/gradient_stack.hpp>
 #include <lockstep/train/detail/sharding.hpp>
-#include <lockstep/train/update.hpp>
+#include <lockstep/train/detail/update_settings.hpp>
 
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty_like.h>
@@ -68,27 +68,25 @@ class GradientHook {
   std::shared_ptr<std::function<void()>> call_;
 };
 
-struct ReducerOptions : ReductionOptions {
-  bool full_determinism = false;
-  std::optional<int> max_ranks{};
-  std::vector<int> owners{};  ///< For each parameter, the one rank that needs its sum. Empty: all do.
-};
-
 /// Sums the gradients of a step's micro-batches, first on this rank and then across ranks.
 class Reducer {
  public:
   /// `parameters` are distinct, need gradients, and come in the order in which backward should reach them.
-  Reducer(const Group& group, std::vector<at::Tensor> parameters, const ReducerOptions& options)
+  /// `owners` gives for each the one rank that needs its sum, or is empty if all ranks do.
+  Reducer(const Group& group, std::vector<at::Tensor> parameters, const UpdateSettings& settings,
+          std::vector<int> owners)
       : group_(group),
-        options_(options),
+        settings_(settings),
+        owners_(std::move(owners)),
         stack_(std::move(parameters), group.size()),
-        exchange_(group, stack_, options.bucket_bytes, options.full_determinism, options.owners),
+        exchange_(group, stack_, settings.reduction.bucket_bytes, settings.full_determinism, owners_),
         gradients_(size()) {
     for (std::size_t index = 0; index < size(); ++index) {
       types_.push_back(parameter(index).scalar_type());
       if (types_.back() == sum(index).scalar_type()) gradients_[index] = sum(index);
       // Each gradient is taken as soon as it is complete, while it is still in the cache.
-      if (options.overlap) hooks_.emplace_back(parameter(index), [this, index] { on_gradient(index); });
+      if (settings.reduction.overlap)
+        hooks_.emplace_back(parameter(index), [this, index] { on_gradient(index); });
     }
   }
   Reducer(const Reducer&) = delete;
@@ -96,10 +94,10 @@ class Reducer {
 
   const std::vector<at::Tensor>& parameters() const { return stack_.parameters(); }
 
-  /// In fp32 for a 16-bit parameter.
+  /// A parameter's summed gradient, in fp32 if the parameter has 16 bits.
   const at::Tensor& sum(std::size_t index) const { return stack_.sum(index); }
 
-  /// Whether it was made for these parameters, with their present types and shapes.
+  /// True if the reducer was made for these parameters, with their present types and shapes.
   bool fits(const std::vector<at::Tensor>& tensors) const {
     if (tensors.size() != size()) return false;
     for (std::size_t index = 0; index < size(); ++index) {
@@ -116,8 +114,8 @@ class Reducer {
   /// the last.
   void begin(std::optional<std::int64_t> micro_batches) {
     const StepChains chains(micro_batches.value_or(group_.size()),
-                            micro_batches ? options_.max_ranks : std::nullopt);
-    chains_ = micro_batches && options_.full_determinism ? std::optional(chains) : std::nullopt;
+                            micro_batches ? settings_.max_ranks : std::nullopt);
+    chains_ = micro_batches && settings_.full_determinism ? std::optional(chains) : std::nullopt;
     share_ = micro_batches ? chains.share(group_.rank(), group_.size()) : Range{0, max_count};
     next_ = share_.begin;
     depth_ = 0;
@@ -146,7 +144,7 @@ class Reducer {
   /// After this rank's last micro-batch. On NCCL, all ranks that had a backward have then launched the same
   /// collectives, so that none is left waiting on the device.
   void end_pass() {
-    if (!options_.overlap || !exchange_.is_nccl() || share_.end == max_count) return;
+    if (!settings_.reduction.overlap || !exchange_.is_nccl() || share_.end == max_count) return;
     skip_to(share_.end);
     exchange_.start_ready_buckets(size());
   }
@@ -165,10 +163,10 @@ class Reducer {
 
   /// Collective. Gives every rank the sums that only their owners have.
   void share_sums() const {
-    if (options_.owners.empty()) return;
+    if (owners_.empty()) return;
     std::vector<at::Tensor> sums(size());
     for (std::size_t index = 0; index < size(); ++index) sums[index] = sum(index);
-    share_from_owners(group_, sums, options_.owners, options_.bucket_bytes);
+    share_from_owners(group_, sums, owners_, settings_.reduction.bucket_bytes);
   }
 
   /// Makes its sum the gradient of a parameter, in this object's memory. A 16-bit one is rounded only here.
@@ -210,7 +208,7 @@ class Reducer {
 
   void scale(double factor) { stack_.scale(factor); }
 
-  /// Whether it has sent buckets that the other ranks have yet to answer.
+  /// True if this rank has sent buckets that the other ranks have yet to answer.
   bool is_exchanging() const { return exchange_.is_under_way(); }
 
  private:
@@ -259,10 +257,10 @@ class Reducer {
     leaf_->used[index] = gradient.defined();
     put(index, gradient, depth_, leaf_->merges);
     leaf_->taken[index] = true;
-    if (batch_.bytes() >= options_.bucket_bytes) push_batch();
+    if (batch_.bytes() >= settings_.reduction.bucket_bytes) push_batch();
   }
 
-  /// On a GPU, it waits in the batch.
+  /// Pushes a gradient on the stack. On a GPU, the gradient waits in the batch.
   void put(std::size_t index, const at::Tensor& gradient, int depth, int merges) {
     if (group_.device().is_cpu()) return stack_.push(index, gradient, depth, merges);
     const auto dense =
@@ -294,7 +292,8 @@ class Reducer {
   }
 
   Group group_;
-  ReducerOptions options_;
+  UpdateSettings settings_;
+  std::vector<int> owners_;
   GradientStack stack_;
   GradientExchange exchange_;
   std::vector<at::Tensor> gradients_;  ///< The sums in their parameters' types, once they are needed.

@@ -51,24 +51,24 @@ inline std::vector<int> choose_owners(const std::vector<std::int64_t>& sizes,
 }
 
 /// Some elements of one of a list of flat tensors.
-struct Stretch {
+struct Segment {
   std::size_t item;
   Range range;
 };
 
-/// By rank.
-using OwnedStretches = std::vector<std::vector<Stretch>>;
+/// The segments of each rank.
+using OwnedSegments = std::vector<std::vector<Segment>>;
 
-inline std::int64_t total_size(const std::vector<Stretch>& stretches) {
-  return std::accumulate(stretches.begin(), stretches.end(), std::int64_t{0},
-                         [](auto sum, const Stretch& each) { return sum + each.range.size(); });
+inline std::int64_t total_size(const std::vector<Segment>& segments) {
+  return std::accumulate(segments.begin(), segments.end(), std::int64_t{0},
+                         [](auto sum, const Segment& each) { return sum + each.range.size(); });
 }
 
-/// Rounds that each take up to `length` elements from the front of every rank's stretches, so that all links
-/// are in use at once. Large stretches go alone, since joining them would cost a copy.
-inline std::vector<OwnedStretches> cut_into_rounds(const OwnedStretches& owned, std::int64_t length) {
+/// Rounds that each take up to `length` elements from the front of every rank's segments, so that all links
+/// are in use at once. Large segments go alone, since joining them would cost a copy.
+inline std::vector<OwnedSegments> cut_into_rounds(const OwnedSegments& owned, std::int64_t length) {
   constexpr std::int64_t large = 1 << 18;
-  std::vector<OwnedStretches> rounds;
+  std::vector<OwnedSegments> rounds;
   for (std::size_t rank = 0; rank < owned.size(); ++rank) {
     std::size_t next_round = 0;
     std::int64_t room = 0;
@@ -91,8 +91,8 @@ inline std::vector<OwnedStretches> cut_into_rounds(const OwnedStretches& owned, 
 /// Which ranks need which of an arena's chunks when the optimizer is sharded. They get whole chunks, so that
 /// the norm has the bits that it has otherwise.
 struct OwnedChunks {
-  OwnedStretches alone;         ///< Those that one rank needs.
-  OwnedStretches shared;        ///< Those with parameters of several.
+  OwnedSegments alone;          ///< The chunks that one rank needs.
+  OwnedSegments shared;         ///< The chunks with parameters of several ranks.
   std::vector<int> counted_by;  ///< For each chunk, the one rank that gives its norm.
 
   OwnedChunks(const GradientStack& stack, std::size_t arena, const std::vector<int>& owners, int ranks)
@@ -102,10 +102,10 @@ struct OwnedChunks {
     const auto close_chunk = [&] {
       const auto begin = std::ssize(counted_by) * chunk;
       for (const int rank : needing) {
-        auto& stretches = (needing.size() == 1 ? alone : shared)[rank];
-        if (stretches.empty() || stretches.back().range.end != begin)
-          stretches.push_back({arena, {begin, begin}});
-        stretches.back().range.end += chunk;
+        auto& segments = (needing.size() == 1 ? alone : shared)[rank];
+        if (segments.empty() || segments.back().range.end != begin)
+          segments.push_back({arena, {begin, begin}});
+        segments.back().range.end += chunk;
       }
       counted_by.push_back(needing.front());
       needing.clear();
@@ -123,18 +123,18 @@ struct OwnedChunks {
 };
 
 inline void append_views(std::vector<at::Tensor>& views, const std::vector<at::Tensor>& flats,
-                         const std::vector<Stretch>& stretches) {
-  for (const auto& [item, range] : stretches) views.push_back(flats[item].slice(0, range.begin, range.end));
+                         const std::vector<Segment>& segments) {
+  for (const auto& [item, range] : segments) views.push_back(flats[item].slice(0, range.begin, range.end));
 }
 
 inline std::vector<at::Tensor> views_of(const std::vector<at::Tensor>& flats,
-                                        const std::vector<Stretch>& stretches) {
+                                        const std::vector<Segment>& segments) {
   std::vector<at::Tensor> views;
-  append_views(views, flats, stretches);
+  append_views(views, flats, segments);
   return views;
 }
 
-/// A single view is not copied.
+/// The views as one tensor. A single view is not copied.
 inline at::Tensor joined(const std::vector<at::Tensor>& views, const at::Tensor& like) {
   return views.empty() ? like.new_empty({0}) : views.size() == 1 ? views[0] : at::cat(views);
 }
@@ -151,7 +151,7 @@ inline void share_from_owners(const Group& group, const std::vector<at::Tensor>&
                               const std::vector<int>& owners, std::int64_t bucket_bytes) {
   const at::NoGradGuard no_grad;
   std::vector<at::Tensor> dense, bytes;
-  OwnedStretches owned(group.size());
+  OwnedSegments owned(group.size());
   for (std::size_t index = 0; index < tensors.size(); ++index) {
     const auto tensor = tensors[index].detach();
     dense.push_back(tensor.is_non_overlapping_and_dense() ? tensor : tensor.contiguous());

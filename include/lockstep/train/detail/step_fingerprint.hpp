@@ -1,5 +1,6 @@
 #pragma once
 
+#include <lockstep/comm/detail/collectives.hpp>
 #include <lockstep/comm/group.hpp>
 #include <lockstep/core/detail/crc32c.hpp>
 #include <lockstep/model/detail/modules.hpp>
@@ -32,6 +33,11 @@ class StepFingerprint {
   struct MicroBatch {
     std::vector<std::int64_t> indices{};
     std::uint32_t digest = 0;
+
+    void fields(auto&& field) {
+      field("indices", indices);
+      field("digest", digest);
+    }
   };
 
   struct Update {
@@ -63,23 +69,18 @@ class StepFingerprint {
 
   /// Collective.
   void add_update(const UpdateSums& sums) {
-    std::vector<std::int64_t> row;
-    row.reserve(sums.gradients.size());
-    for (const auto& gradient : sums.gradients)
-      row.push_back(gradient.tensor.defined() ? checksum_of(gradient.tensor) : 0);
-    for (const auto& [index, micro_batch] : std::exchange(own_, {})) {
-      row.insert(row.end(), {index, micro_batch.digest, std::ssize(micro_batch.indices)});
-      row.insert(row.end(), micro_batch.indices.begin(), micro_batch.indices.end());
-    }
-
+    std::vector<std::uint32_t> digests;
     auto& update = updates_.emplace_back(Update{sums.model, sums.losses, {}, sums.lr});
-    for (const auto& gradient : sums.gradients) update.gradients.emplace_back(gradient.name, 0);
-    for (const auto& theirs : group_.all_gather(row)) {
-      auto next = theirs.begin();
-      for (auto& gradient : update.gradients) gradient.second |= static_cast<std::uint32_t>(*next++);
-      for (; next != theirs.end(); next += 3 + next[2])
-        data_.try_emplace(next[0],
-                          MicroBatch{{next + 3, next + 3 + next[2]}, static_cast<std::uint32_t>(next[1])});
+    for (const auto& [name, tensor] : sums.gradients) {
+      digests.push_back(tensor.defined() ? checksum_of(tensor) : 0);
+      update.gradients.emplace_back(name, 0);
+    }
+    const std::vector<std::pair<std::int64_t, MicroBatch>> data(own_.begin(), own_.end());
+    own_.clear();
+    for (const auto& [their_digests, their_data] : all_gather_encoded(group_, std::pair(digests, data))) {
+      for (std::size_t index = 0; index < digests.size(); ++index)
+        update.gradients[index].second |= their_digests[index];
+      data_.insert(their_data.begin(), their_data.end());
     }
   }
 

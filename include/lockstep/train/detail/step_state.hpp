@@ -1,16 +1,14 @@
 #pragma once
 
-#include <lockstep/comm/detail/channel.hpp>
 #include <lockstep/comm/detail/collectives.hpp>
 #include <lockstep/comm/group.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/error.hpp>
 #include <lockstep/core/seed.hpp>
-#include <lockstep/model/detail/device.hpp>
 #include <lockstep/random/detail/generators.hpp>
-#include <lockstep/train/detail/control.hpp>
 #include <lockstep/train/detail/control_message.hpp>
 #include <lockstep/train/detail/pass_results.hpp>
+#include <lockstep/train/detail/update_settings.hpp>
 #include <lockstep/train/update.hpp>
 
 #include <ATen/core/Tensor.h>
@@ -44,33 +42,25 @@ enum class Phase {
   broken,           ///< The loop ended with the weights ahead of the run's progress.
 };
 
-struct StepInfo {
-  std::int64_t number = 0;                      ///< From 1.
-  std::optional<std::int64_t> micro_batches{};  ///< Over all ranks. None: each rank has any number.
-  std::int64_t samples = 0;
-  std::optional<std::int64_t> tokens{};  ///< None: the sum of the weights given to backward.
-};
-
 /// What the models of one loop share: its phase, the step under way, and the metrics and requests that the
 /// next control message will carry. It checks that calls come in an order that means the same on any layout.
 class StepState {
  public:
-  /// With a `seed`, the default generators are keyed by step, pass and micro-batch.
-  StepState(const Group& group, std::optional<std::uint64_t> seed)
-      : group_(group), seed_(seed), control_(group, ControlCollective::Via::step_channel), results_(group) {}
+  StepState(const Group& group, const UpdateSettings& settings)
+      : group_(group), who_(settings.who), seed_(settings.seed), results_(group) {}
 
   Phase phase() const { return phase_; }
   bool in_loop() const { return phase_ != Phase::outside_loop && phase_ != Phase::broken; }
   bool in_step() const { return in_loop() && phase_ != Phase::between_steps; }
   const StepInfo& info() const { return info_; }
-  /// Those begun in this step.
+  /// The passes begun in this step.
   std::int64_t passes() const { return passes_; }
-  /// Those completed in this step, applied or not.
+  /// The updates completed in this step, applied or not.
   std::int64_t updates() const { return updates_; }
 
   void require_outside_loop() const {
-    require<UsageError>(!in_loop(),
-                        "Run: steps() was called inside the loop over its steps; one loop runs at a time");
+    require<UsageError>(
+        !in_loop(), "{}: steps() was called inside the loop over its steps; one loop runs at a time", who_);
   }
 
   void enter_loop() {
@@ -86,15 +76,16 @@ class StepState {
     phase_ = changed ? Phase::broken : Phase::outside_loop;
   }
 
-  /// Any pass may change them.
+  /// Notes that the run has parts, which any pass may change.
   void note_parts() { has_parts_ = true; }
   bool has_parts() const { return has_parts_; }
 
   void require_not_broken() const {
     require<UsageError>(
         phase_ != Phase::broken,
-        "Run: {} are ahead of the run's progress and the step would be applied twice; make a new Run, which "
+        "{}: {} are ahead of the run's progress and the step would be applied twice; make a new Run, which "
         "resumes from the last checkpoint",
+        who_,
         has_parts_ && updates_ == 0
             ? fmt::format("step {} was left after a pass had begun, so its parts", info_.number)
             : fmt::format("an exception left step {} after its update began, so the weights", info_.number));
@@ -115,16 +106,16 @@ class StepState {
   void require_complete() const {
     require_no_failed_update();
     require<UsageError>(updates_ > 0,
-                        "Run: step {} ended with no update; call step.update() after the loop over its "
+                        "{}: step {} ended with no update; call step.update() after the loop over its "
                         "micro-batches, even in a step that you skip with step.skip_update()",
-                        info_.number);
+                        who_, info_.number);
     require<UsageError>(!results_.has_rows(),
-                        "Run: step {} gathered rows that nothing took; call step.totals() after the pass",
-                        info_.number);
+                        "{}: step {} gathered rows that nothing took; call step.totals() after the pass",
+                        who_, info_.number);
     require<UsageError>(!results_.has_metrics(),
-                        "Run: step {} added metrics after its last update, which would have "
+                        "{}: step {} added metrics after its last update, which would have "
                         "carried them; add them before it, or use step.log",
-                        info_.number);
+                        who_, info_.number);
   }
 
   void end_step() noexcept { phase_ = Phase::between_steps; }
@@ -132,9 +123,10 @@ class StepState {
   void begin_pass() {
     require_no_failed_update();
     require<UsageError>(phase_ != Phase::in_pass,
-                        "Run: loops over a step's micro-batches cannot be nested; write one after the other");
-    require<UsageError>(in_step(), "Run: step {} has ended; iterate a step inside the loop over the steps",
-                        info_.number);
+                        "{}: loops over a step's micro-batches cannot be nested; write one after the other",
+                        who_);
+    require<UsageError>(in_step(), "{}: step {} has ended; iterate a step inside the loop over the steps",
+                        who_, info_.number);
     phase_ = Phase::in_pass;
     if (!std::exchange(repeats_, false)) keyed_pass_ = passes_;
     ++passes_;
@@ -143,7 +135,7 @@ class StepState {
 
   void repeat_pass() {
     require<UsageError>(passes_ > 0 && phase_ != Phase::in_pass,
-                        "Run: step {} has no pass to repeat; iterate it to its end first", info_.number);
+                        "{}: step {} has no pass to repeat; iterate it to its end first", who_, info_.number);
     repeats_ = true;
   }
 
@@ -155,13 +147,13 @@ class StepState {
 
   std::int64_t micro_batch(std::string_view call) const {
     require<UsageError>(phase_ == Phase::in_pass,
-                        "Run: {} belongs inside the loop over a step's micro-batches", call);
+                        "{}: {} belongs inside the loop over a step's micro-batches", who_, call);
     return micro_batch_;
   }
 
-  void end_pass(bool whole) {
-    phase_ = whole ? Phase::between_passes : Phase::pass_left_early;
-    if (!whole) results_.drop_pass();
+  void end_pass(bool complete) {
+    phase_ = complete ? Phase::between_passes : Phase::pass_left_early;
+    if (!complete) results_.drop_pass();
     rekey(Purpose::step, passes_);
   }
 
@@ -176,7 +168,7 @@ class StepState {
 
   /// Collective.
   StepTotals totals() {
-    require_whole_pass();
+    require_complete_pass();
     const ActivityScope activity(group_, "the totals of a pass");
     auto totals = results_.total(info_.number);
     for (const auto& [name, value] : totals.metrics) log(name, value);
@@ -200,7 +192,7 @@ class StepState {
   void request_stop() { requested_.stop = true; }
   void request_interrupt() { requested_.interrupt = true; }
   bool skip_requested() const { return requested_.skip; }
-  /// Whether any rank has asked to stop or interrupt this loop, as far as its updates have told.
+  /// The requests of any rank to stop or interrupt this loop, as of the latest update.
   const Requests& agreed() const { return agreed_; }
 
   void require_no_failed_update() const {
@@ -210,38 +202,32 @@ class StepState {
         info_.number);
   }
 
-  void require_whole_pass() const {
+  void require_complete_pass() const {
     require_no_failed_update();
     require<UsageError>(
         phase_ != Phase::in_pass,
-        "Run: update, reduce and totals come once, after the loop over a step's micro-batches; "
-        "move the call out of that loop");
+        "{}: update, reduce and totals come once, after the loop over a step's micro-batches; "
+        "move the call out of that loop",
+        who_);
     require<UsageError>(phase_ != Phase::pass_left_early,
-                        "Run: the loop over the micro-batches of step {} was left early, which would drop "
+                        "{}: the loop over the micro-batches of step {} was left early, which would drop "
                         "different samples on each layout; use continue to leave one out",
-                        info_.number);
-    require<UsageError>(in_step(), "Run: step {} has ended; update a step inside the loop over the steps",
-                        info_.number);
+                        who_, info_.number);
+    require<UsageError>(in_step(), "{}: step {} has ended; update a step inside the loop over the steps",
+                        who_, info_.number);
   }
 
-  /// Collective. Calls `start_gradients`, sends a model's `message` with the metrics and requests behind its
-  /// buckets, and calls `finish_gradients`, which returns their squared norm on the device.
-  ControlTotals reduce(ControlMessage message, c10::function_ref<void()> start_gradients,
-                       c10::function_ref<at::Tensor()> finish_gradients) {
-    const ActivityScope activity(group_, update_activity);
-    DeviceTimer timer(group_.device());
+  /// Adds the step's place, its metrics and this rank's requests to a model's `message`.
+  void begin_reduction(ControlMessage& message) {
     phase_ = Phase::in_reduction;
     message.step = info_.number;
     message.update = updates_;
     message.pass = passes_;
     message.requests = std::exchange(requested_, {});
     message.metrics = results_.take_metrics();
-    start_gradients();
-    control_.start(std::move(message));
-    const auto squared_norm = finish_gradients();
-    timer.stop();
-    auto totals = control_.finish(squared_norm);
-    seconds_in_reductions_ += timer.seconds();
+  }
+
+  void end_reduction(const ControlTotals& totals) {
     if (totals.passes_differ && seed_ && group_.is_main() && !std::exchange(warned_of_passes_, true)) {
       warn(
           "in step {} some ranks went over their micro-batches more often than others, so random numbers "
@@ -252,31 +238,12 @@ class StepState {
     agreed_.interrupt |= totals.requests.interrupt;
     for (const auto& [name, value] : totals.metrics) log(name, value);
     phase_ = Phase::between_passes;
-    return totals;
   }
 
-  /// `name` is collective, and says which samples a micro-batch has.
-  void name_samples_with(std::function<std::string(std::int64_t)> name) { name_samples_ = std::move(name); }
-
-  /// Collective. For a message: which micro-batch first had a loss that is not finite, if any.
-  std::string find_non_finite(const ControlTotals& totals) const {
-    for (const auto& [micro_batch, loss] : totals.losses) {
-      if (!std::isfinite(loss))
-        return fmt::format(" (from micro-batch {}{})", micro_batch,
-                           name_samples_ ? ", with " + name_samples_(micro_batch) : "");
-    }
-    return {};
-  }
-
-  /// Runs the part of an update that changes the weights.
-  void change_weights(c10::function_ref<void()> change) {
-    phase_ = Phase::in_optimizer;
-    change();
-    phase_ = Phase::between_passes;
-  }
+  void begin_optimizer() { phase_ = Phase::in_optimizer; }
+  void end_optimizer() { phase_ = Phase::between_passes; }
 
   void count_update() { ++updates_; }
-  double seconds_in_reductions() const { return seconds_in_reductions_; }
 
  private:
   void rekey(Purpose purpose, std::integral auto... parts) const {
@@ -285,23 +252,21 @@ class StepState {
   }
 
   Group group_;
+  const char* who_;
   std::optional<std::uint64_t> seed_;
-  ControlCollective control_;
   PassResults results_;
   bool has_parts_ = false;
-  std::function<std::string(std::int64_t)> name_samples_;
   Phase phase_ = Phase::outside_loop;
   Requests requested_;
   Requests agreed_;
   bool skip_before_step_ = false;
   bool warned_of_passes_ = false;
-  double seconds_in_reductions_ = 0;
 
   StepInfo info_;
   std::int64_t passes_ = 0;
   std::int64_t updates_ = 0;
   std::int64_t micro_batch_ = 0;
-  std::int64_t keyed_pass_ = 0;  ///< Whose generators this pass has.
+  std::int64_t keyed_pass_ = 0;  ///< The pass whose generator keys this one has.
   bool repeats_ = false;
   std::vector<std::pair<std::string, double>> logged_;
 };

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <lockstep/comm/detail/channel.hpp>
 #include <lockstep/comm/detail/collectives.hpp>
 #include <lockstep/comm/group.hpp>
 #include <lockstep/comm/options.hpp>
@@ -9,7 +8,8 @@
 #include <lockstep/core/error.hpp>
 #include <lockstep/model/detail/modules.hpp>
 #include <lockstep/model/model_ref.hpp>
-#include <lockstep/train/detail/any_scheduler.hpp>
+#include <lockstep/model/optimizers.hpp>
+#include <lockstep/plan/lr_schedule.hpp>
 #include <lockstep/train/detail/control_message.hpp>
 #include <lockstep/train/detail/gradient_scale.hpp>
 #include <lockstep/train/detail/known_gradients.hpp>
@@ -17,8 +17,9 @@
 #include <lockstep/train/detail/model_optimizers.hpp>
 #include <lockstep/train/detail/reducer.hpp>
 #include <lockstep/train/detail/step_fingerprint.hpp>
-#include <lockstep/train/detail/step_state.hpp>
+#include <lockstep/train/detail/update_settings.hpp>
 #include <lockstep/train/detail/update_warnings.hpp>
+#include <lockstep/train/scheduler.hpp>
 #include <lockstep/train/update.hpp>
 
 #include <ATen/core/Tensor.h>
@@ -43,13 +44,14 @@ namespace lockstep::detail {
 struct StepGradients {
   std::int64_t pass = 0;
   std::vector<Term> losses{};
-  std::vector<std::vector<bool>> used_sets{};  ///< As in a ControlMessage.
-  std::vector<bool> used{};                    ///< By any rank, once they are summed.
+  std::vector<std::vector<bool>> used_sets{};  ///< This rank's `used_sets` for the control message.
+  std::vector<bool> used{};                    ///< The parameters that any rank used, once that is known.
   bool backward_failed = false;
   double factor = 1;                      ///< What their sum still has to be multiplied by.
   std::optional<UpdateResult> reduced{};  ///< Set once `reduce` has shown them to the user.
 
-  /// For the latest loss. The host does not know whether a weight on the device is 0.
+  /// Notes the parameters that the latest loss used. The host does not know whether a weight on the device is
+  /// 0.
   void note_used(std::vector<bool> used) {
     auto& loss = losses.back();
     if (!loss.weight.on_device().defined()) {
@@ -62,65 +64,53 @@ struct StepGradients {
   }
 };
 
-struct TrainedModelOptions {
-  UpdateOptions update{};
-  ReductionOptions reduction{};
-  bool full_determinism = false;
-  bool loss_scaling = false;
-  double expected_weight = 1;  ///< Of a micro-batch.
-  std::optional<int> max_ranks{};
-  bool shard_optimizer = false;
-};
-
-/// Owns one model's way from losses to new weights: backward, reduction, scaling, clipping, buffers, and its
-/// optimizers and schedule if it has any. `Run` and `DataParallel` both train through it.
+/// Holds one model's gradients, buffers, optimizers and schedule, and does the arithmetic of its update. The
+/// Trainer makes these calls, in order.
 class TrainedModel {
  public:
-  /// Makes the scheduler. It sets the optimizers' rates, so it is called only once all checks have passed.
-  using MakeScheduler = c10::function_ref<std::shared_ptr<AnyScheduler>()>;
-
-  /// Collective. With no optimizers: an applied update leaves the gradients on the parameters.
-  TrainedModel(Group group, std::string name, const ModelRef& model, const TrainedModelOptions& options)
+  /// Collective. With no `optimizers`, an applied update leaves the gradients on the parameters. Making the
+  /// scheduler sets the optimizers' rates, so that comes after all checks.
+  TrainedModel(Group group, std::string name, const ModelRef& model, const UpdateSettings& settings,
+               const UpdateOptions& options, const Optimizers* optimizers,
+               c10::function_ref<std::shared_ptr<Scheduler>()> make_scheduler)
       : group_(std::move(group)),
         name_(std::move(name)),
         parameters_(distinct(model->named_parameters())),
+        settings_(settings),
         options_(options),
-        scale_(name_, options.update, options.loss_scaling, options.expected_weight),
+        scale_(name_, options, settings.loss_scaling, settings.expected_weight),
         buffers_(group_, model) {
-    require(options.update.max_grad_norm.value_or(1) > 0,
+    require(options.max_grad_norm.value_or(1) > 0,
             "{}: max_grad_norm is {}; give a positive number, or leave it out for no clipping", name_,
-            options.update.max_grad_norm.value_or(1));
+            options.max_grad_norm.value_or(1));
     require_clear_step_channel(group_);
-    if (group_.is_main()) warnings_.emplace(name_, options.loss_scaling, false);
     discard_gradients();
-  }
-
-  TrainedModel(Group group, std::string name, const ModelRef& model, const TrainedModelOptions& options,
-               const Optimizers& optimizers, MakeScheduler make_scheduler)
-      : TrainedModel(std::move(group), std::move(name), model, options) {
-    require_usable_optimizers(name_, parameters_, optimizers);
-    scheduler_ = make_scheduler();
-    optimizers_ = std::make_shared<ModelOptimizers>(group_, name_, parameters_, optimizers,
-                                                    options.shard_optimizer, options.update.master_weights);
-    auto& shared = state_of(group_);
-    for (auto* optimizer : optimizers) shared.model_optimizers[optimizer] = optimizers_;
-    shared.has_sharded_optimizers |= optimizers_->is_sharded();
-    if (warnings_) warnings_.emplace(name_, options.loss_scaling, scheduler_ != nullptr);
+    if (optimizers != nullptr) {
+      require_usable_optimizers(name_, parameters_, *optimizers);
+      if (make_scheduler) scheduler_ = make_scheduler();
+      optimizers_ = std::make_shared<ModelOptimizers>(group_, name_, parameters_, *optimizers,
+                                                      settings.shard_optimizer, options.master_weights);
+      ModelOptimizers::announce(optimizers_);
+    }
+    if (group_.is_main()) warnings_.emplace(name_, settings.loss_scaling, /*in_run=*/scheduler_ != nullptr);
   }
 
   const std::string& name() const { return name_; }
-  AnyScheduler& scheduler() const { return *scheduler_; }
+  Scheduler& scheduler() const { return *scheduler_; }
   ModelBuffers& buffers() { return buffers_; }
   double loss_scale() const { return scale_.loss_scale(); }
   double gradient_scale() const { return scale_.before_backward(); }
   UpdateState state() const { return scale_.state(); }
   void restore(const UpdateState& state) { scale_.restore(state); }
 
-  /// Whether it holds gradients that no update has taken.
+  /// True if the model has gradients that no update has taken.
   bool has_gradients() const { return gradients_.has_value(); }
   bool has_optimizers() const { return optimizers_ != nullptr; }
 
-  /// Whether those include this micro-batch's, in whole or in part.
+  /// True if `reduce` has shown the gradients to the user.
+  bool is_reduced() const { return gradients_ && gradients_->reduced; }
+
+  /// True if this micro-batch's backward has begun.
   bool has_counted(std::int64_t micro_batch) const {
     return gradients_ && !gradients_->losses.empty() && gradients_->losses.back().micro_batch == micro_batch;
   }
@@ -131,35 +121,31 @@ class TrainedModel {
     if (std::exchange(isolated_, isolated) != isolated) reducer_.reset();
   }
 
-  /// Before its first backward: buckets wait for the update.
-  void forgo_overlap() { options_.reduction.overlap = false; }
-
-  /// `show` is called on all ranks, after each reduction.
-  void show_sums_to(std::function<void(const UpdateSums&)> show) { show_sums_ = std::move(show); }
+  /// Makes buckets wait for the update. Call it before the model's first backward.
+  void forgo_overlap() { settings_.reduction.overlap = false; }
 
   void begin_step() {
     if (gradients_) discard_gradients();
     last_updated_pass_ = 0;
   }
 
-  /// For a rank with no backward in a pass: fixes the parameters of its update, as a backward does.
+  /// Fixes the parameters of the next update, as a backward does, in case this rank has none.
   void note_trainable() {
     if (!gradients_) trainable_ = trainable_now();
   }
 
   /// After this rank's last micro-batch.
   void end_pass() {
-    note_trainable();
     if (gradients_ && !gradients_->reduced) reducer_->end_pass();
   }
 
   /// Collective. Completes the exchange that some ranks began in a step that was then dropped.
-  void finish_dropped_exchange(const StepState& step) {
+  void finish_dropped_exchange(const StepInfo& step) {
     const bool began = reducer_ && reducer_->is_exchanging();
     const int sender = group_.all_reduce(began ? group_.rank() : -1, Reduce::max);
     if (sender < 0) return;
     // The other ranks may have left the step before they saw its size, or which parameters it trains.
-    const auto micro_batches = group_.broadcast(step.info().micro_batches.value_or(0), sender);
+    const auto micro_batches = group_.broadcast(step.micro_batches.value_or(0), sender);
     trainable_ = group_.broadcast(trainable_, sender);
     if (!began) {
       discard_gradients();
@@ -171,11 +157,10 @@ class TrainedModel {
   }
 
   /// If autograd throws, the step's update is skipped on all ranks. Any earlier error changes nothing.
-  void backward(const StepState& step, Aggregation aggregation, const at::Tensor& loss,
-                const Number& weight) {
-    const auto micro_batch = step.micro_batch("backward");
+  void backward(const StepInfo& step, std::int64_t pass, std::int64_t micro_batch, Aggregation aggregation,
+                const at::Tensor& loss, const Number& weight) {
     Term term{micro_batch, aggregation, loss, weight};
-    require_fresh_backward(step, micro_batch);
+    require_fresh_backward(step, pass, micro_batch);
     require_weight(weight.value());
     require<UsageError>(loss.requires_grad(),
                         "{}: the loss does not depend on any parameter that needs a gradient; look for "
@@ -183,7 +168,7 @@ class TrainedModel {
                         name_);
     require_no_stray_gradient();
     note_trainable();
-    auto& gradients = open(step.passes(), step.info().micro_batches);
+    auto& gradients = open(pass, step.micro_batches);
     gradients.losses.push_back(std::move(term));
     if (!weight.on_device().defined() && weight.value() == 0) return;
     try {
@@ -194,38 +179,99 @@ class TrainedModel {
     }
   }
 
-  /// Collective. Puts the gradients of the mean loss on the parameters, unclipped. A second call changes
-  /// nothing.
-  UpdateResult reduce(StepState& step) {
-    if (!gradients_ || !gradients_->reduced) {
-      const auto result = sum_gradients(step);
-      const ActivityScope activity(group_, update_activity);
-      reducer_->share_sums();
-      reducer_->scale(std::exchange(gradients_->factor, 1.0));
-      reducer_->give_gradients(gradients_->used);
-      gradients_->reduced = result;
-    }
-    return *gradients_->reduced;
+  /// Closes the pass's gradients, and returns what this rank has to tell the others of them.
+  ControlMessage control_message(const StepInfo& step, std::int64_t pass) {
+    require<UsageError>(pass > last_updated_pass_,
+                        "{}: an update needs a loop over the step's micro-batches before it", name_);
+    require_no_stray_gradient();
+    auto& gradients = open(pass, step.micro_batches);
+    return {.trainable = crc32c(trainable_.data(), trainable_.size() * sizeof(std::size_t)),
+            .backward_failed = gradients.backward_failed,
+            .used_sets = std::move(gradients.used_sets),
+            .losses = std::move(gradients.losses)};
   }
 
-  /// Collective. Reduces and clips; then steps the optimizers and the schedule, and keeps the pass's buffers.
-  UpdateResult update(StepState& step) {
-    const auto result = gradients_ && gradients_->reduced ? recheck_gradients(step) : sum_gradients(step);
-    const auto gradients = *std::exchange(gradients_, std::nullopt);
-    last_updated_pass_ = step.passes();
-    step.change_weights([&] {
-      const ActivityScope activity(group_, update_activity);
-      if (result.applied()) apply(step.info(), result, gradients);
-      if (!result.applied() || optimizers_) discard_gradients();
-      // A step that was not announced has no earlier buffers to go back to, and the ranks must still end up
-      // equal.
-      buffers_.commit(result.applied() || !step.info().micro_batches);
-    });
-    scale_.count(result, non_finite_origin_);
-    step.count_update();
-    if (warnings_ && !(result.skip == Skip::no_weight && was_asked_to_skip_))
-      warnings_->check_skip(step.info().number, result, non_finite_origin_);
+  /// Collective. Sends the buckets that backward has not sent.
+  void start_exchange() { reducer_->start_exchange(); }
+
+  /// Collective. Completes the sums, and fetches the buffers that `first_rank` kept. Returns the sums'
+  /// squared norm, on the device.
+  at::Tensor finish_exchange(int first_rank) {
+    auto buffers = buffers_.start_broadcast(first_rank);
+    auto squared_norm = reducer_->finish_exchange();
+    buffers.wait();
+    return squared_norm;
+  }
+
+  /// Takes back the gradients that the user may have changed since `reduce`. Returns their squared norm.
+  at::Tensor reread_gradients() { return reducer_->reread_gradients(gradients_->used); }
+
+  /// Decides the update from the totals of all ranks. `origin` names a loss that is not finite. The sums are
+  /// not yet scaled.
+  UpdateResult judge(const StepInfo& step, const ControlTotals& totals, std::string origin) {
+    gradients_->used = totals.used_parameters;
+    non_finite_origin_ = std::move(origin);
+    was_asked_to_skip_ = totals.requests.skip;
+    UpdateResult result{.lr = scheduler_ ? scheduler_->lr() : 0, .metrics = totals.metrics};
+    if (totals.loss.weight == 0) {
+      result.skip = Skip::no_weight;
+      return result;
+    }
+    result.loss = totals.loss.value();
+    result.weight = totals.loss.weight;
+    gradients_->factor = scale_.after_reduction(result.weight);
+    scale_.observe_weight(result.weight / static_cast<double>(step.micro_batches.value_or(group_.size())));
+    decide(result, totals);
     return result;
+  }
+
+  /// Decides again after `reduce`, since the user may have changed the gradients or asked to skip.
+  UpdateResult judge_again(const ControlTotals& totals) const {
+    auto result = reduced_result();
+    decide(result, totals);
+    return result;
+  }
+
+  /// The sums after `judge`, for a fingerprint.
+  UpdateSums describe_sums(const ControlTotals& totals) const {
+    UpdateSums sums{name_, totals.losses, {}, scheduler_->lr()};
+    for (std::size_t index = 0; index < trainable_.size(); ++index) {
+      if (!gradients_->used[index]) continue;
+      const auto& [name, parameter] = parameters_[trainable_[index]];
+      const bool is_own = optimizers_->is_sharded() ? optimizers_->keeps_state_of(parameter)
+                                                    : std::cmp_equal(index % group_.size(), group_.rank());
+      sums.gradients.push_back({name, is_own ? reducer_->sum(index) : at::Tensor()});
+    }
+    return sums;
+  }
+
+  /// Collective. Puts the gradients of the mean loss on the parameters, unclipped.
+  void show_gradients(const UpdateResult& result) {
+    reducer_->share_sums();
+    reducer_->scale(std::exchange(gradients_->factor, 1.0));
+    reducer_->give_gradients(gradients_->used);
+    gradients_->reduced = result;
+  }
+
+  const UpdateResult& reduced_result() const { return *gradients_->reduced; }
+
+  /// Collective. Unless the update is skipped: clips, steps the optimizers and the schedule, and keeps the
+  /// pass's buffers.
+  void apply(const StepInfo& step, std::int64_t pass, const UpdateResult& result) {
+    const auto gradients = *std::exchange(gradients_, std::nullopt);
+    last_updated_pass_ = pass;
+    if (result.applied()) step_optimizers(step, result, gradients);
+    if (!result.applied() || optimizers_) discard_gradients();
+    // A step that was not announced has no earlier buffers to go back to, and the ranks must still end up
+    // equal.
+    buffers_.commit(result.applied() || !step.micro_batches);
+  }
+
+  /// Moves the loss scale, and warns of a skip. Throws NumericError after too many that were not finite.
+  void count(const StepInfo& step, const UpdateResult& result) {
+    scale_.count(result, non_finite_origin_);
+    if (warnings_ && !(result.skip == Skip::no_weight && was_asked_to_skip_))
+      warnings_->check_skip(step.number, result, non_finite_origin_);
   }
 
   /// The tokens that an update counts.
@@ -238,7 +284,7 @@ class TrainedModel {
     gradients_.reset();
   }
 
-  /// Only those that an update left on the parameters, so that a stray one is still noticed.
+  /// Discards only the gradients that an update left on the parameters, so that a stray one is still noticed.
   void discard_reduced_gradients() {
     if (reducer_) reducer_->take_back_gradients();
   }
@@ -254,11 +300,11 @@ class TrainedModel {
   }
 
  private:
-  void require_fresh_backward(const StepState& step, std::int64_t micro_batch) const {
+  void require_fresh_backward(const StepInfo& step, std::int64_t pass, std::int64_t micro_batch) const {
     if (!gradients_) return;
-    require<UsageError>(gradients_->pass == step.passes() && !gradients_->reduced,
+    require<UsageError>(gradients_->pass == pass && !gradients_->reduced,
                         "{}: it has gradients from an earlier pass over step {}; update it first", name_,
-                        step.info().number);
+                        step.number);
     require<UsageError>(!has_counted(micro_batch),
                         "{}: backward was called twice for one micro-batch; add the losses and call it once",
                         name_);
@@ -282,11 +328,11 @@ class TrainedModel {
     tensors.reserve(trainable_.size());
     for (const auto index : trainable_) tensors.push_back(parameters_[index].tensor);
     if (!reducer_ || !reducer_->fits(tensors)) {
-      ReducerOptions reduction{options_.reduction, options_.full_determinism, options_.max_ranks};
-      reduction.overlap = reduction.overlap && !isolated_;
-      if (optimizers_) reduction.owners = optimizers_->owners_of(tensors);
+      auto settings = settings_;
+      settings.reduction.overlap &= !isolated_;
+      auto owners = optimizers_ ? optimizers_->owners_of(tensors) : std::vector<int>();
       reducer_.reset();
-      reducer_ = std::make_unique<Reducer>(group_, std::move(tensors), reduction);
+      reducer_ = std::make_unique<Reducer>(group_, std::move(tensors), settings, std::move(owners));
     }
     reducer_->begin(micro_batches);
     return gradients_.emplace(
@@ -313,67 +359,6 @@ class TrainedModel {
         device_weight.defined() ? device_weight == 0 : at::Tensor());
   }
 
-  /// Collective. The sums are not yet scaled.
-  UpdateResult sum_gradients(StepState& step) {
-    step.require_whole_pass();
-    require<UsageError>(step.passes() > last_updated_pass_,
-                        "{}: an update needs a loop over the step's micro-batches before it", name_);
-    require_no_stray_gradient();
-    auto& gradients = open(step.passes(), step.info().micro_batches);
-    const auto micro_batches = step.info().micro_batches.value_or(group_.size());
-    auto totals = step.reduce(
-        {.trainable = crc32c(trainable_.data(), trainable_.size() * sizeof(std::size_t)),
-         .backward_failed = gradients.backward_failed,
-         .used_sets = std::move(gradients.used_sets),
-         .losses = std::move(gradients.losses)},
-        [&] { reducer_->start_exchange(); },
-        [&] {
-          auto buffers = buffers_.start_broadcast(
-              step.info().micro_batches
-                  ? StepChains(micro_batches, options_.max_ranks).rank_of(0, group_.size())
-                  : 0);
-          auto squared_norm = reducer_->finish_exchange();
-          buffers.wait();
-          return squared_norm;
-        });
-    gradients.used = std::move(totals.used_parameters);
-    non_finite_origin_ = step.find_non_finite(totals);
-    if (show_sums_) show_sums_(describe_sums(totals));
-    was_asked_to_skip_ = totals.requests.skip;
-
-    UpdateResult result{.lr = scheduler_ ? scheduler_->lr() : 0, .metrics = std::move(totals.metrics)};
-    if (totals.loss.weight == 0) {
-      result.skip = Skip::no_weight;
-      return result;
-    }
-    result.loss = totals.loss.value();
-    result.weight = totals.loss.weight;
-    gradients.factor = scale_.after_reduction(result.weight);
-    scale_.observe_weight(result.weight / static_cast<double>(micro_batches));
-    decide(result, totals);
-    return result;
-  }
-
-  UpdateSums describe_sums(const ControlTotals& totals) const {
-    UpdateSums sums{name_, totals.losses, {}, scheduler_->lr()};
-    for (std::size_t index = 0; index < trainable_.size(); ++index) {
-      if (!gradients_->used[index]) continue;
-      const auto& [name, parameter] = parameters_[trainable_[index]];
-      const bool is_own = optimizers_->is_sharded() ? optimizers_->keeps_state_of(parameter)
-                                                    : std::cmp_equal(index % group_.size(), group_.rank());
-      sums.gradients.push_back({name, is_own ? reducer_->sum(index) : at::Tensor()});
-    }
-    return sums;
-  }
-
-  /// Collective. Since `reduce`, the user may have changed the gradients or asked to skip.
-  UpdateResult recheck_gradients(StepState& step) {
-    step.require_whole_pass();
-    auto result = *gradients_->reduced;
-    decide(result, step.reduce({}, [] {}, [&] { return reducer_->reread_gradients(gradients_->used); }));
-    return result;
-  }
-
   void decide(UpdateResult& result, const ControlTotals& totals) const {
     result.grad_norm = std::sqrt(totals.squared_grad_norm) * gradients_->factor;
     if (!std::isfinite(result.loss) || !std::isfinite(result.grad_norm)) result.skip = Skip::non_finite;
@@ -381,10 +366,9 @@ class TrainedModel {
     if (result.applied() && totals.backward_failed) result.skip = Skip::backward_failed;
   }
 
-  void apply(const StepInfo& step, const UpdateResult& result, const StepGradients& gradients) {
+  void step_optimizers(const StepInfo& step, const UpdateResult& result, const StepGradients& gradients) {
     // The small term is that of LibTorch's clip_grad_norm_.
-    const double clip =
-        std::min(1.0, options_.update.max_grad_norm.value_or(INFINITY) / (result.grad_norm + 1e-6));
+    const double clip = std::min(1.0, options_.max_grad_norm.value_or(INFINITY) / (result.grad_norm + 1e-6));
     reducer_->scale(gradients.factor * clip);
     if (warnings_) {
       std::vector<std::size_t> used;
@@ -394,30 +378,31 @@ class TrainedModel {
       std::ranges::reverse(used);
       warnings_->check_gradients(step.number, parameters_, used,
                                  optimizers_ ? optimizers_->all() : std::vector<torch::optim::Optimizer*>(),
-                                 options_.update.master_weights);
+                                 options_.master_weights);
     }
     if (!optimizers_) return reducer_->give_gradients(gradients.used);
-    optimizers_->step(*reducer_, gradients.used, options_.reduction.bucket_bytes);
+    optimizers_->step(*reducer_, gradients.used, settings_.reduction.bucket_bytes);
     if (!scheduler_) return;
     const auto before = scheduler_->applied().updates;
-    scheduler_->step({.updates = 1, .samples = step.samples, .tokens = tokens_of(step, result)});
+    scheduler_->step({.updates = 1, .samples = step.samples, .tokens = tokens_of(step, result)},
+                     WorkOutcome::applied);
     if (warnings_) warnings_->check_scheduler(before, scheduler_->applied().updates);
   }
 
   Group group_;
   std::string name_;
   std::vector<NamedTensor> parameters_;
-  TrainedModelOptions options_;
+  UpdateSettings settings_;
+  UpdateOptions options_;
   GradientScale scale_;
   ModelBuffers buffers_;
   std::shared_ptr<ModelOptimizers> optimizers_;  ///< Null if the program steps its own.
-  std::shared_ptr<AnyScheduler> scheduler_;
+  std::shared_ptr<Scheduler> scheduler_;
   bool isolated_ = false;
-  bool was_asked_to_skip_ = false;  ///< In the latest reduction.
-  std::string non_finite_origin_;   ///< Likewise.
-  std::function<void(const UpdateSums&)> show_sums_;
+  bool was_asked_to_skip_ = false;  ///< True if a rank asked to skip in the latest reduction.
+  std::string non_finite_origin_;   ///< Where that reduction's loss was not finite, for messages.
   std::optional<UpdateWarnings> warnings_;
-  std::vector<std::size_t> trainable_;  ///< Those of the update under way.
+  std::vector<std::size_t> trainable_;  ///< The parameters of the update under way.
 
   std::unique_ptr<Reducer> reducer_;
   std::optional<StepGradients> gradients_;

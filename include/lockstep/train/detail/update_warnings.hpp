@@ -15,7 +15,7 @@
 
 namespace lockstep::detail {
 
-/// Tells of updates that do less than the program expects. Only the main rank has one.
+/// Warns of updates that do less than the program expects. Only the main rank has one.
 class UpdateWarnings {
  public:
   /// With `in_run`, backward is a call of the step.

@@ -1,0 +1,181 @@
+#pragma once
+
+#include <lockstep/core/detail/require.hpp>
+#include <lockstep/data/detail/feed.hpp>
+#include <lockstep/data/detail/fetch.hpp>
+#include <lockstep/data/detail/prefetcher.hpp>
+#include <lockstep/data/detail/reading.hpp>
+#include <lockstep/data/detail/transfer.hpp>
+#include <lockstep/plan/progress.hpp>
+
+#include <ATen/Parallel.h>
+#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+#include <algorithm>
+#include <exception>
+#include <stdexcept>
+#include <utility>
+
+namespace lockstep::detail {
+
+/// Gives a load the same thread state on a worker as on the loop's thread, whatever scope the loop is in.
+class LoadScope {
+ public:
+  explicit LoadScope(const Transfer& transfer) : stream_guard_(transfer.on_source_stream()) {
+    at::internal::lazy_init_num_threads();
+  }
+
+ private:
+  c10::InferenceMode no_inference_{false};
+  c10::NoGradGuard no_gradients_;
+  c10::impl::ExcludeDispatchKeyGuard no_autocast_{c10::autocast_dispatch_keyset};
+  c10::OptionalStreamGuard stream_guard_;
+};
+
+/// Throws the very object that the dataset threw. The samples are added to its message, or are printed if
+/// its type leaves no way to do that.
+[[noreturn]] inline void rethrow_with_samples(const SampleFailure& failure) {
+  const auto note = "while loading " + failure.samples;
+  // Assigning to the standard base replaces the message and keeps the derived type.
+  const auto append = [&]<class Base>(Base& error) {
+    error = Base(fmt::format("{} ({})", error.Base::what(), note));
+    return std::string_view(error.what()).find(note) != std::string_view::npos;
+  };
+  bool noted = true;
+  try {
+    std::rethrow_exception(failure.cause);
+  } catch (c10::Error& error) {
+    error.add_context(note);
+  } catch (std::runtime_error& error) {
+    noted = append(error);
+  } catch (std::logic_error& error) {
+    noted = append(error);
+  } catch (...) {
+    noted = false;
+  }
+  if (!noted) warn("an exception was thrown {}", note);
+  std::rethrow_exception(failure.cause);
+}
+
+/// The loading of one micro-batch. A step in which this rank has no samples is one job that loads nothing.
+struct Feed::Job {
+  std::shared_ptr<const ReadStep> read;
+  std::int64_t k = 0;
+
+  static std::int64_t count_in(const ReadStep& step) {
+    return std::max<std::int64_t>(step.step.local_micro_batches, 1);
+  }
+
+  InTransit run(const Feed& feed, const Transfer& transfer) const {
+    if (!feed.is_wanted(*read)) return {};
+    const LoadScope scope(transfer);
+    return transfer.send(feed.source_->load(*read, feed.part_of(*read, k)));
+  }
+};
+
+struct Feed::Pipeline {
+  Pipeline(c10::Device device, bool workers) : transfer(device, workers) {}
+
+  Transfer transfer;
+  std::optional<Prefetcher<Job, InTransit>> queue;
+};
+
+LOCKSTEP_INLINE Feed::Feed(std::unique_ptr<AnySource> source, const Group& group, const BatchOptions& options)
+    : source_(std::move(source)),
+      options_(source_->fitted(options)),
+      micro_batch_(micro_batch_of(options_, group.layout())),
+      pipeline_(std::make_unique<Pipeline>(group.device(), options_.loader.workers > 0)) {
+  validate_batch_options(options_);
+  reader_ = source_->make_reader(group, options_);
+}
+
+LOCKSTEP_INLINE Feed::~Feed() { stop(); }
+
+LOCKSTEP_INLINE void Feed::start(const Progress& progress, std::vector<Range> unwanted) {
+  stop();
+  unwanted_ = std::move(unwanted);
+  current_.reset();
+  reader_->start(progress);
+  start_queue();
+}
+
+LOCKSTEP_INLINE void Feed::stop() {
+  if (!pipeline_->queue) return;
+  pipeline_->queue.reset();
+  jobs_left_ = 0;
+  pipeline_->transfer.lead_current_stream();
+}
+
+LOCKSTEP_INLINE std::optional<StepShare> Feed::next() {
+  auto& queue = pipeline_->queue;
+  require<UsageError>(queue.has_value(), "Feed: next() comes before start(); call start() first");
+  for (; jobs_left_ > 0; --jobs_left_) queue->drop();
+  const auto* job = queue->front();
+  current_ = job != nullptr ? job->read : nullptr;
+  if (!current_) return std::nullopt;
+  jobs_left_ = Job::count_in(*current_);
+
+  auto step = current_->step;
+  const auto agreement = reader_->agree(*current_, step);
+  if (agreement == StepAgreement::ended) return std::nullopt;
+  if (agreement == StepAgreement::reopen) {
+    stop();
+    reader_->reopen(step);
+    start_queue();
+  }
+  return step;
+}
+
+LOCKSTEP_INLINE AnyBatch& Feed::load(std::int64_t k) {
+  unload();
+  const auto count = current_ ? current_->step.local_micro_batches : 0;
+  require<UsageError>(k >= 0 && k < count, "Feed: micro-batch {} is asked for, but the step has {}", k,
+                      count);
+  auto& [transfer, queue] = *pipeline_;
+  try {
+    if (k < count - jobs_left_) {
+      loaded_ = transfer.receive(Job{current_, k}.run(*this, transfer));
+    } else {
+      for (; k > count - jobs_left_; --jobs_left_) queue->drop();
+      --jobs_left_;
+      loaded_ = transfer.receive(queue->take());
+    }
+  } catch (const SampleFailure& failure) {
+    rethrow_with_samples(failure);
+  }
+  return *loaded_;
+}
+
+LOCKSTEP_INLINE std::vector<std::int64_t> Feed::indices(std::int64_t k) const {
+  return source_->indices(*current_, part_of(*current_, k));
+}
+
+LOCKSTEP_INLINE void Feed::start_queue() {
+  const auto& transfer = pipeline_->transfer;
+  auto next_job = [this, &transfer, job = Job()]() mutable -> std::optional<Job> {
+    if (job.read && ++job.k < Job::count_in(*job.read)) return job;
+    const LoadScope scope(transfer);
+    auto read = reader_->read();
+    if (!read) return std::nullopt;
+    return job = {std::make_shared<const ReadStep>(std::move(*read))};
+  };
+  transfer.follow_current_stream();
+  const auto& loader = options_.loader;
+  pipeline_->queue.emplace(
+      loader.workers, static_cast<std::size_t>(loader.workers) * static_cast<std::size_t>(loader.prefetch),
+      std::move(next_job), [this, &transfer](const Job& job) { return job.run(*this, transfer); },
+      [&transfer] { transfer.bind_worker(); });
+}
+
+LOCKSTEP_INLINE Range Feed::part_of(const ReadStep& read, std::int64_t k) const {
+  return {k * micro_batch_, std::min((k + 1) * micro_batch_, std::ssize(read.indices))};
+}
+
+LOCKSTEP_INLINE bool Feed::is_wanted(const ReadStep& read) const {
+  const auto holds_it = [&](const Range& steps) { return steps.contains(read.step.plan.after.steps); };
+  return !read.indices.empty() && std::ranges::none_of(unwanted_, holds_it);
+}
+
+}  // namespace lockstep::detail
