@@ -9,6 +9,7 @@ project(lockstep VERSION ${version} LANGUAGES CXX
 set(LOCKSTEP_WITH_TORCH AUTO CACHE STRING "Define the targets that need LibTorch: ON, OFF or AUTO (if found)")
 option(LOCKSTEP_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
 option(LOCKSTEP_BUILD_TESTS "Build the tests, which need the examples" ${PROJECT_IS_TOP_LEVEL})
+option(LOCKSTEP_QUICK "Of those, build only what the quick suite needs" OFF)
 option(LOCKSTEP_INSTALL "Generate the install rules" ${PROJECT_IS_TOP_LEVEL})
 option(LOCKSTEP_WERROR "Treat warnings in the examples and tests as errors" OFF)
 

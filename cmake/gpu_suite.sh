@@ -52,8 +52,10 @@ run_python_models() (
 
 run_bench() {
   local keys=(small_vs_ddp medium_vs_ddp large_vs_ddp overhead_vs_bare exact_vs_fast) how=(--device cuda --pairs 8)
+  local optimised=$gpu_build-bench
   [[ -z $simulated ]] || how=(--device cpu --smoke)
-  PYTHONPATH=$top/python "$peers/python3" "$top/tests/benchmarks/bench.py" --programs "$gpu_build/tests" --only "${keys[@]}" "${how[@]}"
+  configure default "$optimised" -DFETCHCONTENT_FULLY_DISCONNECTED=ON && build "$optimised" benchmarks || return
+  PYTHONPATH=$top/python "$peers/python3" "$top/tests/benchmarks/bench.py" --programs "$optimised/tests" --only "${keys[@]}" "${how[@]}"
 }
 
 # Each builds what it needs, so that it can be the only command on a fresh machine.
@@ -66,16 +68,15 @@ run_part() {
   rest) build "$gpu_build" torch_test && over_nccl torch_test '[device]~[comm]~[train]~[run]' ;;
   gloo) build "$gpu_build" torch_test && CUDA_VISIBLE_DEVICES=0 run_shards torch_test '[device][train]' ;;
   python) build "$gpu_build" python_test python_model && run_python_models ;;
-  bench) build "$gpu_build" benchmarks && run_bench ;;
+  bench) run_bench ;;
   esac
 }
 
 prepare_gpu_suite() {
   simulated=${LOCKSTEP_SIMULATED_GPUS:-}
   if [[ -n $simulated ]]; then
-    prepare
-    set_up_peers
-    gpu_build=$build_dir gpus=$simulated
+    prepare_tests OFF
+    gpu_build=$test_dir gpus=$simulated
     hardware="$gpus SIMULATED device(s) and a stand-in for NCCL, with the benchmark on the CPU; no real GPU"
     return
   fi
@@ -84,7 +85,7 @@ prepare_gpu_suite() {
   gpu_build=${LOCKSTEP_BUILD:-$top/build-gpu} gpus=$(gpu_count)
   hardware=$(nvidia-smi --query-gpu=name,driver_version --format=csv,noheader | paste -sd ';')
   [[ -z ${LOCKSTEP_DEPS:-} ]] || LOCKSTEP_DEPS=$(cd "$LOCKSTEP_DEPS" && pwd)
-  configure default "$gpu_build" -DFETCHCONTENT_FULLY_DISCONNECTED=ON -DLOCKSTEP_TEST_BATCH=4
+  configure test "$gpu_build" -DFETCHCONTENT_FULLY_DISCONNECTED=ON -DLOCKSTEP_TEST_BATCH=4
 }
 
 test_gpu() {

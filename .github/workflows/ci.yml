@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        command: [test, lint, build-cuda, test -L long, test-headers]
+        command: [test --all, lint, build-cuda, test --all -L long, test-headers]
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     env:
@@ -32,5 +32,5 @@ jobs:
           key: ccache-${{ matrix.command }}-${{ github.sha }}
           restore-keys: ccache-${{ matrix.command }}-
       - run: ./run ${{ matrix.command }}
-      - if: matrix.command == 'test'
+      - if: matrix.command == 'test --all'
         run: sudo --preserve-env env "PATH=$PATH" ./run test-slurm

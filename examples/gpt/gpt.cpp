@@ -16,7 +16,7 @@ struct Options {
                         .data = LOCKSTEP_DEFAULT_CORPUS};
   GptOptions model{};
   double lr = 5e-3;
-  int token_bits = 16;
+  std::optional<int> token_bits;
   std::int64_t sample_length = 200;
   std::vector<lockstep::MixtureSource> mix{};
 };
@@ -83,7 +83,8 @@ void train(const lockstep::Group& group, const Options& options, std::pair<Windo
 }
 
 lockstep::TokenFiles token_files(const std::filesystem::path& path, const Options& options) {
-  const auto raw = static_cast<lockstep::RawTokens>(options.token_bits / 8);
+  std::optional<lockstep::RawTokens> raw;
+  if (options.token_bits) raw = static_cast<lockstep::RawTokens>(*options.token_bits / 8);
   return lockstep::TokenFiles(
       path, {.context = options.model.context, .raw = raw, .vocabulary = options.model.vocabulary});
 }
@@ -105,22 +106,7 @@ void train_on_mixture(const lockstep::Group& group, Options options) {
   train(group, options, std::pair(lockstep::Concatenated(training), lockstep::Concatenated(validation)));
 }
 
-void add_run_flags(CLI::App& app, Options& options) {
-  auto& run = options.flags.run;
-  app.add_option("--max-ranks", run.max_ranks,
-                 "The most that the run will use; saves memory under --full-determinism")
-      ->check(CLI::Range(1, 1 << 24));
-  app.add_flag("--shard-optimizer", run.shard_optimizer, "Each rank keeps a share of AdamW's state");
-  app.add_option("--fingerprints", run.fingerprints, "A file of digests of each step, for diff_runs");
-  app.add_option("--resume-from", run.checkpoints.resume_from,
-                 "A checkpoint to branch off from; it is only read");
-  app.get_option("--allow-change")->remove_needs(app.get_option("--checkpoint-dir"));
-  const auto pass_over = [&run](const std::vector<std::pair<std::int64_t, std::int64_t>>& ranges) {
-    for (const auto& [first, last] : ranges) run.pass_over.push_back({first, last});
-  };
-  app.add_option_function<std::vector<std::pair<std::int64_t, std::int64_t>>>(
-         "--pass-over", pass_over, "Steps not to train on, as FIRST:LAST")
-      ->delimiter(':');
+void add_mix_flag(CLI::App& app, Options& options) {
   app.add_option_function<std::string>(
          "--mix", [&options](const auto& text) { options.mix = parse_mix(text); },
          "Several sources in place of --data, as \"PATH:WEIGHT PATH:WEIGHT\"")
@@ -137,7 +123,7 @@ void add_model_flags(CLI::App& app, Options& options) {
   app.add_option("--dropout", options.model.dropout, "Probability")->check(CLI::Range(0.0, 0.99));
   app.add_option("--lr", options.lr, "Peak learning rate")->check(CLI::Range(0.0, 1e6));
   app.add_option("--vocabulary", options.model.vocabulary, "For token files (.bin, .npy)")->check(positive);
-  app.add_option("--token-bits", options.token_bits, "Of a token in .bin files")
+  app.add_option("--token-bits", options.token_bits, "Of a token in .bin files; 16 if left out")
       ->check(CLI::IsMember({16, 32, 64}));
   app.add_option("--sample-length", options.sample_length, "Tokens to generate")
       ->check(CLI::Range(0, 1 << 20));
@@ -156,7 +142,7 @@ int main(int argc, char** argv) {
   Options options;
   CLI::App app("Trains a small GPT on text or tokens.");
   lockstep::add_flags(app, options.flags);
-  add_run_flags(app, options);
+  add_mix_flag(app, options);
   add_model_flags(app, options);
   lockstep::read_numbers_in_decimal(app);
   CLI11_PARSE(app, argc, argv);

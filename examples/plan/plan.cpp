@@ -60,10 +60,26 @@ void print_memory(MemoryOptions options, const DescribeOptions& run) {
 
 /// So that a training command can be pasted whole.
 void accept_flags_that_change_no_plan(CLI::App& app) {
-  for (const auto* name :
-       {"--seed", "--workers", "--threads", "--device", "--backend", "--timeout", "--precision", "--data",
-        "--checkpoint-dir", "--checkpoint-every", "--stop-after", "--time-limit", "--allow-change", "--log",
-        "--tensorboard", "--export", "--mix", "--fingerprints", "--resume-from"}) {
+  for (const auto* name : {"--seed",
+                           "--workers",
+                           "--threads",
+                           "--device",
+                           "--backend",
+                           "--timeout",
+                           "--precision",
+                           "--data",
+                           "--checkpoint-dir",
+                           "--checkpoint-every",
+                           "--stop-after",
+                           "--time-limit",
+                           "--allow-change",
+                           "--log",
+                           "--tensorboard",
+                           "--export",
+                           "--mix",
+                           "--fingerprints",
+                           "--resume-from",
+                           "--pass-over"}) {
     app.add_option(name)->group("");
   }
   for (const auto* name : {"--recompute", "--checkpoint-in-background"}) app.add_flag(name)->group("");

@@ -1,4 +1,4 @@
-"""Whole compile times of a user's file, beside a plain LibTorch program of its size."""
+"""Whole compile times of a user's file, beside a bare LibTorch loop."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from pathlib import Path
 from sides import BenchmarkError
 
 TOP = Path(__file__).resolve().parents[2]
-PLAIN = "plain LibTorch"
+PLAIN = "bare LibTorch loop"
 COMPILED = "minimal, lockstep::compiled"
 HEADER_ONLY = "minimal, header-only"
 
@@ -50,7 +50,7 @@ def compile_times(database: Path, rounds: int) -> dict[str, list[float]]:
     compiler = Compiler(database)
     minimal = TOP / "examples/minimal/minimal.cpp"
     cases = {
-        PLAIN: (TOP / "examples/tutorial/plain.cpp", False),
+        PLAIN: (TOP / "tests/benchmarks/bare_loop.cpp", False),
         COMPILED: (minimal, True),
         HEADER_ONLY: (minimal, False),
         **{f"src/{source.name}": (source, True) for source in sorted((TOP / "src").glob("*.cpp"))},

@@ -1,8 +1,13 @@
+#include <lockstep/checkpoint/checkpointer.hpp>
+#include <lockstep/checkpoint/weights.hpp>
+#include <lockstep/train/model.hpp>
+
 #include <sys/resource.h>
 
 #include <csignal>
 
 #include "checkpoint/models.hpp"
+#include "support/files.hpp"
 
 namespace checkpointer_test {
 using namespace checkpoint_models;
@@ -248,6 +253,103 @@ TEST_CASE("saving an optimizer without its model is warned of", "[checkpoint]") 
   const auto output = support::run_ok(
       forgetful.command(1, {{"directory", directory.path()}, {"weights", weights}}, results.path()));
   CHECK(Says({"'net' holds an optimizer's state", "add the model"}).match(output) == !weights);
+}
+
+struct History {
+  int version = 1;
+  double best_loss = std::numeric_limits<double>::infinity();
+  std::vector<double> losses{};
+
+  void fields(auto&& field) {
+    field("version", version);
+    field("best_loss", best_loss);
+    field("losses", losses);
+  }
+};
+static_assert(lockstep::Saveable<History> && lockstep::Saveable<torch::nn::Linear>);
+static_assert(!lockstep::Saveable<std::vector<void*>> && !lockstep::Saveable<const int>);
+
+double train_one_step(torch::nn::Linear& model, torch::optim::Optimizer& optimizer) {
+  optimizer.zero_grad();
+  const auto loss = model(torch::ones({1, 4})).square().sum();
+  loss.backward();
+  optimizer.step();
+  return loss.item<double>();
+}
+
+void train(const lockstep::Group& group, const std::filesystem::path& directory, std::int64_t steps) {
+  torch::nn::Linear model(4, 2);
+  torch::optim::AdamW optimizer(model->parameters(), 1e-2);
+  History history;
+
+  lockstep::Checkpointer checkpoints(
+      group, {.directory = directory, .keep = 2, .keep_best = lockstep::Better::lower, .background = true});
+  checkpoints.add("model", model);
+  checkpoints.add("optimizer", model, optimizer);
+  checkpoints.add("history", history);
+  const auto done = checkpoints.resume({.must_match = {{"seed", "42"}}, .affect_bits = {{"threads", "1"}}});
+
+  for (auto step = done.value_or(0) + 1; step <= steps; ++step) {
+    const double loss = train_one_step(model, optimizer);
+    history.losses.push_back(loss);
+    if (step % 5 == 0) checkpoints.save(step, loss);
+  }
+  checkpoints.wait();
+  CHECK(std::ssize(history.losses) == steps);
+}
+
+TEST_CASE("a loop saves, resumes and finds its checkpoints", "[checkpoint]") {
+  const support::TempDir temporary;
+  const auto& directory = temporary.path();
+  train(lockstep::Group::single(), directory, 10);
+  train(lockstep::Group::single(), directory, 15);
+
+  const std::vector<lockstep::CheckpointInfo> all = lockstep::list_checkpoints(directory);
+  CHECK(all.back().step == 15);
+  CHECK(all.back().score.has_value());
+  CHECK(lockstep::newest_checkpoint(directory)->path == all.back().path);
+  CHECK(lockstep::best_checkpoint(directory, lockstep::Better::higher).has_value());
+
+  torch::nn::Linear model(4, 2);
+  const auto best = lockstep::best_checkpoint(directory, lockstep::Better::lower);
+  lockstep::load_weights(model, best->path, {.model = "model"});
+  lockstep::export_weights(model, directory / "best.safetensors");
+
+  const lockstep::LoadWeightsOptions lenient{
+      .prefix = "", .allow_missing = true, .allow_unexpected = true, .convert_dtype = true};
+  const lockstep::LoadedWeights loaded =
+      lockstep::load_weights(*model, directory / "best.safetensors", lenient);
+  CHECK(loaded.missing.empty());
+  CHECK(loaded.unexpected.empty());
+
+  const auto digest = lockstep::weights_digest(std::as_const(model));
+  lockstep::export_weights(std::as_const(*model), directory / "again.safetensors");
+  lockstep::load_weights(model.ptr(), directory / "again.safetensors");
+  CHECK(lockstep::weights_digest(std::as_const(*model)) == digest);
+}
+
+TEST_CASE("without a directory there are no checkpoints", "[checkpoint]") {
+  const lockstep::CheckpointOptions options{.every = lockstep::steps(100),
+                                            .keep_best = std::nullopt,
+                                            .allow_changes = {"seed"},
+                                            .lock_timeout = std::chrono::seconds(5)};
+  lockstep::Checkpointer checkpoints(lockstep::Group::single(), options);
+  checkpoints.save(1);
+  CHECK(!checkpoints.resume(lockstep::RunSettings{}));
+}
+
+TEST_CASE("a setting that must now match is compared with one that the checkpoint let change",
+          "[checkpoint]") {
+  const support::TempDir folder;
+  const auto resume = [&](const lockstep::RunSettings& settings) {
+    lockstep::Checkpointer checkpoints(lockstep::Group::single(), {.directory = folder.path()});
+    checkpoints.resume(settings);
+    checkpoints.save(1);
+  };
+  resume({.may_change = {{"data", "a"}}});
+  CHECK_THROWS_MATCHES(resume({.match_if_saved = {{"data", "b"}}}), lockstep::OptionError,
+                       support::Says({"data is a"}));
+  CHECK_NOTHROW(resume({.match_if_saved = {{"data", "a"}}}));
 }
 
 }  // namespace checkpointer_test

@@ -1,10 +1,12 @@
 #pragma once
 
+#include <lockstep/checkpoint/catalog.hpp>
 #include <lockstep/checkpoint/checkpointer.hpp>
 #include <lockstep/checkpoint/detail/manifest.hpp>
-#include <lockstep/checkpoint/detail/module_state.hpp>
 #include <lockstep/checkpoint/detail/safetensors_io.hpp>
+#include <lockstep/checkpoint/safetensors.hpp>
 #include <lockstep/checkpoint/weights.hpp>
+#include <lockstep/model/detail/modules.hpp>
 
 #include "support/errors.hpp"
 #include "support/ranks.hpp"

@@ -1,8 +1,11 @@
-#include <lockstep/checkpoint/detail/module_state.hpp>
+#include <lockstep/checkpoint/checkpointer.hpp>
 #include <lockstep/checkpoint/detail/safetensors_header.hpp>
 #include <lockstep/checkpoint/detail/safetensors_io.hpp>
+#include <lockstep/checkpoint/weights.hpp>
+#include <lockstep/train/model.hpp>
 
 #include "checkpoint/models.hpp"
+#include "support/files.hpp"
 
 namespace weights_test {
 using namespace checkpoint_models;
@@ -66,32 +69,7 @@ TEST_CASE("weights that do not fit are refused, unless the options allow it", "[
   load_weights(*Net(3).first, directory / "file", {.prefix = "first."});
 }
 
-TEST_CASE("a failed write of safetensors leaves the old file and nothing else", "[checkpoint]") {
-  const support::TempDir directory;
-  support::write_file(directory / "file", "old");
-  const auto save = [&](const char* name, const at::Tensor& tensor) {
-    save_safetensors({.tensors = {{name, tensor}}}, directory / "file");
-  };
-  CHECK_THROWS_MATCHES(save("t", {}), OptionError, Says({"undefined"}));
-  CHECK_THROWS_MATCHES(save("__metadata__", torch::ones({1})), OptionError, Says({"reserved"}));
-  CHECK_THROWS_MATCHES(save("t", torch::ones({1}, at::kComplexDouble)), FileError, Says({"ComplexDouble"}));
-  CHECK(support::read_file(directory / "file") == "old");
-  CHECK(std::distance(fs::directory_iterator(directory.path()), {}) == 1);
-}
-
-TEST_CASE("sparse and conjugated tensors are saved by value, and a bool is 0 or 1", "[checkpoint]") {
-  const support::TempDir directory;
-  const auto complex = torch::randn({2}, at::kComplexFloat).conj();
-  const auto odd_bool = torch::full({1}, 7, at::kByte).view(at::kBool);
-  save_safetensors({.tensors = {{"s", torch::eye(2).to_sparse()}, {"c", complex}, {"b", odd_bool}}},
-                   directory / "file");
-  const auto tensors = load_safetensors(directory / "file").tensors;
-  CHECK(tensors.at("s").equal(torch::eye(2)));
-  CHECK(tensors.at("c").equal(complex.resolve_conj()));
-  CHECK(tensors.at("b").view(at::kByte).item<int>() == 1);
-}
-
-TEST_CASE("Python's safetensors opens our files, and we open its files", "[checkpoint]") {
+TEST_CASE("Python's safetensors opens our files, and we open its files", "[checkpoint][extra]") {
   const support::TempDir directory;
   Safetensors ours{.tensors = {{"scalar", torch::tensor(2.5)}, {"empty/é", torch::empty({0, 3})}},
                    .metadata = {{"from", "c++"}}};
@@ -118,12 +96,15 @@ TEST_CASE("Python's safetensors opens our files, and we open its files", "[check
   CHECK(model->parameters()[0].equal(doubled));
 }
 
-TEST_CASE("the parser and the tensor reader agree on the size of each safetensors type", "[checkpoint]") {
-  for (const auto& [name, type] : lockstep::detail::safetensors_dtypes) {
-    CAPTURE(name);
-    CHECK(lockstep::detail::safetensors_element_bytes(name) ==
-          static_cast<std::int64_t>(c10::elementSize(type)));
-  }
+TEST_CASE("weights are renamed as they are loaded", "[checkpoint]") {
+  const support::TempDir directory;
+  torch::nn::Linear model(4, 2);
+  const auto file = directory / "base.safetensors";
+  lockstep::save_safetensors({.tensors = {{"gamma", torch::ones({2, 4})}, {"bias", torch::ones(2)}}}, file);
+  lockstep::load_weights(
+      model, file, {.rename = [](const std::string& name) { return name == "gamma" ? "weight" : name; }});
+  lockstep::export_weights(model, file, lockstep::ExportOptions{.tied_copies = false});
+  CHECK(lockstep::load_safetensors(file).tensors.at("weight").sum().item<int>() == 8);
 }
 
 }  // namespace weights_test

@@ -93,7 +93,7 @@ const MainProgram failing("connect: failing", [](int, char**, const Json& job) {
   return 7;
 });
 
-TEST_CASE("a failure reaches a host as an exception, and its process stays its own", "[comm]") {
+TEST_CASE("a failure reaches a host as an exception, and its process stays its own", "[comm][extra]") {
   const auto thrown = run_host(failing, 3, {{"kill", false}});
   for (const auto& outcome : thrown) CHECK(outcome.status == 7);
   CHECK_THAT(thrown[2].output, Says({"caught: rank 1 failed: an exception", "again: 3"}));

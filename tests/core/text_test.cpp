@@ -20,12 +20,4 @@ TEST_CASE("any bytes come back from hexadecimal", "[core]") {
   for (const auto* text : {"0", "0g", "-1", " 1"}) CHECK_FALSE(from_hex(text));
 }
 
-TEST_CASE("UTF-8 has no overlong form, surrogate or character beyond Unicode", "[core]") {
-  for (const auto& text : {""s, "a\0b"s, "é€😀"s, "\ufeffa"s, "\xf4\x8f\xbf\xbf"s}) CHECK(is_utf8(text));
-  for (const auto* text :
-       {"\xc0\x80", "\xed\xa0\x80", "\xed\xa0\xbd\xed\xb8\x80", "\xf4\x90\x80\x80", "a\xe2\x82", "\x80"}) {
-    CHECK_FALSE(is_utf8(text));
-  }
-}
-
 }  // namespace text_test

@@ -10,35 +10,13 @@
 #include <random>
 #include <set>
 
+#include "data/batches.hpp"
 #include "support/errors.hpp"
 #include "support/ranks.hpp"
 
-namespace data_loader_test {
+namespace loader_test {
 using namespace lockstep;
-using support::Json;
-using support::Says;
-using Numbers = std::vector<std::int64_t>;
-
-Numbers numbers_of(const at::Tensor& tensor) {
-  const auto flat = tensor.to(at::kCPU, at::kLong).contiguous();
-  return {flat.data_ptr<std::int64_t>(), flat.data_ptr<std::int64_t>() + flat.numel()};
-}
-
-Numbers between(std::int64_t begin, std::int64_t end) { return numbers_of(at::arange(begin, end)); }
-
-Numbers read_epoch(auto& loader) {
-  Numbers all;
-  for (auto& step : loader) {
-    for (auto& batch : step) std::ranges::copy(numbers_of(batch), std::back_inserter(all));
-  }
-  return all;
-}
-
-template <class Source>
-auto first_batch(Source source, std::int64_t size) {
-  Loader loader(source, {.batch = size, .loader = {.shuffle = false}});
-  return *(*loader.begin()).begin();
-}
+using namespace support;
 
 /// Sample `index` is `make(index, generator)`.
 template <class Make>
@@ -139,17 +117,21 @@ TEST_CASE("a micro-batch may be asked for again, late or never", "[data]") {
   Made dataset{1000, [](std::int64_t index, at::Generator& generator) { return index ^ draw(generator); }};
   const BatchOptions options{
       .batch = 6, .micro_batch = 2, .loader = {.workers = GENERATE(0, 2), .shuffle = false}};
-  lockstep::detail::Feed expected(dataset, Group::single(), options);
-  lockstep::detail::Feed feed(stream, Group::single(), options);
+  lockstep::detail::Feed expected(lockstep::detail::any_source(dataset), Group::single(), options);
+  lockstep::detail::Feed feed(lockstep::detail::any_source(stream), Group::single(), options);
+  const auto batch_of = [](lockstep::detail::Feed& source, std::int64_t k) {
+    source.load(k);
+    return source.loaded<at::Tensor>();
+  };
   expected.start({});
   feed.start({});
   for (const auto& asked : std::vector<Numbers>{{0, 1, 2, 0, 1, 2}, {}, {1}, {2, 0}, {0, 0, 1, 2}}) {
     REQUIRE(feed.next()->plan == expected.next()->plan);
     const std::map<std::int64_t, at::Tensor> batches{
-        {0, expected.batch(0)}, {1, expected.batch(1)}, {2, expected.batch(2)}};
-    for (const auto k : asked) CHECK(feed.batch(k).equal(batches.at(k)));
+        {0, batch_of(expected, 0)}, {1, batch_of(expected, 1)}, {2, batch_of(expected, 2)}};
+    for (const auto k : asked) CHECK(batch_of(feed, k).equal(batches.at(k)));
   }
-  CHECK_THROWS_AS(feed.batch(3), UsageError);
+  CHECK_THROWS_AS(batch_of(feed, 3), UsageError);
 }
 
 struct Corrupt : std::runtime_error {
@@ -184,34 +166,6 @@ TEST_CASE("a worker's exception reaches the loop as itself, with the sample's in
                        Says({"[2] and [3]", "pad_sequences", "samples 0, 1"}));
 }
 
-struct Photo {
-  at::Tensor pixels;
-  std::pair<at::Tensor, at::Tensor> box;
-
-  void fields(auto&& field) {
-    field("pixels", pixels);
-    field("box", box);
-  }
-};
-
-TEST_CASE("items of every form are collated member by member", "[data]") {
-  const auto [image, label, weight, flag, name, ids] = collate(std::vector(
-      3, std::tuple(at::ones({2, 2}), 7, 0.5F, true, std::string("a"), std::vector<std::uint16_t>{1, 2})));
-  CHECK(image.sizes() == at::IntArrayRef{3, 2, 2});
-  CHECK(label.equal(at::full({3}, 7, at::kLong)));
-  CHECK(weight.scalar_type() == at::kFloat);
-  CHECK(flag.scalar_type() == at::kBool);
-  CHECK(name.size() == 3);
-  CHECK(numbers_of(ids) == Numbers{1, 2, 1, 2, 1, 2});
-
-  const auto photos = first_batch(std::vector(2, Photo{at::ones(5), {at::zeros(1), at::full({}, 3)}}), 2);
-  CHECK(photos.pixels.sizes() == at::IntArrayRef{2, 5});
-  CHECK(numbers_of(photos.box.second) == Numbers{3, 3});
-  using Named = std::map<std::string, int>;
-  CHECK(numbers_of(collate(std::vector<Named>{{{"x", 1}}, {{"x", 2}}}).at("x")) == Numbers{1, 2});
-  CHECK_THROWS_MATCHES(collate(std::vector<Named>{{{"x", 1}}, {{"y", 2}}}), OptionError, Says({"keys"}));
-}
-
 TEST_CASE("LibTorch's datasets work as they are, mapped or not", "[data]") {
   struct Squares : torch::data::Dataset<Squares> {
     torch::data::Example<> get(std::size_t index) override {
@@ -226,35 +180,6 @@ TEST_CASE("LibTorch's datasets work as they are, mapped or not", "[data]") {
   CHECK(numbers_of(first_batch(hold_out(stacked, 2).second, 2).target) == Numbers{4, 9});
   CHECK(numbers_of(first_batch(torch::data::datasets::TensorDataset(at::arange(5)), 2).data) ==
         Numbers{0, 1});
-}
-
-TEST_CASE("sequences are padded on either side, with a mask and lengths", "[data]") {
-  const std::vector sequences{at::arange(1, 4), at::empty({0}), at::arange(7, 8)};
-  const auto right = pad_sequences(sequences, {.value = -1});
-  CHECK(numbers_of(right.values) == Numbers{1, 2, 3, -1, -1, -1, 7, -1, -1});
-  CHECK(numbers_of(right.lengths) == Numbers{3, 0, 1});
-  const auto left = pad_sequences(sequences, {.multiple_of = 2, .side = PadSide::left});
-  CHECK(numbers_of(left.values) == Numbers{0, 1, 2, 3, 0, 0, 0, 0, 0, 0, 0, 7});
-  CHECK(left.mask.equal(left.values != 0));
-  CHECK_THROWS_MATCHES(pad_sequences({at::ones({2, 3}), at::ones({2, 4})}), OptionError, Says({"[2, 3]"}));
-}
-
-TEST_CASE("rows in memory are fetched whatever their tensor's strides", "[data]") {
-  const auto table = at::arange(12).view({3, 4});
-  for (const auto& tensor : {table, table.t(), table.slice(0, 1), table.slice(1, 0, 0)}) {
-    CHECK(
-        InMemory(tensor).get_batch(Numbers{1, 0, 1}).equal(tensor.index_select(0, torch::tensor({1, 0, 1}))));
-  }
-  CHECK_THROWS_MATCHES(InMemory(table).get_batch(Numbers{3}), OptionError, Says({"index is 3"}));
-}
-
-TEST_CASE("held-out samples are never trained on", "[data]") {
-  auto [training, validation] = hold_out(InMemory(at::arange(10)), 3);
-  Loader loader(training, {.batch = 4});
-  CHECK(std::ranges::is_permutation(read_epoch(loader), between(0, 7)));
-  CHECK(numbers_of(first_batch(validation, 5)) == between(7, 10));
-  CHECK_THROWS_MATCHES(hold_out(InMemory(at::arange(10)), 10), OptionError, Says({"count is 10"}));
-  CHECK_THROWS_MATCHES(InMemory(std::pair(at::ones(2), at::ones(3))), OptionError, Says({"2 and 3 rows"}));
 }
 
 /// Each step of two epochs as [size, left unused, this rank's items], with a new loader after `resume_at`.
@@ -326,4 +251,4 @@ TEST_CASE("a loader refuses sources and options that cannot work", "[data]") {
   CHECK_THROWS_MATCHES(first_batch(Numbers(), 1), OptionError, Says({"0 samples"}));
 }
 
-}  // namespace data_loader_test
+}  // namespace loader_test

@@ -1,14 +1,17 @@
 #include <lockstep/data/loader.hpp>
 #include <lockstep/data/subset.hpp>
 #include <lockstep/data/token_files.hpp>
+#include <lockstep/lockstep.hpp>
+#include <lockstep/run/number_flags.hpp>
 
 #include <sys/resource.h>
 
 #include "data/npy_bytes.hpp"
 #include "support/errors.hpp"
+#include "support/files.hpp"
 #include "support/ranks.hpp"
 
-namespace data_token_files_test {
+namespace token_files_test {
 using namespace lockstep;
 using support::bytes_of;
 using support::Json;
@@ -108,7 +111,8 @@ const support::RankProgram large_data("data at scale", [](Group& group, const Js
   return results;
 });
 
-TEST_CASE("memory is flat from 1 GB to 10 GB of tokens, and 10,000 files need few descriptors", "[data]") {
+TEST_CASE("memory is flat from 1 GB to 10 GB of tokens, and 10,000 files need few descriptors",
+          "[data][extra]") {
   const support::TempDir root;
   for (const std::uintmax_t gigabytes : {1U, 10U}) {
     const auto sparse = root / fmt::format("{}GB.bin", gigabytes);
@@ -125,4 +129,15 @@ TEST_CASE("memory is flat from 1 GB to 10 GB of tokens, and 10,000 files need fe
   CHECK(results["each_once"] == Json::array({true, true}));
 }
 
-}  // namespace data_token_files_test
+TEST_CASE("some of a folder's files", "[data]") {
+  const support::TempDir temporary;
+  const auto& folder = temporary.path();
+  support::write_file(folder / "train_0.bin", std::string(32, '\0'));
+  const lockstep::TokenFiles training(folder / "train_*.bin",
+                                      {.context = 1, .raw = lockstep::RawTokens::uint64});
+  const lockstep::ShardsOrigin& origin = training.shards().origin();
+  CHECK(origin.digest.size() == 16);
+  CHECK(lockstep::list_files(lockstep::Paths{folder, folder / "train_0.bin"}).size() == 2);
+}
+
+}  // namespace token_files_test

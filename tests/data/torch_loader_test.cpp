@@ -107,7 +107,8 @@ TEST_CASE("the loader's sampler reports padding, and refuses what it cannot foll
   const TorchSampler sampler({.size = 16, .layout = {2, 3}});
   const auto loader = make_data_loader(Indices(), sampler, DataLoaderOptions(4));
   flatten(sampler.epoch_of(*loader));
-  CHECK((sampler.last_batch().samples == 4 && sampler.last_batch().padding == 1));
+  CHECK(sampler.last_batch().samples == 4);
+  CHECK(sampler.last_batch().padding == 1);
   CHECK_THROWS_MATCHES(flatten(TorchSampler({.size = 16}).epoch_of(*loader)), UsageError,
                        Says({"another sampler"}));
 

@@ -21,7 +21,7 @@ TEST_CASE("the components example learns, to the same weights on any number of p
   CHECK(digests.size() == 1);
 }
 
-TEST_CASE("the torch_loader example resumes bit for bit under LibTorch's loader", "[examples]") {
+TEST_CASE("the torch_loader example resumes bit for bit under LibTorch's loader", "[examples][extra]") {
   CHECK_THAT(support::run_ok({support::example("torch_loader")}), Says({"epoch 4", "the same, bit for bit"}));
 }
 
@@ -36,7 +36,7 @@ TEST_CASE("the plan example describes a run from the training flags", "[examples
   CHECK_THAT(refused.output, Says({"96 or 112"}));
 }
 
-TEST_CASE("the plan example knows every flag that the training examples share", "[examples]") {
+TEST_CASE("the plan example knows every flag that the training examples share", "[examples][extra]") {
   const auto help = support::run_ok({support::example("gan"), "--help"});
   const std::regex flag(R"(\n +(--[a-z-]+))");
   int flags = 0;

@@ -44,14 +44,15 @@ std::string exported_by(const Arguments& command) {
   return read_file(folder / "weights");
 }
 
-TEST_CASE("gpt learns its default corpus on two ranks", "[examples]") {
+TEST_CASE("gpt learns its default corpus on two ranks", "[examples][extra]") {
   const auto output =
       run_ok(Arguments{example("gpt"), "--device", "cpu"} + on(2), {.time_limit = std::chrono::minutes(10)});
   CHECK(number_after("validation loss ", output) < 2.1);
   CHECK_THAT(output, Says({"step 800/800", "sample:"}));
 }
 
-TEST_CASE("without full determinism, gpt takes the same course on any layout up to rounding", "[examples]") {
+TEST_CASE("without full determinism, gpt takes the same course on any layout up to rounding",
+          "[examples][extra]") {
   const TempDir folder;
   const auto course_on = [&](int ranks) {
     const auto log = folder / std::to_string(ranks);
@@ -72,7 +73,8 @@ TEST_CASE("without full determinism, gpt takes the same course on any layout up 
   }
 }
 
-TEST_CASE("gpt exports the same bytes on any number of ranks, and across stops and kills", "[examples]") {
+TEST_CASE("gpt exports the same bytes on any number of ranks, and across stops and kills",
+          "[examples][extra]") {
   const TempDir folder;
   const auto command =
       small_gpt() + Arguments{"--full-determinism", "--steps", "120", "--batch", "44", "--rampup", "4:8:900"};
@@ -100,7 +102,7 @@ TEST_CASE("gpt exports the same bytes on any number of ranks, and across stops a
 }
 
 TEST_CASE("gpt exports the same bytes with and without sharding, and across resumes between them",
-          "[examples]") {
+          "[examples][extra]") {
   const auto command =
       small_gpt() + Arguments{"--full-determinism", "--steps", "12", "--batch", "76", "--max-ranks", "8"};
   const Arguments lean{"--shard-optimizer", "--recompute"};
@@ -133,7 +135,7 @@ TEST_CASE("gpt --mix exports the same bytes on any layout and across a resume", 
   CHECK_THAT(run(small_gpt() + Arguments{"--mix", "a.txt"}).output, Says({"--mix", "web.txt:0.7"}));
 }
 
-TEST_CASE("the guide's commands lead from a loss spike to its sample", "[examples]") {
+TEST_CASE("the guide's commands lead from a loss spike to its sample", "[examples][extra]") {
   const TempDir folder;
   std::filesystem::create_directory_symlink(std::filesystem::path(example("gpt")).parent_path().parent_path(),
                                             folder / "build");
@@ -152,7 +154,7 @@ TEST_CASE("the guide's commands lead from a loss spike to its sample", "[example
   CHECK(read_log(folder / "branch.jsonl").at(4)["step"] == 76);
 }
 
-TEST_CASE("gpt learns in half precision, with the same bytes on any number of ranks", "[examples]") {
+TEST_CASE("gpt learns in half precision, with the same bytes on any number of ranks", "[examples][extra]") {
   const TempDir folder;
   const std::string precision = GENERATE("bf16", "fp16");
   const auto command = small_gpt() + Arguments{"--full-determinism", "--steps", "40", "--lr", "0.02",
@@ -182,7 +184,7 @@ TEST_CASE("gpt refuses a bad option by name, value and fix, before any training"
   CHECK_THAT(outcome.output, !Says({"step 1"}));
 }
 
-TEST_CASE("gpt takes a new rate when that is allowed, and tells of every other change", "[examples]") {
+TEST_CASE("gpt takes a new rate when that is allowed, and tells of every other change", "[examples][extra]") {
   const TempDir folder;
   write_file(folder / "text/a.txt", std::string(500, 'a'));
   const auto start = [&](const std::string& stop, const Arguments& flags) {
@@ -205,7 +207,8 @@ TEST_CASE("gpt takes a new rate when that is allowed, and tells of every other c
   CHECK_THAT(start("5", {}).output, Says({"cannot resume", "data is"}));
 }
 
-TEST_CASE("the GAN learns, stops early, and resumes on other layouts to the same bytes", "[examples]") {
+TEST_CASE("the GAN learns, stops early, and resumes on other layouts to the same bytes",
+          "[examples][extra]") {
   const TempDir folder;
   const Arguments command{example("gan"), "--device", "cpu", "--full-determinism"};
   const auto output = run_ok(command + Arguments{"--export", folder / "unbroken"});

@@ -10,7 +10,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   const std::string_view file(reinterpret_cast<const char*>(data), size);
   try {
     const auto format = detail::token_format(file.substr(0, detail::npy_header_limit), std::ssize(file),
-                                             RawTokens::uint16, "input");
+                                             std::nullopt, "input");
     if (format.offset + format.count * format.width > std::ssize(file)) std::abort();
     std::vector<std::int64_t> tokens(static_cast<std::size_t>(format.count));
     detail::decode_tokens(format, file.data() + format.offset, tokens);

@@ -39,7 +39,7 @@ target_link_libraries(torch_test PRIVATE simulator)
 function(lockstep_test_simulated program devices spec)
   catch_discover_tests(${program} TEST_SPEC "${spec}" TEST_PREFIX "simulated GPU x${devices}: " DISCOVERY_MODE PRE_TEST
                        EXTRA_ARGS --name ${program}_x${devices}
-                       PROPERTIES TIMEOUT 900 LABELS simulated-gpu ENVIRONMENT LOCKSTEP_SIMULATED_GPUS=${devices})
+                       PROPERTIES TIMEOUT 900 LABELS extra-simulated-gpu ENVIRONMENT LOCKSTEP_SIMULATED_GPUS=${devices})
 endfunction()
 lockstep_test_simulated(torch_test 1 "[device]~[slow]")
 lockstep_test_simulated(torch_test 4 "[device]")

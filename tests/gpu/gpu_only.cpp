@@ -1,4 +1,6 @@
 // What needs a real GPU.
+#include "support/torch_and_catch.hpp"
+
 #include <c10/cuda/CUDAFunctions.h>
 
 #include "support/training.hpp"

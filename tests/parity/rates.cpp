@@ -131,7 +131,8 @@ TEST_CASE("the schedules give the rates of Transformers and PyTorch", "[parity]"
         CHECK(rate == ported.after(ported.last_step()).rate(ported.peak));
       } else if (expected.at("lr").at(i).is_null()) {  // The peer divides by the length of an empty phase.
         CHECK(steps[i] >= count(expected, "raises_at_step"));
-        CHECK((rate >= 0 && rate <= ported.peak));
+        CHECK(rate >= 0);
+        CHECK(rate <= ported.peak);
       } else {
         check_close(rate, expected.at("lr").at(i), ported.peak);
         if (clock.momentum()) check_close(*clock.momentum(), expected.at("momentum").at(i), 1);

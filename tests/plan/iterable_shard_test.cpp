@@ -122,7 +122,8 @@ TEST_CASE("model-parallel peers get the same batch, and each device its own size
   CHECK(first({0, 4, 2}).items == first({1, 4, 2}).items);
   auto batch = first({3, 4, 2});
   CHECK(batch.items == Items{4, 5, 6, 7});
-  CHECK((batch.for_device(1).size() == 2 && batch.for_device(1)[0] == 6));
+  CHECK(batch.for_device(1).size() == 2);
+  CHECK(batch.for_device(1)[0] == 6);
   CHECK(first({2, 4, 2, 1}).items == Items{0, 1, 2, 3});
 }
 
@@ -147,20 +148,25 @@ TEST_CASE("a shard that owns its source can be moved in the middle of an epoch",
 
 TEST_CASE("move-only items are padded by reading again, or else left short", "[plan]") {
   auto padded = IterableDatasetShard(Boxes{{{3}}}, {.batch_size = 2, .layout = {1, 2}}).next_batch();
-  CHECK((*padded->items[0] == 2 && *padded->items[1] == 0 && padded->padding == 1));
+  CHECK(*padded->items[0] == 2);
+  CHECK(*padded->items[1] == 0);
+  CHECK(padded->padding == 1);
 
   std::vector<std::unique_ptr<int>> boxes;
   boxes.push_back(std::make_unique<int>(7));
   IterableDatasetShard shard(std::move(boxes), {.batch_size = 2});
   const auto left_short = shard.next_batch();
-  CHECK((left_short->items.size() == 1 && *left_short->items[0] == 7 && left_short->padding == 0));
+  CHECK(left_short->items.size() == 1);
+  CHECK(*left_short->items[0] == 7);
+  CHECK(left_short->padding == 0);
 }
 
 TEST_CASE("a stream's epochs follow each other, if it can restart", "[plan]") {
   IterableDatasetShard shard(Seekable{{5}}, {.batch_size = 2});
   const auto first = rest_of_epoch(shard);
   CHECK(rest_of_epoch(shard) == first);
-  CHECK((shard.epoch() == 2 && shard.next_batch(3)->position(2) == (std::int64_t{2} << 40) + 2));
+  CHECK(shard.epoch() == 2);
+  CHECK(shard.next_batch(3)->position(2) == (std::int64_t{2} << 40) + 2);
   CHECK(rest_of_epoch(IterableDatasetShard(Items{}, {})).empty());
 
   IterableDatasetShard once(OnePass{5}, {.batch_size = 2});

@@ -59,7 +59,10 @@ TEST_CASE("filling gives what single positions give", "[plan]") {
     Indices indices(static_cast<std::size_t>(count));
     order.fill(stride - 1, indices, stride);
     std::int64_t position = -1;
-    for (const auto index : indices) REQUIRE((index == order.at(position += stride) && index < size));
+    for (const auto index : indices) {
+      REQUIRE(index == order.at(position += stride));
+      REQUIRE(index < size);
+    }
   }
 }
 

@@ -56,8 +56,9 @@ TEST_CASE("ranks take one global order between them, in equal steps", "[plan]") 
         }
         padding += batch->padding;
       }
-      REQUIRE((steps == sampler.batches() && std::ssize(indices) == sampler.size() &&
-               padding == sampler.padding()));
+      REQUIRE(steps == sampler.batches());
+      REQUIRE(std::ssize(indices) == sampler.size());
+      REQUIRE(padding == sampler.padding());
       sampler.set_epoch(0);
       REQUIRE(rest_of_epoch(sampler) == indices);
       step_counts.insert(steps);
@@ -205,6 +206,20 @@ TEST_CASE("with a micro_batch, replicas take whole ones, and an idle replica sti
   CHECK(sizes_of(2) == Indices{2, 2, 3});
   CHECK_THROWS_MATCHES(DistributedSampler({.size = 9, .micro_batch = 4}), OptionError,
                        Says({"micro_batch is 4", "split_batches"}));
+}
+
+TEST_CASE("a sampler of many files, in whole micro-batches", "[plan]") {
+  DistributedSampler sampler({.layout = {.rank = 1, .world_size = 2},
+                              .batch_size = 12,
+                              .sharding = Sharding::split_batches,
+                              .shards = Shards({1000, 3, 417}),
+                              .micro_batch = 4});
+  CHECK(sampler.options().size == 1420);
+  CHECK(sampler.next_batch()->items.size() == 8);
+  const StepSize step = sampler.last_step();
+  CHECK(step.samples == 12);
+  CHECK(step.micro_batches == 3);
+  CHECK_THROWS_AS(DistributedSampler({.size = 9, .max_ranks = 4}), OptionError);
 }
 
 }  // namespace sampler_test

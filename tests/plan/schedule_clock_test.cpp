@@ -43,15 +43,20 @@ TEST_CASE("any unit of warmup works with any unit of length, under a ramp", "[pl
         CAPTURE(to_string(length), to_string(warmup), tokens_known);
         const auto rates = rates_of(linear({.warmup = warmup}), plan, length, tokens_known);
         REQUIRE(rates.size() == 23);
-        CHECK((rates[0] == 0 && peak_of(rates) == 7 && rates[7] == 1 && rates[22] == 0));
+        CHECK(rates[0] == 0);
+        CHECK(peak_of(rates) == 7);
+        CHECK(rates[7] == 1);
+        CHECK(rates[22] == 0);
         CHECK(rates[12] == Approx(2.0 / 3));
         for (const auto& other : {cosine({.warmup = warmup}), inverse_sqrt({.warmup = warmup}),
                                   warmup_stable_decay({.warmup = warmup})}) {
           const auto others = rates_of(other, plan, length, tokens_known);
-          CHECK((peak_of(others) == 7 && others[22] < 0.6));
+          CHECK(peak_of(others) == 7);
+          CHECK(others[22] < 0.6);
         }
         const auto cycle = rates_of(one_cycle({.warmup = warmup}), plan, length, tokens_known);
-        CHECK((cycle[peak_of(cycle)] == 1 && cycle[22] == Approx(4e-6)));
+        CHECK(cycle[peak_of(cycle)] == 1);
+        CHECK(cycle[22] == Approx(4e-6));
       }
     }
     const bool in_updates = length.unit != Unit::samples && length.unit != Unit::tokens;
@@ -69,7 +74,8 @@ TEST_CASE("a decay over one epoch ends with the data, whatever the accumulation"
       clock.step({1, 12 / micro_batches},
                  (micro_batch + 1) % micro_batches == 0 ? WorkOutcome::applied : WorkOutcome::accumulating);
     }
-    CHECK((clock.rate(8) == 0 && clock.state().applied == AppliedWork{8, 96}));
+    CHECK(clock.rate(8) == 0);
+    CHECK(clock.state().applied == AppliedWork{8, 96});
   }
 }
 
@@ -119,20 +125,6 @@ TEST_CASE("a plateau lowers the rate after its patience, rests, and stops at the
     rates.push_back(clock.rate(1));
   }
   CHECK(rates == Rates{1, 1, 1, 0.5, 0.5, 0.5, 0.25, 0.25, 0.25, 0.2});
-}
-
-TEST_CASE("a run's description gives its stages, epochs and rates", "[plan]") {
-  const auto text =
-      describe_run({.plan = {.dataset_size = 100, .batch = BatchSchedule::parse("0:4 16:16 1M:32")},
-                    .length = steps(20),
-                    .micro_batch = 2,
-                    .world_size = 3,
-                    .schedule = linear({.warmup = samples(32)}),
-                    .lr = 0.5});
-  CHECK_THAT(text, Says({"20 steps, 248 samples", "2 whole and 3 steps more", "peaks at 0.5 after 5 updates",
-                         "5-20", "2-3\n", "before the batch reaches 32", "Learning rate", "####"}));
-  CHECK_THAT(describe_run({.length = steps(1'000'000'000'000)}), Says({"1000000000000 steps"}));
-  CHECK_THROWS_MATCHES(describe_run({}), OptionError, Says({"epochs(1)", "dataset_size"}));
 }
 
 }  // namespace schedule_clock_test

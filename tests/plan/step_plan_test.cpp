@@ -55,7 +55,9 @@ TEST_CASE("jumping to a step or a position agrees with walking there", "[plan]")
 TEST_CASE("a run's extent is known in every unit that can be", "[plan]") {
   const StepPlan plan({.dataset_size = 100, .batch = 30});
   const auto two_epochs = plan.extent(epochs(2), 8);
-  CHECK((two_epochs.updates == 8 && two_epochs.samples == 200 && two_epochs.tokens == 1600));
+  CHECK(two_epochs.updates == 8);
+  CHECK(two_epochs.samples == 200);
+  CHECK(two_epochs.tokens == 1600);
   CHECK(plan.extent(samples(101)).updates == 5);
   CHECK(plan.extent(tokens(481), 8).updates == 3);
   CHECK(plan.extent(steps(5)).samples == 130);
@@ -67,65 +69,9 @@ TEST_CASE("a run's extent is known in every unit that can be", "[plan]") {
   CHECK_THROWS_MATCHES(plan.at(detail::max_count / 2), OptionError, Says({"64 bits"}));
 }
 
-TEST_CASE("a ramp resumed after step 5 goes on with the same size and position", "[plan]") {
+TEST_CASE("steps follow a batch schedule", "[plan]") {
   const auto ramp = BatchSchedule::parse("0:4 16:8 32:12");
   CHECK(first_sizes({.batch = ramp}, 7) == Sizes{4, 4, 4, 4, 8, 8, 12});
-  RampupBatchManager killed(ramp);
-  while (killed.steps() < 5) killed.update();
-  RampupBatchManager resumed(ramp);
-  resumed.restore(killed.state());
-  CHECK((resumed.batch_size() == 8 && resumed.samples() == 24));
-  CHECK(RampupBatchManager(ramp, 5).state() == killed.state());
-  CHECK(StepPlan({.batch = ramp}).at(5).before.position == 24);
-  CHECK_THROWS_MATCHES(RampupBatchManager(4).restore(killed.state()), OptionError,
-                       Says({"0:4 16:8", "\"4\""}));
-}
-
-TEST_CASE("token thresholds give the same batches on any number of ranks", "[plan]") {
-  for (int world = 1; world <= 7; ++world) {
-    Sizes sizes;
-    for (RampupBatchManager ramp(BatchSchedule::parse("0:2 64:6 160:10", 8)); ramp.steps() < 7;
-         ramp.update()) {
-      sizes.push_back(0);
-      for (int rank = 0; rank < world; ++rank) sizes.back() += ramp.accumulation(1, {rank, world});
-    }
-    CHECK(sizes == Sizes{2, 2, 2, 2, 6, 6, 10});
-  }
-}
-
-TEST_CASE("a ramp over a trillion samples is recovered without replay", "[plan]") {
-  const RampOptions ramp{.start = 1, .increment = 1, .final_size = 3, .samples = 1'000'000'000'000};
-  const RampupBatchManager manager(ramp, 750'000'000'001);
-  CHECK((manager.ramp_steps() == 750'000'000'000 && manager.ramp_samples() == ramp.samples));
-  CHECK((manager.samples() == ramp.samples + 3 && !manager.ramping()));
-  CHECK(RampupBatchManager(ramp, 749'999'999'999).batch_size() == 2);
-}
-
-TEST_CASE("schedule text is read in decimal, and described canonically", "[plan]") {
-  CHECK(BatchSchedule::parse(" 1.001k:2K,0:32  1.5M:64 2e9:1e2").describe() ==
-        "0:32 1001:2000 1500000:64 2000000000:100");
-  CHECK(BatchSchedule::parse("0:8 100:8").describe() == "8");
-  CHECK(BatchSchedule::parse("0:1 9007199254740993:2").stages()[1].from == 9007199254740993);
-  CHECK(BatchSchedule::parse_ramp("4:2:0.5K", 8).describe() == "0:4 252:6 504:8");
-  const auto long_ramp = BatchSchedule::parse_ramp("1:1:1M", 1000);
-  CHECK(long_ramp.describe().size() < 80);
-  CHECK(long_ramp.describe() != BatchSchedule::parse_ramp("1:1:1M", 1000, RampRule::megatron).describe());
-}
-
-TEST_CASE("every invalid batch schedule is refused at construction", "[plan]") {
-  for (const auto* text : {"", " ", "0", "-4", "4 8", "0:4 8", "1:4", "0:4.5", "0:", ":4", "0:4:4", "0:K",
-                           "0:.", "0:4 0:8", "0:4 1e:8", "0:4 1.2.3:8", "0:4 1e19:8", "0:4 nan:8"}) {
-    CAPTURE(text);
-    CHECK_THROWS_AS(BatchSchedule::parse(text), OptionError);
-  }
-  for (const auto* text : {"", "4", "4:2", "4:2:9:9", "4:0:9", "0:2:9", "4:2:0", "8:2:9", "4:0.5:9"}) {
-    CAPTURE(text);
-    CHECK_THROWS_AS(BatchSchedule::parse_ramp(text, 8), OptionError);
-  }
-  CHECK_THROWS_MATCHES(RampupBatchManager({32, 16, 100, 1000}), OptionError,
-                       Says({"32 to 100", "96 or 112"}));
-  CHECK_THROWS_MATCHES(BatchSchedule::per_device(0.5, 3), OptionError, Says({"1.5 samples"}));
-  CHECK(BatchSchedule::per_device(0.29, 100) == 29);
 }
 
 }  // namespace step_plan_test

@@ -1,7 +1,7 @@
 # An export takes most of a minute, so the tests share those that a fixture makes.
 set(exported ${CMAKE_CURRENT_BINARY_DIR}/exported)
 cmake_path(APPEND LOCKSTEP_PEERS python3 OUTPUT_VARIABLE python)
-set(settings TIMEOUT 900 LABELS python ENVIRONMENT_MODIFICATION PYTHONPATH=path_list_prepend:${PROJECT_SOURCE_DIR}/python)
+set(settings TIMEOUT 900 LABELS extra-python ENVIRONMENT_MODIFICATION PYTHONPATH=path_list_prepend:${PROJECT_SOURCE_DIR}/python)
 
 foreach(model transformer convnet mixed line scripted)
   add_test(NAME python.export_${model}
@@ -11,8 +11,7 @@ endforeach()
 add_test(NAME python.exporter COMMAND ${python} -B ${CMAKE_CURRENT_SOURCE_DIR}/exporter_test.py)
 set_tests_properties(python.exporter PROPERTIES ${settings})
 
-add_executable(python_test ../support/main.cpp ../api/python.cpp compiled_model_test.cpp model_based_test.cpp
-               script_model_test.cpp)
+add_executable(python_test ../support/main.cpp compiled_model_test.cpp script_model_test.cpp)
 set_target_properties(python_test PROPERTIES UNITY_BUILD ON)
 target_link_libraries(python_test PRIVATE test_support)
 target_compile_definitions(python_test PRIVATE EXPORTED_DIR="${exported}")

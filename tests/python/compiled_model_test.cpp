@@ -1,6 +1,10 @@
+#include <lockstep/lockstep.hpp>
 #include <lockstep/python/compiled_model.hpp>
+#include <lockstep/python/script_model.hpp>
 
 #include "python/training.hpp"
+#include "scenarios/check_programs.hpp"
+#include "support/ranks.hpp"
 
 namespace compiled_model_test {
 using namespace python_training;
@@ -214,4 +218,38 @@ TEST_CASE("python_model exports the same bytes on any layout, and across a resum
   CHECK(read_file(folder / "resumed") == read_file(folder / "whole"));
 }
 
+TEST_CASE("a compiled model gives a loss and its weight", "[python]") {
+  lockstep::CompiledModel model(EXPORTED_DIR "/mixed/model.pt2", support::device());
+  const auto x = torch::ones({3, 4}, support::device());
+  const lockstep::WeightedLoss loss = model.loss(x, x);
+  CHECK(loss.weight.item<double>() == 3);
+  CHECK(model.forward(x, x)[0].equal(loss.mean));
+  CHECK(model.precision() == lockstep::Precision::bf16);
+}
+
 }  // namespace compiled_model_test
+
+namespace random_program {
+
+struct CompiledLine : CompiledModel {
+  explicit CompiledLine(c10::Device device)
+      : CompiledModel(python_training::exported("line", "model.pt2"), device) {}
+
+  /// It was exported without autocast, and would refuse the run's.
+  at::Tensor mean_loss(const at::Tensor& inputs) {
+    const Autocast no_autocast(inputs.device(), Precision::fp32);
+    return loss(inputs).mean;
+  }
+};
+
+const RankProgram compiled_starts("random programs", take_starts<CompiledLine>);
+
+TEST_CASE("random programs with a compiled model do what a plain reference does", "[python]") {
+  check_programs(compiled_starts, /*compiled=*/true, 101, 20, 3);
+}
+
+TEST_CASE("many more random programs with a compiled model do what a plain reference does", "[.][programs]") {
+  check_many_programs(compiled_starts, /*compiled=*/true, 1);
+}
+
+}  // namespace random_program

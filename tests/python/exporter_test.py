@@ -1,11 +1,14 @@
-"""What the exporter refuses, and how it says so. None of this reaches the compiler."""
+"""What the exporter refuses, and what its patches of PyTorch achieve."""
 
 import tempfile
 import unittest
+from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import torch
-from lockstep_export import ExportError, export
+from lockstep_export import ExportError, compiling, export, tracing
+from lockstep_export.function import ModelFunction
 from torch import nn
 
 
@@ -60,6 +63,41 @@ class Refusals(unittest.TestCase):
     def test_a_folder_for_a_path(self):
         with tempfile.TemporaryDirectory() as folder, self.assertRaisesRegex(ExportError, "cannot write"):
             export(nn.Linear(2, 2), mean_square, (torch.ones(3, 2),), folder)
+
+
+def traced(model, example):
+    function = ModelFunction(model, mean_square, (example,), None, True)
+    return tracing.trace(function, [example], fixed=range(1, example.dim()))
+
+
+def allows(trace, size):
+    """Whether the guards of a trace admit a batch of this size."""
+    batch = trace.batch[0].size(0).node.expr
+    guards = [guard.expr.subs(batch, size) for guard in trace.shape_env.guards]
+    return not batch.is_Integer and all(guards)
+
+
+class Patches(unittest.TestCase):
+    """Each case also runs without its patch, so it fails once PyTorch no longer needs it."""
+
+    def test_len_keeps_the_batch_size_open(self):
+        self.assertTrue(allows(traced(nn.Linear(2, 2), torch.ones(3, 2)), 7))
+        with mock.patch.object(tracing, "symbolic_len", len):
+            self.assertFalse(allows(traced(nn.Linear(2, 2), torch.ones(3, 2)), 7))
+
+    def test_a_convolution_takes_any_batch(self):
+        for patch, expected in ((compiling.convolutions_of_any_batch, True), (nullcontext, False)):
+            with patch():
+                self.assertEqual(allows(traced(nn.Conv2d(1, 2, 3), torch.ones(3, 1, 8, 8)), 64), expected)
+
+    def test_a_sum_takes_any_length(self):
+        for patch, expected in ((compiling.sums_of_any_length, True), (nullcontext, False)):
+            example = torch.ones(3, 2)
+            function = ModelFunction(nn.Linear(2, 2), mean_square, (example,), None, True)
+            trace = tracing.trace(function, [example], fixed=[1])
+            with compiling.compiler_settings(example.device, 1), patch(trace):
+                torch._inductor.aot_compile(trace.graph, tuple(function.inputs([example])))
+            self.assertEqual(allows(trace, 10**6), expected)
 
 
 if __name__ == "__main__":

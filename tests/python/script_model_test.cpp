@@ -1,6 +1,9 @@
+#include <lockstep/lockstep.hpp>
+#include <lockstep/python/compiled_model.hpp>
 #include <lockstep/python/script_model.hpp>
 
 #include "python/training.hpp"
+#include "support/ranks.hpp"
 
 namespace script_model_test {
 using namespace python_training;
@@ -57,6 +60,16 @@ TEST_CASE("what TorchScript cannot do is told", "[python]") {
   CHECK_THROWS_MATCHES(counting.forward(torch::ones(1)), UsageError, Says({"assigns calls", "buffer"}));
   CHECK_THROWS_MATCHES(ScriptModel(exported("convnet", "model.pt2")), FileError, Says({"torch.jit.save"}));
   CHECK_THROWS_MATCHES(ScriptModel(results / "absent.pt"), FileError, Says({"absent.pt"}));
+}
+
+TEST_CASE("a TorchScript module is a module", "[python]") {
+  const std::filesystem::path path = EXPORTED_DIR "/scripted/model.pt";
+  const auto x = torch::ones({3, 4});
+  lockstep::ScriptModel model(path);
+  const at::Tensor prediction = model.forward(x).toTensor();
+  CHECK(model.run_method("forward", x).toTensor().sizes() == prediction.sizes());
+  CHECK(lockstep::ScriptModel(torch::jit::load(path.string())).parameters().size() ==
+        model.parameters().size());
 }
 
 }  // namespace script_model_test

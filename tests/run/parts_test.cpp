@@ -1,7 +1,10 @@
-#include "run/toy.hpp"
+#include <lockstep/lockstep.hpp>
+
+#include "support/toy.hpp"
 
 namespace parts_test {
-using namespace run_test;
+using namespace lockstep;
+using namespace support;
 
 /// Its history grows, and its table takes several pieces to send.
 struct Walker {
@@ -59,7 +62,7 @@ const RankProgram walking("parts: walking", [](Group& group, const Json& argumen
   return seen;
 });
 
-TEST_CASE("parts have the same bits on any layout, and come back on another", "[run][device]") {
+TEST_CASE("parts have the same bits on any layout, and come back on another", "[run][device][extra]") {
   const auto expected = walking.run(1)[0];
   CHECK(expected["over"] == true);
   CHECK(agreed(walking.run(4)) == expected);
@@ -140,7 +143,7 @@ const RankProgram per_rank("parts: per rank", [](Group& group, const Json& argum
   return Json{own.value, toy.model.weight.item<double>(), error};
 });
 
-TEST_CASE("state of each rank comes back to it, and refuses another number of ranks", "[run]") {
+TEST_CASE("state of each rank comes back to it, and refuses another number of ranks", "[run][extra]") {
   const TempDir folder;
   per_rank.run(2, {{"directory", folder.path()}, {"steps", 2}});
   CHECK(per_rank.run(2, {{"directory", folder.path()}, {"steps", 3}})[1] == Json{6, -2, "no error"});
@@ -148,7 +151,8 @@ TEST_CASE("state of each rank comes back to it, and refuses another number of ra
              Says({"saved for 2 ranks", "there are 3", "add_parts"}));
 
   const auto refused = per_rank.run(2, {{"directory", folder.path()}, {"steps", 4}, {"most", 5}})[0];
-  CHECK((refused[0] == 0 && refused[1] == 1));
+  CHECK(refused[0] == 0);
+  CHECK(refused[1] == 1);
   CHECK_THAT(refused[2].get<std::string>(), Says({"too many (on rank 1)"}));
   CHECK(per_rank.run(1, {{"directory", folder.path()}, {"steps", 4}, {"allow", {"own"}}})[0] ==
         Json{1, -3, "no error"});
@@ -255,7 +259,8 @@ const RankProgram contrastive("passes: contrastive", [](Group& group, const Json
   return seen;
 });
 
-TEST_CASE("a repeated pass gives a contrastive loss the gradient of the whole batch", "[run][device]") {
+TEST_CASE("a repeated pass gives a contrastive loss the gradient of the whole batch",
+          "[run][device][extra]") {
   const auto whole = contrastive.run(1, {{"whole_batch", true}})[0];
   const auto in_passes = contrastive.run(1, {{"whole_batch", false}})[0];
   const auto gradient = [](const Json& seen) {
@@ -265,6 +270,64 @@ TEST_CASE("a repeated pass gives a contrastive loss the gradient of the whole ba
   CHECK(gradient(in_passes).allclose(gradient(whole), 1e-4, 1e-6));
   CHECK(std::abs(in_passes["loss"].get<double>() - whole["loss"].get<double>()) < 1e-6);
   for (const int ranks : {2, 4}) CHECK(agreed(contrastive.run(ranks, {{"whole_batch", false}})) == in_passes);
+}
+
+struct Counter {
+  std::int64_t count = 0;
+  void fields(auto&& field) { field("count", count); }
+};
+
+TEST_CASE("a host connects, adds parts, and asks for steps", "[run]") {
+  using namespace std::chrono_literals;
+  const lockstep::BroadcastBytes broadcast = [](std::span<char> /*bytes*/, int /*root*/) {};
+  const lockstep::ConnectOptions options{.device = lockstep::DeviceChoice::cpu,
+                                         .backend = lockstep::Backend::gloo,
+                                         .gpu = std::nullopt,
+                                         .timeout = 1min,
+                                         .start_timeout = 1min,
+                                         .main_first_timeout = lockstep::LaunchOptions().main_first_timeout,
+                                         .address = "localhost",
+                                         .network_interface = "lo",
+                                         .catch_signals = false,
+                                         .keep_freed_memory = false,
+                                         .exit_on_failure = false};
+  lockstep::Connection connection = lockstep::connect(0, 1, broadcast, options);
+  lockstep::Run run(connection.group(),
+                    {.micro_batch = 1, .length = lockstep::steps(2), .report = {.progress = false}});
+  torch::nn::Linear model(1, 1);
+  torch::optim::SGD optimizer(model->parameters(), 0.1);
+  run.attach("model", model, optimizer);
+  Counter calls;
+  run.add_per_rank("calls", calls);
+  lockstep::Parts<Counter> counters =
+      run.add_parts("counters", 3, [](std::int64_t index) { return Counter{index}; });
+  lockstep::Steps<lockstep::Parts<Counter>> steps = run.steps(counters);
+
+  const auto train_on_new_data = [&] {
+    lockstep::Step<Counter&>* step = steps.next();
+    if (step == nullptr) return false;
+    for (auto& counter : *step)
+      step->backward_mean(model(torch::full({1}, counter.count, torch::kFloat)).square().sum(), 1);
+    step->update();
+    return steps.end_step();
+  };
+  CHECK(train_on_new_data());
+
+  auto& step = *steps.next();
+  for (auto& counter : step) step.gather("counts", torch::tensor({++counter.count}));
+  const lockstep::StepTotals totals = step.totals();
+  CHECK(totals.rows.at("counts").sum().item<int>() == 6);
+  CHECK(!totals.metrics.contains("counts"));
+  for ([[maybe_unused]] auto& counter : step.repeat()) step.backward_mean(model->weight.sum(), 1);
+  step.update();
+  CHECK(!train_on_new_data());
+  CHECK(counters.count() == 3);
+  CHECK(counters.size() == 3);
+  CHECK(counters.first() == 0);
+  CHECK(counters.rank_of(2) == 0);
+  CHECK(counters[2].count == 3);
+
+  connection.close();
 }
 
 }  // namespace parts_test

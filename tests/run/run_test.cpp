@@ -1,6 +1,11 @@
-#include "run/toy.hpp"
+#include <lockstep/lockstep.hpp>
+
+#include "support/files.hpp"
+#include "support/toy.hpp"
 
 namespace run_test {
+using namespace lockstep;
+using namespace support;
 
 const RankProgram warm_up("warm_up", [](Group& group, const Json&) {
   Toy toy(group, {.batch = 16, .micro_batch = 2, .length = steps(40)}, linear({.warmup = updates(8)}));
@@ -134,6 +139,117 @@ const RankProgram two_models("two_models", [](Group& group, const Json&) {
 
 TEST_CASE("each of several models gets its own loss's gradients only", "[run][device]") {
   CHECK(agreed(two_models.run(3)) == Json{{5, 2, 2}, -1, -4});
+}
+
+static_assert(std::derived_from<lockstep::Error, std::runtime_error> &&
+              std::derived_from<lockstep::OptionError, lockstep::Error> &&
+              std::derived_from<lockstep::UsageError, lockstep::Error> &&
+              std::derived_from<lockstep::FileError, lockstep::Error> &&
+              std::derived_from<lockstep::GroupError, lockstep::Error> &&
+              std::derived_from<lockstep::NumericError, lockstep::Error>);
+static_assert(lockstep::Stateful<lockstep::LossScaler> && lockstep::HasFields<lockstep::Progress>);
+
+TEST_CASE("a run with every option", "[run]") {
+  const support::TempDir folder;
+  const auto group = lockstep::Group::single();
+  const lockstep::RunOptions options{
+      .seed = 1,
+      .batch = 8,
+      .micro_batch = 4,
+      .length = lockstep::epochs(3),
+      .tokens_per_sample = 2,
+      .epoch_end = lockstep::EpochEnd::short_step,
+      .max_steps_per_epoch = 100,
+      .precision = lockstep::Precision::fp32,
+      .full_determinism = false,
+      .threads = 1,
+      .checkpoints = {.directory = folder.path(), .keep_best = lockstep::Better::lower},
+      .loader = {},
+      .report = {.progress = false},
+      .stop =
+          lockstep::StopOptions{
+              .after_steps = 100, .time_limit = std::chrono::hours(1), .signals = {SIGTERM}},
+      .reduction = lockstep::ReductionOptions{.overlap = true, .bucket_bytes = 1 << 20},
+      .check_replicas_every = 1};
+  lockstep::Run run(group, options);
+  lockstep::InMemory training(std::pair(torch::randn({20, 3}), torch::randint(2, {20})));
+  auto validation = training;
+  torch::nn::Linear model(3, 2);
+  torch::optim::SGD optimizer(model->parameters(), 0.1);
+  const lockstep::ScheduledTrainee trainee =
+      run.attach("model", lockstep::ModelRef(model), lockstep::Optimizers(optimizer), lockstep::constant(),
+                 lockstep::UpdateOptions{.max_grad_norm = 1.0, .max_non_finite = 3, .loss_scaler = {}}, {});
+  double best = 0;
+  run.add("best", best);
+  CHECK(run.ending() == lockstep::Ending::none);
+
+  for (auto& step : run.steps(training)) {
+    for (auto& [inputs, labels] : step) {
+      const auto logits = model(inputs);
+      step.backward_mean(torch::cross_entropy_loss(logits, labels), labels.size(0));
+      step.add_sum("correct", logits.argmax(1).eq(labels).sum());
+    }
+    const auto result = step.update();
+    step.log("grad_norm", result.grad_norm);
+
+    if (step.ends_epoch()) {
+      auto evaluation = run.evaluate(validation);
+      for (auto& [inputs, labels] : evaluation) {
+        const auto logits = model(inputs);
+        evaluation.add_mean("loss", torch::cross_entropy_loss(logits, labels), labels.size(0));
+        evaluation.gather("predictions", logits.argmax(1));
+      }
+      const auto scores = evaluation.finish();
+      step.log("validation_loss", scores.metrics["loss"]);
+      run.checkpoint(scores.metrics["loss"]);
+    }
+  }
+  CHECK(run.ending() == lockstep::Ending::finished);
+  CHECK(run.progress().steps == 9);
+  CHECK(trainee.name() == "model");
+  CHECK(trainee.applied().tokens == 120);
+  CHECK(trainee.loss_scale() == 1);
+  CHECK(trainee.scheduler().lr() == 0.1);
+  CHECK(lockstep::best_checkpoint(folder.path(), lockstep::Better::lower).has_value());
+  lockstep::check_replicas(group, model);
+  CHECK(lockstep::weights_digest(model) == lockstep::weights_digest(model.ptr()));
+
+  lockstep::Evaluation evaluation(group, {model}, validation,
+                                  lockstep::EvaluationOptions{.micro_batch = 8,
+                                                              .drop_last = true,
+                                                              .max_batches = 5,
+                                                              .workers = 0,
+                                                              .seed = 1,
+                                                              .precision = lockstep::Precision::fp32});
+  for (auto& batch : evaluation) evaluation.add_sum("seen", lockstep::Number(batch.first.size(0)));
+  const lockstep::EvaluationResult result = evaluation.finish();
+  CHECK(result.samples == 16);
+  CHECK(result.rows.empty());
+  const lockstep::Metrics& metrics = result.metrics;
+  CHECK(metrics.contains("seen"));
+  for (const auto& [name, value] : metrics) CHECK(value == 16);
+}
+
+TEST_CASE("a log has tokens only if the weights are not samples, whatever steps are left out", "[run]") {
+  const TempDir folder;
+  const int weight = GENERATE(2, 5);
+  for (const int stop : {4, 6}) {
+    Toy toy(Group::single(), {.batch = 2,
+                              .micro_batch = 2,
+                              .checkpoints = {.directory = folder / "saved"},
+                              .report = {.log = folder / "log"},
+                              .stop = {.after_steps = stop},
+                              .pass_over = {{2, 2}}});
+    for (auto& step : toy.run.steps()) {
+      for ([[maybe_unused]] auto& batch : step)
+        step.backward_mean(toy.model.weight * 1, step.number() == 4 ? 0 : weight);
+      step.update();
+    }
+  }
+  std::vector<int> tokens;
+  std::istringstream lines(read_file(folder / "log"));
+  for (std::string line; std::getline(lines, line);) tokens.push_back(Json::parse(line).value("tokens", 0));
+  CHECK(tokens == (weight == 2 ? std::vector{0, 0, 0, 0, 0} : std::vector{5, 10, 10, 15, 20}));
 }
 
 }  // namespace run_test

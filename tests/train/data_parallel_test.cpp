@@ -1,4 +1,9 @@
+#include <lockstep/data/in_memory.hpp>
+#include <lockstep/data/loader.hpp>
 #include <lockstep/data/torch_loader.hpp>
+#include <lockstep/lockstep.hpp>
+#include <lockstep/plan/sampler.hpp>
+#include <lockstep/train/data_parallel.hpp>
 
 #include "support/training.hpp"
 
@@ -322,6 +327,85 @@ TEST_CASE("mistakes with DataParallel are explained, and change nothing", "[trai
   model.zero_grad();
   (model.weight * 1).backward();
   CHECK_THROWS_MATCHES(parallel.reduce(), UsageError, Says({"instead of loss.backward()"}));
+}
+
+TEST_CASE("DataParallel in a loop that says nothing of its steps", "[train]") {
+  const auto group = Group::single();
+  torch::nn::Linear model(4, 1);
+  torch::optim::SGD optimizer(model->parameters(), 0.1);
+  const auto my_micro_batches = torch::ones({6, 4}).split(2);
+  const auto loss = [&](const torch::Tensor& batch) { return model(batch).square().mean(); };
+  const auto before = loss(my_micro_batches[0]).item<double>();
+
+  DataParallel parallel(group, model);
+  for (const auto& batch : my_micro_batches) parallel.backward_mean(loss(batch), batch.size(0));
+  parallel.reduce();  // the gradients are on the parameters
+  optimizer.step();
+
+  CHECK(loss(my_micro_batches[0]).item<double>() == Catch::Approx(0).margin(1e-6 * before + 1e-12));
+}
+
+TEST_CASE("DataParallel with every option, on a Loader's steps", "[train]") {
+  torch::nn::Linear model(4, 1);
+  const DataParallelOptions options{.full_determinism = false,
+                                    .seed = 1,
+                                    .max_grad_norm = 1.0,
+                                    .max_non_finite = 3,
+                                    .loss_scaler = LossScalerOptions{.initial_scale = 8},
+                                    .expected_weight = 2,
+                                    .reduction = {.overlap = false}};
+  DataParallel parallel(Group::single(), model, options);
+  InMemory dataset(torch::ones({8, 4}));
+  std::int64_t steps_done = 0;
+  for (auto& step : Loader(dataset, {.batch = 4, .micro_batch = 2, .loader = {.order = Order::pytorch}})) {
+    CHECK(parallel.begin_step(steps_done++, step.micro_batches()).size() == 2);
+    for (auto& batch : step) parallel.backward_sum(model(batch).sum(), batch.size(0));
+    if (steps_done == 2) parallel.skip_update();
+    const UpdateResult result = parallel.reduce();
+    CHECK(result.skip != Skip::backward_failed);
+    CHECK(result.applied() == (steps_done == 1));
+  }
+  CHECK(parallel.loss_scale() == 8);
+  const DataParallel::State state = parallel.state();
+  CHECK(state == UpdateState{.version = 1,
+                             .nominal_weight = 2,
+                             .non_finite_in_a_row = 0,
+                             .scaler = {.scale = 8, .good_steps = 1}});
+  parallel.restore({.scaler = {.scale = 4}});
+  CHECK(parallel.loss_scale() == 4);
+}
+
+TEST_CASE("a loop of one's own saves memory", "[train]") {
+  const auto group = lockstep::Group::single();
+  torch::nn::Linear model(2, 2);
+  model->to(torch::kBFloat16);
+  lockstep::FusedAdamW optimizer(model->parameters(), 0.1);
+  lockstep::DataParallel parallel(
+      group, model, optimizer,
+      {.full_determinism = true, .max_ranks = 8, .shard_optimizer = true, .master_weights = true});
+  for (const auto index : parallel.begin_step(0, 16)) {
+    const auto x = torch::full({2}, index, torch::kBFloat16);
+    parallel.backward_mean(
+        lockstep::recompute(model, [&](const auto& input) { return model(input); }, x).sum(), 1);
+  }
+  CHECK(parallel.update().applied());
+
+  const lockstep::RunOptions run{.max_ranks = lockstep::BatchOptions{.max_ranks = 4}.max_ranks,
+                                 .shard_optimizer = true};
+  const lockstep::MemoryOptions options{
+      .parameters = 1000,
+      .micro_batches = 32,
+      .world_size = 4,
+      .full_determinism = true,
+      .max_ranks = run.max_ranks,
+      .shard_optimizer = run.shard_optimizer,
+      .master_weights = lockstep::UpdateOptions{.master_weights = false}.master_weights,
+      .moments = 2};
+  const lockstep::RankMemory memory = lockstep::estimate_memory(options);
+  CHECK(memory.weights == 4000);
+  CHECK(memory.gradients == 4000);
+  CHECK(memory.optimizer == 2000);
+  CHECK(memory.total() == 10'000);
 }
 
 }  // namespace data_parallel_test

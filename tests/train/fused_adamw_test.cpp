@@ -1,6 +1,11 @@
+#include <lockstep/report/reporter.hpp>
+#include <lockstep/train/autocast.hpp>
+#include <lockstep/train/fit_micro_batch.hpp>
 #include <lockstep/train/fused_adamw.hpp>
+#include <lockstep/train/unscale_gradients.hpp>
 
 #include "support/errors.hpp"
+#include "support/files.hpp"
 #include "support/ranks.hpp"
 
 namespace fused_adamw_test {
@@ -41,7 +46,7 @@ Json to_json(const torch::Tensor& tensor) {
   return std::vector<float>(values.data_ptr<float>(), values.data_ptr<float>() + values.numel());
 }
 
-TEST_CASE("FusedAdamW agrees with Python's AdamW", "[train][device]") {
+TEST_CASE("FusedAdamW agrees with Python's AdamW", "[train][device][extra]") {
   torch::manual_seed(1);
   Tensors parameters;
   for (const int size : {67, 1, 130, 5}) parameters.push_back(parameter_from(torch::randn({size})));
@@ -87,7 +92,8 @@ TEST_CASE("FusedAdamW leaves a parameter with no gradient untouched, state and a
   take_steps(optimizer, {used, rare}, 1);
   const auto weights = rare.clone(), mean = state_of(optimizer, rare).exp_avg().clone();
   take_steps(optimizer, {used}, 2);
-  CHECK((rare.equal(weights) && state_of(optimizer, rare).exp_avg().equal(mean)));
+  CHECK(rare.equal(weights));
+  CHECK(state_of(optimizer, rare).exp_avg().equal(mean));
   CHECK(state_of(optimizer, rare).step() == 1);
   CHECK(state_of(optimizer, used).step() == 4);
 }
@@ -163,7 +169,8 @@ TEST_CASE("weight_decay_groups spares biases and norms, and a tied weight steps 
   for (auto& parameter : model->parameters()) parameter.mutable_grad() = torch::zeros_like(parameter);
   optimizer.step();
   CHECK(linear->weight.equal(weight / 2));
-  CHECK((linear->bias.equal(bias) && norm->weight.equal(torch::ones({3}))));
+  CHECK(linear->bias.equal(bias));
+  CHECK(norm->weight.equal(torch::ones({3})));
   CHECK(options_of(optimizer, 1).lr() == 0.5);
   CHECK(weight_decay_groups(norm->parameters(), {}).size() == 1);
 }
@@ -196,11 +203,27 @@ TEST_CASE("FusedAdamW refuses what cannot work, before it updates anything", "[t
   const auto before = parameters[0].clone();
   state_of(optimizer, parameters[1]).exp_avg(torch::zeros({1}));
   CHECK_THROWS_MATCHES(optimizer.step(), OptionError, Says({"[3]", "[1]"}));
-  CHECK((parameters[0].equal(before) && state_of(optimizer, parameters[0]).step() == 1));
+  CHECK(parameters[0].equal(before));
+  CHECK(state_of(optimizer, parameters[0]).step() == 1);
 
   const Tensors with_gaps{torch::ones({4, 2}).select(1, 0).requires_grad_()};
   FusedAdamW other(with_gaps);
   CHECK_THROWS_MATCHES(take_steps(other, with_gaps, 1), OptionError, Says({"gaps"}));
+}
+
+TEST_CASE("options and state of precision and the optimizer", "[train]") {
+  LossScaler scaler(LossScalerOptions{
+      .initial_scale = 8, .growth_factor = 2, .backoff_factor = 0.5, .growth_interval = 100, .min_scale = 1});
+  scaler.restore(LossScaler::State{.version = 1, .scale = 4, .good_steps = 7});
+  CHECK(scaler.state().scale == 4);
+
+  const Autocast cached(torch::kCPU, Precision::bf16, WeightCache::on);
+  const Autocast exact(torch::kCPU, Precision::fp32, WeightCache::off);
+  CHECK(to_string(Precision::bf16) == "bf16");
+
+  FusedAdamW optimizer(torch::nn::Linear(1, 1)->parameters(), 3e-4);
+  optimizer.add_param_group(torch::nn::Linear(1, 1)->parameters());
+  CHECK(optimizer.param_groups().size() == 2);
 }
 
 }  // namespace fused_adamw_test

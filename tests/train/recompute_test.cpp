@@ -51,7 +51,7 @@ const RankProgram training("recompute", [](Group& group, const Json& arguments) 
   return Json(weights_digest(model));
 });
 
-TEST_CASE("recomputing changes no bit, on any layout and across a resume", "[train][device][slow]") {
+TEST_CASE("recomputing changes no bit, on any layout and across a resume", "[train][device][slow][extra]") {
   const bool bf16 = GENERATE(false, true);
   const TempDir folder;
   training.run(2, {{"recompute", true}, {"bf16", bf16}, {"directory", folder.path()}, {"stop", 3}});

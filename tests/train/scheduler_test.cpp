@@ -1,4 +1,8 @@
 #include <lockstep/comm/group.hpp>
+#include <lockstep/data/torch_loader.hpp>
+#include <lockstep/plan/describe.hpp>
+#include <lockstep/plan/rampup.hpp>
+#include <lockstep/random/determinism.hpp>
 #include <lockstep/train/scheduler.hpp>
 
 #include "support/errors.hpp"
@@ -29,7 +33,10 @@ TEST_CASE("the rate peaks at the same update on any number of ranks", "[train]")
     return next_rates(scheduler, 50);
   };
   const auto rates = rates_on(1, LrClock::updates);
-  CHECK((rates[7] < 1 && rates[8] == 1 && rates[40] == 0 && rates[49] == 0));
+  CHECK(rates[7] < 1);
+  CHECK(rates[8] == 1);
+  CHECK(rates[40] == 0);
+  CHECK(rates[49] == 0);
   CHECK(rates_on(4, LrClock::updates) == rates);
   CHECK(rates_on(4, LrClock::per_process)[2] == 1);
 }
@@ -87,7 +94,8 @@ TEST_CASE("every group of every optimizer follows from its own peak, momentum to
   CHECK_THROWS_MATCHES(scheduler.lr(), OptionError, Says({"one_cycle", "unknown"}));
   scheduler.set_extent({.updates = 10});
   const auto& adamw = static_cast<torch::optim::AdamWOptions&>(second.param_groups()[0].options());
-  CHECK((scheduler.lr() == Approx(0.04) && std::get<0>(adamw.betas()) == 0.95));
+  CHECK(scheduler.lr() == Approx(0.04));
+  CHECK(std::get<0>(adamw.betas()) == 0.95);
   next_rates(scheduler, 2);
   CHECK(scheduler.rates() == Rates{1, 0.5, 0.25});
   CHECK(adamw.betas() == std::tuple(0.85, 0.999));
@@ -118,6 +126,82 @@ TEST_CASE("all ranks reduce the rate on the same plateau", "[train]") {
   auto optimizer = sgd(1);
   ProcessAwareScheduler alone(optimizer, reduce_on_plateau(), {.layout = {0, 2}});
   CHECK_THROWS_MATCHES(alone.report(1), UsageError, Says({"report(metric, group)"}));
+}
+
+TEST_CASE("every schedule gives one rate on every clock, if each update has the same work", "[train]") {
+  torch::optim::AdamW optimizer({torch::zeros(1)}, 3e-4);
+  ProcessAwareScheduler scheduler(optimizer, cosine({.warmup = updates(4000), .end = tokens(1'000'000'000)}));
+  optimizer.step();
+  scheduler.step({.updates = 1, .samples = 256, .tokens = 256 * 1024});
+  for (const auto outcome : {WorkOutcome::accumulating, WorkOutcome::skipped, WorkOutcome::applied})
+    scheduler.step({1}, outcome);
+  const SchedulerState state = scheduler.state();
+  scheduler.restore(state);
+  CHECK(scheduler.applied().updates == 2);
+  CHECK(scheduler.rates() == std::vector{scheduler.lr()});
+
+  const auto warmup = updates(2);
+  const auto end = updates(9);
+  const RunExtent extent{.updates = 9, .samples = 90, .tokens = 900, .unit = Unit::updates, .plan = {}};
+  for (const LrSchedule& schedule :
+       {constant(ConstantOptions{.warmup = warmup, .warmup_from = 0.1}),
+        linear(LinearOptions{.warmup = warmup, .end = end, .min_lr = 0, .min_factor = 0.1, .warmup_from = 0}),
+        cosine(CosineOptions{
+            .min_lr = 0.1, .min_factor = 0, .warmup_from = 0, .cycles = 2, .restart = Restart::hard}),
+        cosine({.restart = Restart::smooth}),
+        polynomial(PolynomialOptions{
+            .warmup = warmup, .end = end, .min_lr = 0, .min_factor = 0, .warmup_from = 0, .power = 2}),
+        inverse_sqrt(InverseSqrtOptions{
+            .warmup = warmup, .end = end, .min_lr = 0, .min_factor = 0, .warmup_from = 0, .timescale = end}),
+        noam(NoamOptions{.model_size = 512, .warmup = warmup}),
+        warmup_stable_decay(WarmupStableDecayOptions{.warmup = warmup,
+                                                     .decay = warmup,
+                                                     .end = end,
+                                                     .min_lr = 0,
+                                                     .min_factor = 0,
+                                                     .warmup_from = 0,
+                                                     .warmup_curve = Curve::exponential,
+                                                     .decay_curve = Curve::one_minus_sqrt}),
+        one_cycle(OneCycleOptions{.warmup = warmup,
+                                  .end = end,
+                                  .start_divisor = 9,
+                                  .final_divisor = 9,
+                                  .curve = Curve::linear,
+                                  .three_phase = true,
+                                  .momentum = MomentumRange{.low = 0.8, .high = 0.9}}),
+        one_cycle({.warmup = warmup, .curve = Curve::cosine})}) {
+    std::optional<double> by_updates;
+    for (const auto clock : {LrClock::updates, LrClock::samples, LrClock::tokens, LrClock::per_process}) {
+      torch::optim::SGD sgd({torch::zeros(1)}, 1.0);
+      ProcessAwareScheduler each(sgd, schedule,
+                                 SchedulerOptions{.layout = {}, .clock = clock, .extent = extent});
+      each.set_extent(extent);
+      each.step(AppliedWork{1, 10, 100});
+      if (!by_updates) by_updates = each.lr();
+      CHECK(each.lr() > 0);
+      CHECK(each.lr() == Catch::Approx(*by_updates));
+    }
+  }
+
+  static_assert(Schedule<PlateauSchedule> && Schedule<torch::optim::StepLR> && !Schedule<int>);
+  const auto group = Group::single();
+  const double validation_loss = 1;
+  ProcessAwareScheduler plateau(optimizer, reduce_on_plateau({.factor = 0.5, .patience = 2}));
+  plateau.report(validation_loss, group);
+  CHECK(!plateau.report(validation_loss));
+  const auto better = GENERATE(Better::lower, Better::higher);
+  torch::optim::SGD sgd({torch::zeros(1)}, 1.0);
+  ProcessAwareScheduler rising(sgd, reduce_on_plateau(PlateauOptions{
+                                        .better = better,
+                                        .factor = 0.25,
+                                        .patience = 0,
+                                        .threshold = 0.1,
+                                        .threshold_kind = GENERATE(Threshold::relative, Threshold::absolute),
+                                        .cooldown = 1,
+                                        .min_lr = 0.5}));
+  rising.report(1);
+  CHECK(rising.report(2) == (better == Better::lower));
+  CHECK(rising.lr() == (better == Better::lower ? 0.5 : 1));
 }
 
 }  // namespace scheduler_test

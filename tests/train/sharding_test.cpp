@@ -1,5 +1,3 @@
-
-
 #include "support/faults.hpp"
 #include "support/training.hpp"
 
@@ -85,7 +83,8 @@ Json with(Json arguments, const Json& more) {
   return arguments;
 }
 
-TEST_CASE("sharding changes no bit, on any layout, and keeps each state once", "[train][device][slow]") {
+TEST_CASE("sharding changes no bit, on any layout, and keeps each state once",
+          "[train][device][slow][extra]") {
   const Json arguments =
       GENERATE(Json::object(), Json{{"fp16", true}, {"optimizer", "Adagrad"}, {"bucket", 40'000}});
   CAPTURE(arguments);
@@ -95,7 +94,7 @@ TEST_CASE("sharding changes no bit, on any layout, and keeps each state once", "
 }
 
 TEST_CASE("sharding may change at a resume, and a checkpoint's bytes do not show it",
-          "[train][device][slow]") {
+          "[train][device][slow][extra]") {
   const Json arguments = GENERATE(Json{{"bf16", true}}, Json{{"bf16", true}, {"optimizer", "custom"}});
   CAPTURE(arguments);
   const TempDir unbroken, broken;
@@ -251,7 +250,8 @@ TEST_CASE("a rank takes the memory that plan prints, also in a save and a resume
         results[lean][0].get<double>() - measured.run(4, {{"lean", lean}, {"layers", 8}})[0][0].get<double>();
     CAPTURE(lean, planned, growth);
     // With sharding, gaps in the heap add 1 to 13 MiB, by the ranks' timing. A copy of the weights adds 38.
-    CHECK((growth > 0.9 * planned && growth < (lean ? 1.2 : 1.1) * planned));
+    CHECK(growth > 0.9 * planned);
+    CHECK(growth < (lean ? 1.2 : 1.1) * planned);
   }
   CAPTURE(results);
   CHECK(results[false][1].get<double>() > 48e6);
@@ -262,6 +262,46 @@ TEST_CASE("a rank takes the memory that plan prints, also in a save and a resume
   for (const int steps : {2, 4})
     CHECK(measured.run(4, {{"lean", true}, {"directory", folder.path()}, {"steps", steps}})[0][0]
               .get<double>() < results[true][0].get<double>() + 24);
+}
+
+TEST_CASE("a checkpoint has the master weights, whichever group it was given", "[train]") {
+  const TempDir folder;
+  const auto train_to = [&](std::int64_t last, const std::filesystem::path& directory) {
+    OneWeight model(torch::kCPU);
+    model.to(at::kBFloat16);
+    torch::optim::AdamW optimizer(model.parameters(), 1.0 / 1024);
+    DataParallel parallel(Group::single(), model, optimizer, {.master_weights = true});
+    Checkpointer checkpoints(Group::single(), {.directory = directory});
+    checkpoints.add("model", model);
+    checkpoints.add("optimizer", model, optimizer);
+    for (auto step = checkpoints.resume().value_or(0); step < last; ++step) {
+      parallel.backward_mean(model.weight * 1, 1);
+      parallel.update();
+    }
+    checkpoints.save(last);
+    return read_file(newest_checkpoint(directory)->path / "tensors.safetensors");
+  };
+  const auto unbroken = train_to(20, folder / "unbroken");
+  CHECK_THAT(unbroken, Says({"optimizer/0/masters/weight"}));
+  train_to(7, folder / "resumed");
+  CHECK(train_to(20, folder / "resumed") == unbroken);
+}
+
+const RankProgram saving_alone("saving_alone", [](Group& group, const Json& arguments) -> Json {
+  OneWeight model(group.device());
+  torch::optim::AdamW optimizer(model.parameters());
+  const DataParallel parallel(group, model, optimizer, {.shard_optimizer = true});
+  Checkpointer checkpoints(Group::single(), {.directory = arguments["directory"].get<std::string>() +
+                                                          std::to_string(group.rank())});
+  checkpoints.add("model", model);
+  checkpoints.add("optimizer", model, optimizer);
+  return error_of<UsageError>([&] { checkpoints.save(1); });
+});
+
+TEST_CASE("one rank cannot save a sharded optimizer by itself", "[train]") {
+  const TempDir folder;
+  CHECK_THAT(agreed(saving_alone.run(2, {{"directory", folder / "rank"}})).get<std::string>(),
+             Says({"sharded among 2 ranks", "the group that trains"}));
 }
 
 }  // namespace sharding_test
