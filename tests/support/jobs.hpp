@@ -1,6 +1,6 @@
 #pragma once
 
-#include <lockstep/comm/detail/c10d.hpp>
+#include <lockstep/comm/detail/sockets.hpp>
 
 #include <chrono>
 #include <filesystem>

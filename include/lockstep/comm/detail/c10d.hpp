@@ -2,6 +2,7 @@
 #pragma once
 
 #include <lockstep/comm/detail/environment.hpp>
+#include <lockstep/comm/detail/sockets.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/error.hpp>
 
@@ -9,22 +10,15 @@
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
-#include <arpa/inet.h>
-#include <netdb.h>
-#include <netinet/in.h>
 #include <sched.h>
-#include <sys/socket.h>
 #include <unistd.h>
 
-#include <array>
-#include <cerrno>
 #include <chrono>
 #include <cstdint>
 #include <future>
 #include <memory>
 #include <optional>
 #include <string>
-#include <system_error>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -38,58 +32,6 @@
 #endif
 
 namespace lockstep::detail {
-
-struct ListeningSocket {
-  int descriptor = -1;
-  int port = 0;
-};
-
-/// Left to itself, c10d's store listens on every interface. Port 0 takes a free one.
-inline ListeningSocket listen_on_loopback(int port) {
-  const int descriptor = ::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
-  sockaddr_in address{};
-  address.sin_family = AF_INET;
-  address.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
-  address.sin_port = htons(static_cast<std::uint16_t>(port));
-  auto* generic = reinterpret_cast<sockaddr*>(&address);
-  socklen_t length = sizeof(address);
-  const int on = 1;
-  if (descriptor < 0 || ::setsockopt(descriptor, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on)) != 0 ||
-      ::bind(descriptor, generic, length) != 0 || ::listen(descriptor, SOMAXCONN) != 0 ||
-      ::getsockname(descriptor, generic, &length) != 0) {
-    const auto reason = std::generic_category().message(errno);
-    ::close(descriptor);
-    fail<GroupError>("cannot listen on loopback port {}: {}", port, reason);
-  }
-  return {descriptor, ntohs(address.sin_port)};
-}
-
-/// This host's own address on its route to `host`. Sends nothing there.
-inline std::optional<std::string> own_address_towards(const std::string& host, int port) {
-  addrinfo hints{};
-  hints.ai_socktype = SOCK_DGRAM;
-  addrinfo* found = nullptr;
-  if (::getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found) != 0) return std::nullopt;
-  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, ::freeaddrinfo);
-  // IPv4 first, so that hosts which order a name's addresses differently still choose one family.
-  for (const int family : {AF_INET, AF_INET6}) {
-    for (const addrinfo* target = found; target != nullptr; target = target->ai_next) {
-      if (target->ai_family != family) continue;
-      const int probe = ::socket(family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-      sockaddr_storage own{};
-      auto* generic = reinterpret_cast<sockaddr*>(&own);
-      socklen_t length = sizeof(own);
-      std::array<char, NI_MAXHOST> text{};
-      const bool routed =
-          probe >= 0 && ::connect(probe, target->ai_addr, target->ai_addrlen) == 0 &&
-          ::getsockname(probe, generic, &length) == 0 &&
-          ::getnameinfo(generic, length, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST) == 0;
-      ::close(probe);
-      if (routed) return text.data();
-    }
-  }
-  return std::nullopt;
-}
 
 using StorePtr = c10::intrusive_ptr<c10d::Store>;
 using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
