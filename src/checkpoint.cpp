@@ -5,7 +5,6 @@
 
 #include <lockstep/checkpoint/catalog_inl.hpp>
 #include <lockstep/checkpoint/checkpointer_inl.hpp>
-#include <lockstep/checkpoint/detail/registry_inl.hpp>
 #include <lockstep/checkpoint/safetensors_inl.hpp>
 #include <lockstep/checkpoint/weights_inl.hpp>
 #include <lockstep/report/diff_runs_inl.hpp>

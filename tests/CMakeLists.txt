@@ -26,7 +26,8 @@ endfunction()
 
 # The tests of headers that need no LibTorch.
 file(GLOB pure_tests CONFIGURE_DEPENDS core/*.cpp plan/*.cpp report/*.cpp parity/*.cpp)
-foreach(test checkpoint/manifest checkpoint/safetensors_header checkpoint/store comm/environment comm/wire
+foreach(test checkpoint/manifest checkpoint/safetensors_header checkpoint/save_clock checkpoint/store
+             comm/environment comm/wire
              data/block_cache data/file_list data/prefetcher data/step_reader data/text_lines data/token_formats
              train/loss_scaler)
   list(APPEND pure_tests ${CMAKE_CURRENT_SOURCE_DIR}/${test}_test.cpp)

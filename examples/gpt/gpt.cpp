@@ -52,7 +52,7 @@ void train(const lockstep::Group& group, const Options& options, std::pair<Windo
   // A checkpoint notices another width or depth by the weights' shapes, but not these.
   auto run_options = options.flags.run;
   run_options.settings.match_if_saved.emplace_back("heads", std::to_string(options.model.heads));
-  run_options.settings.may_change.emplace_back("dropout", fmt::to_string(options.model.dropout));
+  run_options.settings.match_if_saved.emplace_back("dropout", fmt::to_string(options.model.dropout));
   lockstep::Run run(group, run_options);
   Gpt model(options.model);
   model->to(group.device());

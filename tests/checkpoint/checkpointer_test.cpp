@@ -237,24 +237,6 @@ TEST_CASE("every rank learns of a failure, and the user is warned of damage and 
   CHECK(std::distance(fs::directory_iterator(directory.path()), {}) == 3);
 }
 
-const support::RankProgram forgetful("checkpointer: forgetful", [](Group& group, const Json& arguments) {
-  Net net(1);
-  torch::optim::AdamW optimizer(net.trained(), 0.1);
-  Checkpointer checkpoints(group, {.directory = arguments["directory"].get<std::string>()});
-  checkpoints.add("net", net, optimizer);
-  if (arguments["weights"]) checkpoints.add("weights", net);
-  checkpoints.save(1);
-  return Json();
-});
-
-TEST_CASE("saving an optimizer without its model is warned of", "[checkpoint]") {
-  const bool weights = GENERATE(false, true);
-  const support::TempDir directory, results;
-  const auto output = support::run_ok(
-      forgetful.command(1, {{"directory", directory.path()}, {"weights", weights}}, results.path()));
-  CHECK(Says({"'net' holds an optimizer's state", "add the model"}).match(output) == !weights);
-}
-
 struct History {
   int version = 1;
   double best_loss = std::numeric_limits<double>::infinity();

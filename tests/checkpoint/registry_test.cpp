@@ -1,3 +1,4 @@
+#include <lockstep/checkpoint/safetensors.hpp>
 #include <lockstep/train/fused_adamw.hpp>
 
 #include <nlohmann/json.hpp>
@@ -37,8 +38,12 @@ class WarmAdam : public optim::Adam {
   using Adam::Adam;
 
   at::Tensor step(LossClosure closure = nullptr) override {
-    param_groups_[0].options().set_lr(0.01 * count_.add_(1).item<double>());
-    return Adam::step(closure);
+    auto& options = param_groups_[0].options();
+    const auto peak = options.get_lr();
+    options.set_lr(peak * count_.add_(1).item<double>());
+    auto loss = Adam::step(closure);
+    options.set_lr(peak);
+    return loss;
   }
   void save(torch::serialize::OutputArchive& archive) const override { archive.write("count", count_); }
   void load(torch::serialize::InputArchive& archive) override { archive.read("count", count_); }
@@ -99,10 +104,13 @@ TEST_CASE("rates and moments are restored by name, twice over, into an optimizer
   const support::TempDir directory;
   Net unbroken(1), resumed(2);
   auto first = build(unbroken, false), second = build(resumed, true);
-  first.param_groups()[0].options().set_lr(0.01);
-  first.param_groups()[1].options().set_lr(0.001);
-  unbroken.train_steps(first, 3);
-  checkpointer(directory.path(), unbroken, first).save(3);
+  {
+    auto saving = checkpointer(directory.path(), unbroken, first);
+    first.param_groups()[0].options().set_lr(0.01);
+    first.param_groups()[1].options().set_lr(0.001);
+    unbroken.train_steps(first, 3);
+    saving.save(3);
+  }
   unbroken.train_steps(first, 1);
 
   auto checkpoints = checkpointer(directory.path(), resumed, second);
@@ -123,7 +131,8 @@ TEST_CASE("an optimizer of another kind, or over other parameters, is refused", 
   const auto resume = [&](const Optimizers& optimizers) {
     return checkpointer(directory.path(), net, optimizers).resume();
   };
-  optim::AdamW saved(net.trained()), fewer(std::vector{net.tied, net.turned}), stranger(Net(2).trained());
+  optim::AdamW saved(net.trained(), 0.1), fewer(std::vector{net.tied, net.turned}),
+      stranger(Net(2).trained());
   net.train_steps(saved, 1);
   checkpointer(directory.path(), net, saved).save(1);
 
@@ -356,15 +365,18 @@ TEST_CASE("a checkpoint of format 1 still opens, and a save only adds to it", "[
 
   run.checkpoints.save(7);
   const auto* tensors = "step-0000000007/tensors.safetensors";
-  CHECK(support::read_file(directory / tensors) == support::read_file(committed / tensors));
+  const auto saved_again = load_safetensors(directory / tensors).tensors;
+  for (const auto& [name, tensor] : load_safetensors(committed / tensors).tensors)
+    CHECK(saved_again.at(name).equal(tensor));
   const auto manifest_in = [](const fs::path& folder) {
     auto manifest = nlohmann::json::parse(support::read_file(folder / "step-0000000007/manifest.json"));
-    manifest.erase("crc32c");
+    for (const auto* name : {"crc32c", "format", "tensors"}) manifest.erase(name);
     return manifest;
   };
-  auto written = manifest_in(directory.path());
-  CHECK(written["objects"]["optimizer"][0]["groups"][0].erase("asked") == 1);
-  CHECK(written == manifest_in(committed));
+  for (const auto& change : nlohmann::json::diff(manifest_in(committed), manifest_in(directory.path()))) {
+    CAPTURE(change);
+    CHECK(change["op"] == "add");
+  }
 }
 
 }  // namespace registry_test

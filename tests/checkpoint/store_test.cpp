@@ -114,7 +114,7 @@ TEST_CASE("a checkpoint is on the disk before it appears, and before an older on
 
 TEST_CASE("the newest checkpoints stay, and the best one across restarts", "[checkpoint]") {
   const auto [best, expected] = GENERATE(table<std::optional<Better>, Steps>(
-      {{std::nullopt, {6, 7}}, {Better::lower, {2, 6, 7}}, {Better::higher, {4, 6, 7}}}));
+      {{std::nullopt, {2, 4, 6, 7}}, {Better::lower, {2, 6, 7}}, {Better::higher, {4, 6, 7}}}));
   const support::TempDir directory;
   const std::optional<double> scores[] = {std::nan(""), 3, 1, 1, 9, std::nullopt, 5, 5};
   std::int64_t step = 0;
@@ -176,7 +176,7 @@ TEST_CASE("a damaged checkpoint is passed over, and never displaces a whole one"
   CHECK(steps_in(directory.path()) == Steps{10, 15, 30});
   CHECK(!newest_checkpoint(directory.path())->score);
   save(store, 40);
-  CHECK(steps_in(directory.path()) == Steps{15, 30, 40});
+  CHECK(steps_in(directory.path()) == Steps{10, 15, 30, 40});  // Only the first has a score.
 }
 
 TEST_CASE("a save in the place of a damaged checkpoint that the user removed is kept", "[checkpoint]") {
@@ -197,7 +197,7 @@ TEST_CASE("a newer format stops a resume, though an older checkpoint is whole", 
   const std::string rest = "\"format\": 7}\n";
   support::write_file(directory / checkpoint_name(2) / "manifest.json",
                       detail::manifest_first_line(rest) + rest);
-  CHECK_THROWS_MATCHES(store.open_newest(detail::verify_checkpoint), FileError, Says({"format 7", "1 to 1"}));
+  CHECK_THROWS_MATCHES(store.open_newest(detail::verify_checkpoint), FileError, Says({"format 7", "1 to 2"}));
 }
 
 TEST_CASE("a save that a later checkpoint would hide is refused", "[checkpoint]") {

@@ -194,7 +194,7 @@ const support::MainProgram patient("patient job", [](int argc, char** argv, cons
     while (group.all_reduce(watch.received(), Reduce::min) == 0) std::this_thread::sleep_for(10ms);
     group.print("all got {}", lockstep::detail::describe_signal(watch.received()));
     if (job.value("deaf", false)) sleep_for_good();
-    if (!group.is_main()) lockstep::detail::mark_interrupted(group);
+    if (!group.is_main()) lockstep::detail::state_of(group).interrupted = true;
   });
 });
 

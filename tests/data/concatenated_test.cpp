@@ -45,7 +45,7 @@ TEST_CASE("a resume with other files of the same lengths is refused, however the
 
     write_file(folder / "b.txt", "other\n");
     auto after = open();
-    CHECK_THROWS_MATCHES(resume(), OptionError, Says({"data is ", "name 'data'"}));
+    CHECK_THROWS_MATCHES(resume(), OptionError, Says({"data is ", "--allow-change data"}));
     CHECK_THROWS_MATCHES(Loader(after, {}).restore(state), OptionError, Says({"digest"}));
   };
   check(joined);

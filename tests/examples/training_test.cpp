@@ -184,7 +184,7 @@ TEST_CASE("gpt refuses a bad option by name, value and fix, before any training"
   CHECK_THAT(outcome.output, !Says({"step 1"}));
 }
 
-TEST_CASE("gpt takes a new rate when that is allowed, and tells of every other change", "[examples][extra]") {
+TEST_CASE("gpt takes a new rate when that is named, and refuses every other change", "[examples][extra]") {
   const TempDir folder;
   write_file(folder / "text/a.txt", std::string(500, 'a'));
   const auto start = [&](const std::string& stop, const Arguments& flags) {
@@ -198,10 +198,10 @@ TEST_CASE("gpt takes a new rate when that is allowed, and tells of every other c
   };
   CHECK_THAT(start("2", {"--lr", "0.01"}).output, Says({"a.txt", "2/1000"}));
   CHECK(read_log(folder / "log")[0]["tokens"] == 64 * read_log(folder / "log")[0]["samples"].get<int>());
-  CHECK_THAT(start("3", {"--lr", "0.001"}).output, Says({"0.01", "0.001", "name 'lr'"}));
-  CHECK(std::abs(rate_of_step(3) - 0.01) < 1e-12);
+  CHECK_THAT(start("3", {"--lr", "0.001"}).output, Says({"0.01", "0.001", "--allow-change lr"}));
   CHECK(start("4", {"--lr", "0.001", "--allow-change", "lr", "--nproc", "2"}).status == 0);
-  CHECK(std::abs(rate_of_step(4) - 0.001) < 1e-12);
+  CHECK(std::abs(rate_of_step(2) - 0.01) < 1e-12);
+  CHECK(std::abs(rate_of_step(3) - 0.001) < 1e-12);
   CHECK_THAT(start("5", {"--heads", "1"}).output, Says({"cannot resume", "heads is", "1 here"}));
   write_file(folder / "text/a.txt", std::string(500, 'b'));
   CHECK_THAT(start("5", {}).output, Says({"cannot resume", "data is"}));

@@ -8,7 +8,20 @@ from pathlib import Path
 
 TOP = Path(__file__).resolve().parents[2]
 INCLUDE = TOP / "include/lockstep"
-LAYERS = "core plan report model random comm data train checkpoint run python lockstep.hpp".split()
+LAYERS = [
+    "core",
+    "plan",
+    "report",
+    "model",
+    "random",
+    "comm",
+    "data",
+    "train",
+    "checkpoint",
+    "run",
+    "python",
+    "lockstep.hpp",
+]
 WITHOUT_TORCH = {"core", "plan", "report"}
 WITHOUT_JSON = {"plan", "model", "random", "comm", "data", "train"}
 

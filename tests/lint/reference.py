@@ -46,8 +46,9 @@ def public_names(header: Path) -> Iterator[tuple[str, set[str]]]:
     if scope is None:
         return
     yield from types_in(scope)
+    named = [each.name for each in scope.functions] + [each.name for each in scope.variables]
     for name in (
-        *(name_of(each.name) for each in (*scope.functions, *scope.variables) if len(each.name.segments) == 1),
+        *(name_of(each) for each in named if len(each.segments) == 1),
         *(each.name for each in scope.concepts),
         *(each.alias for each in scope.using_alias),
     ):

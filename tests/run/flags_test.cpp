@@ -55,6 +55,21 @@ TEST_CASE("each of the usual flags sets its option", "[run]") {
   CHECK(flags.export_file == "e");
 }
 
+TEST_CASE("the interval between checkpoints is a count of steps, or a time with its unit", "[run]") {
+  const auto parsed = [](const std::string& text) {
+    lockstep::Flags flags;
+    CLI::App app;
+    lockstep::add_flags(app, flags);
+    app.parse("--checkpoint-dir out --checkpoint-every " + text);
+    return flags.run.checkpoints.every;
+  };
+  CHECK(parsed("2K") == lockstep::steps(2000));
+  CHECK(parsed("30s").time == std::chrono::seconds(30));
+  CHECK(parsed("5min").time == std::chrono::minutes(5));
+  CHECK(parsed("1.5h").time == std::chrono::minutes(90));
+  CHECK_THROWS_AS(parsed(GENERATE("10m", "min", "5 parsecs")), CLI::ParseError);
+}
+
 TEST_CASE("each of the advanced flags sets its option", "[run]") {
   lockstep::Flags flags;
   CLI::App app;

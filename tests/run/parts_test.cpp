@@ -98,24 +98,22 @@ const RankProgram ticking("parts: ticking", [](Group& group, const Json& argumen
     toy.train(*steps.next());
     if (!steps.end_step()) break;
   }
-  if (arguments.value("save", false)) toy.run.checkpoint();
+
   return Json{first_time, toy.run.ending()};
 });
 
-TEST_CASE("a host that leaves its loop hears of unsaved steps, and of a run that had finished", "[run]") {
+TEST_CASE("a host that leaves its loop goes on from there, and hears of a run that had finished", "[run]") {
   const TempDir folder;
-  const auto start = [&](int ranks, int until, bool save, const Json& expected) {
+  const auto start = [&](int ranks, int until, const Json& expected) {
     const TempDir results;
-    auto output = run_ok(ticking.command(
-        ranks, {{"directory", folder.path()}, {"until", until}, {"save", save}}, results.path()));
+    auto output =
+        run_ok(ticking.command(ranks, {{"directory", folder.path()}, {"until", until}}, results.path()));
     CHECK(agreed(RankProgram::read_results(ranks, results.path())) == expected);
     return output;
   };
-  const Says unsaved({"steps 3 to 3 are in no checkpoint", "run.checkpoint()"});
-  CHECK_THAT(start(3, 10, false, {0, Ending::none}), unsaved);
-  CHECK_THAT(start(2, 10, true, {6, Ending::none}), !Says({"in no checkpoint"}));
-  CHECK_THAT(start(1, 18, false, {10, Ending::finished}), !Says({"in no checkpoint"}));
-  CHECK_THAT(start(1, 18, false, {18, Ending::finished}), Says({"had finished"}));
+  start(3, 10, {0, Ending::none});
+  CHECK_THAT(start(2, 18, {10, Ending::finished}), !Says({"had finished"}));
+  CHECK_THAT(start(1, 18, {18, Ending::finished}), Says({"had finished"}));
 }
 
 struct Picky {

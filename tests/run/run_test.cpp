@@ -89,11 +89,15 @@ const RankProgram preempted("preempted", [](Group& group, const Json& arguments)
                   .checkpoints = {.directory = arguments["directory"]},
                   .stop = {.time_limit = std::chrono::duration<double>(
                                group.is_main() ? arguments.value("limit", 1e6) : 1e6)}});
-  for (auto& step : toy.run.steps()) {
-    if (group.rank() == 2 && step.number() == 7) std::raise(SIGTERM);
-    toy.train(step);
+  try {
+    for (auto& step : toy.run.steps()) {
+      if (group.rank() == 2 && step.number() == 7) std::raise(SIGTERM);
+      toy.train(step);
+    }
+  } catch (const Interrupted&) {
+    return Json{toy.run.progress().steps, toy.run.ending()};
   }
-  return Json{toy.run.progress().steps, toy.run.ending()};
+  return Json();
 });
 
 TEST_CASE("a signal to one rank, or its time limit, stops all at one step with one checkpoint", "[run]") {

@@ -55,25 +55,22 @@ struct Saving : Start {
   }
 };
 
-TEST_CASE("a new rate or option is warned of until it is allowed, and then takes effect", "[run]") {
+TEST_CASE("a new rate or option is refused until it is allowed, and then takes effect", "[run]") {
   Saving start(steps(9));
   start.schedule = constant();
   start.sgd.lr(0.01).weight_decay(0.5);
   start.until(1);
   start.sgd.lr(0.001).weight_decay(0.25);
-  for (const int step : {2, 3}) {
-    CHECK(start.until(step).rates == Numbers{0.01});
-    CHECK(start.weight_decay == 0.5);
-    CHECK_THAT(start.told, Says({"lr is 0.01 in the checkpoint and 0.001 here", "name 'lr'",
-                                 "0.5 in the checkpoint and 0.25 here", "name 'weight_decay'"}));
-    CHECK(std::ranges::count(start.told, '\n') == 2);
-  }
+  CHECK_THROWS_MATCHES(
+      start.until(3), OptionError,
+      Says({"lr is 0.01 in the checkpoint and 0.001 here", "0.5 in the checkpoint and 0.25 here",
+            "--allow-change lr --allow-change weight_decay"}));
   start.options.checkpoints.allow_changes = {"lr", "weight_decay"};
-  CHECK(start.until(5).rates == Numbers{0.001, 0.001});
+  CHECK(start.until(3).rates == Numbers{0.001, 0.001});
   CHECK(start.weight_decay == 0.25);
   CHECK_THAT(start.told, Says({"takes effect"}) && !Says({"warning"}));
   start.options.checkpoints.allow_changes = {};
-  CHECK(start.until(6).rates == Numbers{0.001});
+  CHECK(start.until(4).rates == Numbers{0.001});
   CHECK(start.told.empty());
 }
 
@@ -90,14 +87,14 @@ TEST_CASE("another optimizer, with other groups, takes its own rate when that is
     (void)run.steps(numbers(64));
     return trainee.scheduler().lr();
   };
-  CHECK_THAT(told_by([&] { CHECK(resume({"model/optimizer"}, false) == 0.5); }),
-             Says({"is 1 in the checkpoint and 0.25 here"}));
+  CHECK_THROWS_MATCHES(resume({"model/optimizer"}, false), OptionError,
+                       Says({"is 1 in the checkpoint and 0.25 here"}));
   CHECK(resume({"model/optimizer", "lr"}, false) == 0.125);
-  CHECK_THROWS_MATCHES(resume({"model/optimizer"}, true), OptionError, Says({"1 parameter groups", "'lr'"}));
+  CHECK_THROWS_MATCHES(resume({"model/optimizer"}, true), OptionError, Says({"--allow-change lr"}));
   CHECK(resume({"model/optimizer", "lr"}, true) == 0.125);
 }
 
-TEST_CASE("a loop of one's own is told of a new option too, and can switch on one that needs state",
+TEST_CASE("a loop of one's own refuses a new option too, and can switch on one that needs state",
           "[checkpoint]") {
   const TempDir folder;
   const auto step = [&](const torch::optim::AdamOptions& options, const std::vector<std::string>& allowed) {
@@ -113,9 +110,8 @@ TEST_CASE("a loop of one's own is told of a new option too, and can switch on on
     return model.weight.item<double>();
   };
   CHECK(step(0.5, {}) == Catch::Approx(0.5));
-  CHECK_THAT(told_by([&] { CHECK(step(0.25, {}) == Catch::Approx(0).margin(1e-5)); }),
-             Says({"lr of optimizer", "0.5", "0.25"}));
-  CHECK(step(torch::optim::AdamOptions(0.25).amsgrad(true), {"lr", "amsgrad"}) == Catch::Approx(-0.25));
+  CHECK_THROWS_MATCHES(step(0.25, {}), OptionError, Says({"lr of optimizer", "0.5", "0.25"}));
+  CHECK(step(torch::optim::AdamOptions(0.25).amsgrad(true), {"lr", "amsgrad"}) == Catch::Approx(0.25));
 }
 
 TEST_CASE("a rate that is set by hand lasts one update, also across a resume, and new peaks last", "[run]") {
@@ -194,14 +190,15 @@ TEST_CASE("whatever else the program asks for is compared at a resume, with both
   start.schedule = constant();
   start.update.max_grad_norm = 3;
   start.options.length = steps(9);
+  start.options.checkpoints.allow_changes = {"schedule", "max_grad_norm"};
   CHECK(start.until(3).rates == Numbers{1});
   CHECK_THAT(start.told, Says({"dropout is 0.1 in the checkpoint and 0.2 here",
                                "linear() in the checkpoint and constant() here",
-                               "max_grad_norm is none in the checkpoint and 3 here",
+                               "max_grad_norm of model is none in the checkpoint and 3 here",
                                "steps(8) in the checkpoint and steps(9) here"}));
 }
 
-TEST_CASE("another callable, module option or dataset in memory is warned of at a resume", "[run]") {
+TEST_CASE("another callable, module option or dataset in memory is refused at a resume", "[run]") {
   const TempDir folder;
   const auto start = [&](double value) {
     return told_by([&] {
@@ -215,8 +212,9 @@ TEST_CASE("another callable, module option or dataset in memory is warned of at 
   };
   start(0.5);
   CHECK(start(0.5).empty());
-  CHECK_THAT(start(0.25), Says({"gives 0.5 in the checkpoint", "gives 0.25 here", "Dropout(p=0.5",
-                                "Dropout(p=0.25", "data is "}));
+  CHECK_THROWS_MATCHES(start(0.25), OptionError,
+                       Says({"gives 0.5 in the checkpoint", "gives 0.25 here", "Dropout(p=0.5",
+                             "Dropout(p=0.25", "the data have other values"}));
 }
 
 TEST_CASE("a run that would go on while learning nothing says so", "[run]") {
@@ -255,7 +253,7 @@ TEST_CASE("a resume with other files of the same lengths is refused", "[run][dat
     write_file(folder / "data/a.txt", "one\r\ntwo");
     CHECK_THAT(told_by([&] { resume(lines()); }), Says({"leaving out step-0000000000"}));
     write_file(folder / "data/a.txt", "one\n2\n");
-    CHECK_THROWS_MATCHES(resume(lines()), OptionError, Says({"data is ", "name 'data'"}));
+    CHECK_THROWS_MATCHES(resume(lines()), OptionError, Says({"data is ", "--allow-change data"}));
     CHECK_NOTHROW(resume(lines(), {"data"}));
   } else {
     write_file(folder / "data/a.bin", "\1\2\3\4\5\6");

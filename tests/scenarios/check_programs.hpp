@@ -9,14 +9,15 @@
 
 namespace random_program {
 
-/// A warning of no known kind stands for itself.
+/// The known kinds report a skipped update or an exception, which the reference has too. Any other stands for
+/// itself, and fails the test.
 inline std::set<std::string> kinds_of_warnings(const std::string& told) {
   std::set<std::string> kinds;
   std::istringstream lines(told);
   for (std::string line; std::getline(lines, line);) {
     if (!line.starts_with("lockstep: warning")) continue;
-    for (const auto* kind : {"name 'lr'", "name 'weight_decay'", "no backward had any weight", "its loss is",
-                             "a backward threw", "is not saved", "ever applied"}) {
+    for (const auto* kind :
+         {"no backward had any weight", "its loss is", "a backward threw", "is not saved", "ever applied"}) {
       if (line.find(kind) != std::string::npos) line = kind;
     }
     kinds.insert(line);

@@ -153,7 +153,8 @@ const RankProgram passing_over("passing over", [](Group& group, const Json& argu
   Toy toy(group, {.batch = 4,
                   .micro_batch = 2,
                   .length = epochs(1),
-                  .checkpoints = {.directory = arguments["directory"].get<std::string>()},
+                  .checkpoints = {.directory = arguments["directory"].get<std::string>(),
+                                  .allow_changes = {"pass_over"}},
                   .loader = {.workers = arguments.value("workers", 0), .shuffle = false},
                   .stop = {.after_steps = arguments.value("stop", 9)},
                   .pass_over = {{2, 3}, {arguments.value("also", 5), arguments.value("also", 5)}}});
@@ -169,11 +170,12 @@ TEST_CASE("steps that are passed over consume their samples, and load none", "[r
   const TempDir whole, broken, results;
   CHECK(agreed(passing_over.run(3, {{"directory", whole.path()}, {"workers", 2}})) == Json{{1, 4}, 20, 2});
   CHECK(passing_over.run(1, {{"directory", broken.path()}, {"stop", 2}})[0] == Json{{1}, 8, 1});
-  const auto output =
-      run_ok(passing_over.command(2, {{"directory", broken.path()}, {"also", 1}}, results.path()));
-  CHECK_THAT(output, Says({"pass_over begins at step 1", "resume_from"}));
-  CHECK(output.find("begins at step 2") == std::string::npos);
-  CHECK(RankProgram::read_results(2, results.path())[1] == Json{{4, 5}, 20, 3});
+  const auto refused =
+      run(passing_over.command(2, {{"directory", broken.path()}, {"also", 1}}, results.path()));
+  CHECK(refused.status != 0);
+  CHECK_THAT(refused.output,
+             Says({"pass_over begins at step 1", "resume_from"}) && !Says({"begins at step 2"}));
+  CHECK(agreed(passing_over.run(2, {{"directory", broken.path()}, {"also", 6}})) == Json{{4, 5}, 20, 3});
   CHECK_THROWS_MATCHES(Run(Group::single(), {.micro_batch = 1, .pass_over = {{3, 2}}}), OptionError,
                        Says({"steps 3 to 2"}));
 }

@@ -52,7 +52,7 @@ TEST_CASE("a call that only one rank of a run reaches ends the job with both pla
   const auto [mistake, rank, waits] = GENERATE(table<std::string, int, std::string>(
       {{"checkpoint", 0, "rank 0 waits in a collective in checkpoint at step 3, while rank 1"},
        {"barrier", 2, "rank 2 waits in a collective in the program's own code at step 3, while rank 0"},
-       {"break", 1, "rank 1 waits in a collective in launch (its body has returned) at step 3"}}));
+       {"break", 1, "rank 1 waits in a collective in checkpoint at step 3"}}));
   const TempDir folder;
   const auto outcome = run(strays.command(
       3, {{"directory", folder / "saved"}, {"mistake", mistake}, {"rank", rank}}, folder.path()));

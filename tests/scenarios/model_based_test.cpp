@@ -1,4 +1,5 @@
 #include "scenarios/check_programs.hpp"
+#include "scenarios/random_restarts.hpp"
 
 namespace model_based_test {
 using namespace random_program;
@@ -29,6 +30,19 @@ TEST_CASE("random programs do what a plain reference does, with the same bits on
 
 TEST_CASE("many more random programs do what a plain reference does", "[.][programs]") {
   check_many_programs(line_starts, /*compiled=*/false, 5);
+}
+
+const RankProgram restarts("random restarts", random_restarts::take_starts);
+
+TEST_CASE("random restarts end as an unbroken run does, or are refused with the checkpoint intact",
+          "[run][extra]") {
+  CHECK(random_restarts::check_restarts(restarts, 1, 40, 3) > 40);
+}
+
+TEST_CASE("many more random restarts end as an unbroken run does, or are refused", "[.][programs]") {
+  for (std::uint64_t round = 0; round < 4; ++round)
+    CHECK(random_restarts::check_restarts(restarts, std::uint64_t{Catch::getSeed()} * 1000 + 250 * round, 250,
+                                          4) > 250);
 }
 
 }  // namespace model_based_test

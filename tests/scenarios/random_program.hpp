@@ -110,7 +110,7 @@ struct Program {
         if (start.length.unit == Unit::epochs) start.length = steps(5 * start.length.count);
       }
       start.allow_changes.clear();
-      for (const auto* name : {"batch", "dataset size", "sampling", "lr", "weight_decay"}) {
+      for (const auto* name : {"batch", "dataset size", "sampling", "lr", "weight_decay", "length"}) {
         if (draw(4) > 0) start.allow_changes.emplace_back(name);
       }
       start.ranks = 1 + static_cast<int>(draw(most_ranks));

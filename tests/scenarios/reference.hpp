@@ -34,7 +34,7 @@ class Reference {
         return outcome();
       }
       const bool periodic = now_.at.steps % start.save_every == 0;
-      if (requested || (end != End::just_break && (periodic || end != End::none))) save();
+      if (requested || periodic || end != End::none) save();
       if (end == End::just_break || end == End::save_and_break) return outcome();
       if (end != End::none) break;
     }
@@ -78,10 +78,9 @@ class Reference {
       return false;
     if (other_size && program_.data == Data::mixture && !start_.allows("sampling")) return false;
     for (const auto& [name, option] : {std::pair{"lr", &Start::lr}, {"weight_decay", &Start::weight_decay}}) {
-      if (old.*option == start_.*option || start_.allows(name)) continue;
-      now_.options.*option = old.*option;
-      result_.warnings.insert(std::string("name '") + name + "'");
+      if (old.*option != start_.*option && !start_.allows(name)) return false;
     }
+    if (is_shorter(start_.length, old.length) && !start_.allows("length")) return false;
     if (other_batch || other_size) now_.replanned_at = now_.at = settled(now_.at);
     return true;
   }
@@ -111,11 +110,22 @@ class Reference {
     return inputs;
   }
 
-  bool reached(const Place& place) const {
-    const auto unit = start_.length.unit;
+  bool is_shorter(Amount length, Amount other) const {
+    const auto steps_in = [&](Amount amount) {
+      Place place;
+      while (!reached(place, amount)) advance(place);
+      return place.steps;
+    };
+    return length.unit == other.unit ? length.count < other.count : steps_in(length) < steps_in(other);
+  }
+
+  bool reached(const Place& place) const { return reached(place, start_.length); }
+
+  static bool reached(const Place& place, Amount length) {
+    const auto unit = length.unit;
     return (unit == Unit::steps    ? place.steps
             : unit == Unit::epochs ? place.epoch
-                                   : place.samples) >= start_.length.count;
+                                   : place.samples) >= length.count;
   }
 
   double rate() const {

@@ -9,12 +9,13 @@ namespace resume_test {
 using namespace lockstep;
 using namespace support;
 
-/// Notes which samples are read.
+/// Notes which samples are read. With its digest, none is read to compare the data.
 struct Watched {
   std::int64_t length;
   std::vector<std::int64_t> reads{};
 
   std::int64_t size() const { return length; }
+  std::string digest() const { return "each sample is its index"; }
   double get(std::int64_t index) { return static_cast<double>(reads.emplace_back(index)); }
 };
 
@@ -124,7 +125,7 @@ TEST_CASE("a run that was finished early stays so, until it is given another len
   CHECK(train(Group::single(), options, dataset).steps == 10);
 }
 
-TEST_CASE("a save holds what was done after the update, and break saves nothing", "[run]") {
+TEST_CASE("a save holds what was done after the update, also in the step that breaks", "[run]") {
   const TempDir folder;
   const auto leave_at = [&](std::int64_t last) {
     Run run(Group::single(),
@@ -143,8 +144,8 @@ TEST_CASE("a save holds what was done after the update, and break saves nothing"
     CHECK(run.progress().steps == last);
     return done;
   };
-  CHECK(leave_at(4) == std::vector<std::int64_t>{4, 8, 12, 16});
-  CHECK(leave_at(3) == std::vector<std::int64_t>{4, 8, 9});
+  CHECK(leave_at(3) == std::vector<std::int64_t>{3, 6, 9});
+  CHECK(leave_at(5) == std::vector<std::int64_t>{3, 6, 9, 20, 25});
 }
 
 /// Uses all that a stored run depends on: the order, the keys of the generators, and every saved state.

@@ -51,10 +51,13 @@ struct Counting : OneWeight {
   int calls = 0;
 };
 
-TEST_CASE("a module's state() is saved with it, and a checkpoint without one still opens", "[run]") {
+TEST_CASE("a module's state() is saved with it, and one that is new must be named", "[run]") {
   const TempDir folder;
+  std::vector<std::string> allowed;
   const auto train = [&](const ModelRef& model, int& calls, int stop) {
-    Run run(Group::single(), saving_to(folder.path(), stop));
+    auto options = saving_to(folder.path(), stop);
+    options.checkpoints.allow_changes = allowed;
+    Run run(Group::single(), options);
     torch::optim::SGD optimizer(model->parameters(), 1.0);
     run.attach("model", model, optimizer);
     for (auto& step : run.steps()) {
@@ -66,49 +69,22 @@ TEST_CASE("a module's state() is saved with it, and a checkpoint without one sti
   Counting first(torch::kCPU), second(torch::kCPU);
   const auto third = std::make_shared<Counting>(torch::kCPU);
   train(static_cast<OneWeight&>(first), first.calls, 2);
-  CHECK_THAT(told_by([&] { train(second, second.calls, 5); }),
-             Says({"state() of model is absent in the checkpoint"}));
+  CHECK_THROWS_MATCHES(train(second, second.calls, 5), OptionError,
+                       Says({"state() of model is absent in the checkpoint"}));
+  allowed = {"model"};
+  train(second, second.calls, 5);
   train(third, third->calls, 6);
   CHECK(third->calls == 4);
   CHECK(third->weight.item<double>() == 1 - 6);
 }
 
-const RankProgram keeps_rank("keeps_rank", [](Group& group, const Json& arguments) {
-  Toy toy(group, saving_to(arguments["directory"]));
-  int own = group.rank(), shared = 7;
-  auto tensor = torch::full({2}, group.rank() / 2);
-  toy.run.add("own", own);
-  toy.run.add("shared", shared);
-  toy.run.add("tensor", tensor);
-  (void)toy.run.steps();
-  return Json{told_by([&] { toy.run.checkpoint(); }), told_by([&] { toy.run.checkpoint(); })};
-});
-
-TEST_CASE("an object that differs between ranks is told of at the first save", "[run]") {
-  const TempDir folder;
-  const auto told = keeps_rank.run(3, {{"directory", folder.path()}})[0];
-  CHECK_THAT(told[0].get<std::string>(), Says({"'own' differs between rank 0 and ranks 1, 2",
-                                               "'tensor' differs between rank 0 and rank 2"}) &&
-                                             !Says({"shared"}));
-  CHECK(told[1].get<std::string>().empty());
-}
-
-TEST_CASE("a run keeps a module alive, and tells of changes that it cannot follow", "[run]") {
+TEST_CASE("a weight that is registered after the run took its model is refused", "[run]") {
   const TempDir folder;
   Toy toy(Group::single(), saving_to(folder.path()));
-  torch::nn::Linear average(2, 2);
-  torch::nn::Dropout dropout(0.5);
-  const auto digest = weights_digest(average);
-  toy.run.add("average", average);
-  toy.run.add("dropout", dropout);
   (void)toy.run.steps();
-  average = torch::nn::Linear(2, 2);
-  dropout->options.p(0.25);
   toy.model.register_parameter("late", torch::ones({}));
-  CHECK_THAT(told_by([&] { toy.run.checkpoint(); }),
-             Says({"only the run still holds the module 'average'", "p=0.25", "toy.late was registered"}));
-  load_weights(average, folder.path(), {.model = "average"});
-  CHECK(weights_digest(average) == digest);
+  CHECK_THROWS_MATCHES(toy.run.checkpoint(), UsageError, Says({"toy.late was registered"}));
+  CHECK(!newest_checkpoint(folder.path()));
 }
 
 const RankProgram saves_and_breaks("saves_and_breaks", [](Group& group, const Json& arguments) {

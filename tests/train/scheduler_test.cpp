@@ -53,7 +53,8 @@ TEST_CASE("a restarted schedule goes on with no replay, whenever the optimizer i
 
   auto second = sgd(1);
   ProcessAwareScheduler two({loaded, second}, schedule);
-  CHECK_THROWS_MATCHES(two.restore(unbroken.state()), OptionError, Says({"has 1", "have 2"}));
+  CHECK_THROWS_MATCHES(two.restore(unbroken.state()), OptionError,
+                       Says({"lr is 0.1 in the checkpoint and [0, 1] here"}));
 }
 
 TEST_CASE("a LibTorch scheduler is stepped and resumed in phase", "[train]") {

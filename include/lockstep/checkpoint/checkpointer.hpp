@@ -21,15 +21,16 @@ class Checkpoints;
 
 }  // namespace detail
 
-/// Saves named objects to a directory, and restores them. Only the main rank touches the directory: it saves
-/// its own objects, and on resume sends their state to the others.
+/// Saves named objects and the default generators to a directory, and restores them. Only the main rank
+/// touches the directory: it fetches what differs on the others, and on resume sends each its state.
 class Checkpointer {
  public:
   /// Collective. Creates the directory and locks it. With none, save and wait do nothing.
   Checkpointer(Group group, CheckpointOptions options);
   Checkpointer(Checkpointer&&) noexcept;
 
-  /// Lets a background save finish. Call wait() to learn of its failure by an exception.
+  /// Lets a background save finish. If that fails, the process will end with a failing status; call wait() to
+  /// get an exception instead.
   ~Checkpointer();
 
   /// The object must outlive every save. Objects are restored in the order of `add`, but schedulers last.
@@ -38,12 +39,16 @@ class Checkpointer {
     registry().add(name, object);
   }
 
-  /// The optimizers' state and group options, under the module's parameter names. Not the module itself.
+  /// The optimizers' state and group options, under the module's parameter names. The module is saved too, if
+  /// it is not added otherwise.
   void add(const std::string& name, const ModelRef& model, const Optimizers& optimizers);
 
   /// Collective. Restores every object from the newest valid checkpoint and returns its step, or nothing if
   /// there is no checkpoint. If it throws, it does so on all ranks, and the objects are as they were.
   std::optional<std::int64_t> resume(const RunSettings& settings = {});
+
+  /// Collective. True if `every` calls for a save after this step: by default, 10 minutes after the last.
+  bool is_due(std::int64_t step);
 
   /// Collective. Returns once the checkpoint is on the disk or, in the background, once the state is copied.
   /// Saving a step again replaces it, and keeps its score unless given another.

@@ -11,14 +11,15 @@
 namespace lockstep {
 
 LOCKSTEP_INLINE Checkpointer::Checkpointer(Group group, CheckpointOptions options)
-    : checkpoints_(std::make_unique<detail::Checkpoints>(std::move(group), std::move(options))) {}
+    : checkpoints_(std::make_unique<detail::Checkpoints>(std::move(group), std::move(options),
+                                                         detail::LoopOwner::program)) {}
 
 LOCKSTEP_INLINE Checkpointer::Checkpointer(Checkpointer&&) noexcept = default;
 LOCKSTEP_INLINE Checkpointer::~Checkpointer() = default;
 
 LOCKSTEP_INLINE void Checkpointer::add(const std::string& name, const ModelRef& model,
                                        const Optimizers& optimizers) {
-  registry().add(name, model, optimizers, checkpoints_->group());
+  registry().add_optimizers(name, model, optimizers);
 }
 
 LOCKSTEP_INLINE std::optional<std::int64_t> Checkpointer::resume(const RunSettings& settings) {
@@ -26,12 +27,14 @@ LOCKSTEP_INLINE std::optional<std::int64_t> Checkpointer::resume(const RunSettin
   return resumed ? std::optional(resumed->step) : std::nullopt;
 }
 
+LOCKSTEP_INLINE bool Checkpointer::is_due(std::int64_t step) { return checkpoints_->is_due(step); }
+
 LOCKSTEP_INLINE void Checkpointer::save(std::int64_t step, std::optional<double> score) {
   checkpoints_->save(step, score);
 }
 
 LOCKSTEP_INLINE void Checkpointer::wait() { checkpoints_->wait(); }
 
-LOCKSTEP_INLINE detail::StateRegistry& Checkpointer::registry() { return checkpoints_->registry(); }
+LOCKSTEP_INLINE detail::StateRegistry& Checkpointer::registry() { return checkpoints_->objects(); }
 
 }  // namespace lockstep

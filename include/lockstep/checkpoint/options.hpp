@@ -5,6 +5,7 @@
 #include <lockstep/core/units.hpp>
 
 #include <chrono>
+#include <concepts>
 #include <cstdint>
 #include <filesystem>
 #include <optional>
@@ -13,13 +14,28 @@
 
 namespace lockstep {
 
+/// How often to save: after an amount of training, as `steps(500)`, or after a time, as `5min`.
+struct SaveInterval : std::optional<Amount> {
+  SaveInterval() = default;
+  template <std::convertible_to<std::optional<Amount>> Training>
+  SaveInterval(const Training& amount) : std::optional<Amount>(amount) {}
+  template <class Rep, class Period>
+  SaveInterval(std::chrono::duration<Rep, Period> duration) : time(duration) {}
+
+  /// Wall-clock time from the end of one save to the next.
+  std::optional<std::chrono::duration<double>> time{};
+};
+
 struct CheckpointOptions {
   std::filesystem::path directory{};  ///< Empty: no checkpoints.
-  std::optional<Amount> every{};      ///< How often Run saves.
-  int keep = 3;                       ///< How many of the newest stay.
-  std::optional<Better> keep_best{};  ///< The one with the best score stays too.
-  bool background = false;            ///< A save returns once the state is copied.
-  /// Settings that may differ from the checkpoint's, and objects that may be new, gone or of another shape.
+  /// Left out: every 10 minutes, or more rarely if saving would take over 5% of the time.
+  SaveInterval every{};
+  int keep = 3;  ///< How many of the newest stay.
+  /// The one with the best score stays too. Left out, those with the lowest and the highest do.
+  std::optional<Better> keep_best{};
+  bool background = false;  ///< A save returns once the state is copied.
+  /// A resume refuses every difference from the checkpoint that is not named here: a setting, or an object
+  /// that is new, gone or of another shape.
   std::vector<std::string> allow_changes{};
   /// How long to wait for another job, which may still be dying, to let go of the directory. NFS keeps a
   /// dead host's lock for 90 s.
@@ -32,13 +48,16 @@ struct CheckpointOptions {
   std::filesystem::path resume_from{};
 };
 
-/// Named values that are stored with a checkpoint and compared on resume.
+/// Named values that are stored with a checkpoint and compared at a resume.
 struct RunSettings {
-  detail::NamedTexts must_match{};   ///< A difference is an error.
-  detail::NamedTexts affect_bits{};  ///< A difference is a warning.
-  /// A difference is an error, but the name may be new or gone: for a setting that older checkpoints lack.
+  /// A difference is refused unless `allow_changes` names it. So is a name that is new or gone.
+  detail::NamedTexts must_match{};
+  /// What a machine brings, and only rounds differently. A difference gets a notice.
+  detail::NamedTexts affect_bits{};
+  /// As `must_match`, but the name may be new or gone: for a setting that older checkpoints lack.
   detail::NamedTexts match_if_saved{};
-  detail::NamedTexts may_change{};  ///< A difference takes effect, with a warning.
+  /// As if `allow_changes` always named these.
+  detail::NamedTexts may_change{};
 };
 
 struct CheckpointInfo {

@@ -9,6 +9,7 @@
 #include <lockstep/comm/group.hpp>
 #include <lockstep/comm/launch.hpp>
 #include <lockstep/comm/options.hpp>
+#include <lockstep/core/detail/exit_status.hpp>
 #include <lockstep/core/detail/require.hpp>
 
 #include <c10/core/DeviceGuard.h>
@@ -20,6 +21,7 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <thread>
 
 namespace lockstep::detail {
 
@@ -32,8 +34,15 @@ inline int run_on_device(Group group, const LaunchOptions& options, const RankBo
     on_device.reset_device(group.device());
     on_terminate.emplace(report);
   }
-  const int status = body(group);
-  return status == 0 && state_of(group).interrupted ? interrupted_status : status;
+  state_of(group).launch_thread = std::this_thread::get_id();
+  int status = 0;
+  try {
+    status = body(group);
+  } catch (const Interrupted&) {
+    status = interrupted_status;
+  }
+  if (status == 0 && state_of(group).interrupted) status = interrupted_status;
+  return LostWork::is_reported() && (status == 0 || status == interrupted_status) ? EXIT_FAILURE : status;
 }
 
 inline int run_as_rank(const LaunchOptions& options, const Membership& member, const RankBody& body) {

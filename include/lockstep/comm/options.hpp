@@ -11,6 +11,11 @@ namespace lockstep {
 /// The exit status of a job that stopped early in good order and can be resumed: EX_TEMPFAIL.
 inline constexpr int interrupted_status = 75;
 
+/// Under `launch`, this leaves a run's loop once a signal or the time limit has paused it, so that code which
+/// expects a finished run is not reached. `launch` turns it into `interrupted_status`. It is no
+/// `std::exception`, so that a handler for errors lets it pass.
+struct Interrupted {};
+
 /// `automatic` is CUDA where LibTorch sees a GPU.
 enum class DeviceChoice { automatic, cpu, cuda };
 

@@ -17,6 +17,7 @@ enum class Purpose : std::uint64_t {
   user = 6,         ///< Yours: the library derives nothing from it.
   part = 7,         ///< (name, index): the making of one of a run's parts.
   draw = 8,         ///< (position): which sample is drawn by weight.
+  rank = 9,         ///< (rank): the default generators of a rank that a checkpoint has none for.
 };
 
 /// A seed for one piece of work. Parts are mixed, never added, so (seed 1, epoch 0) and (seed 0, epoch 1)

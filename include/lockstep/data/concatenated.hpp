@@ -86,6 +86,17 @@ class Concatenated {
                                [](const Source& source) { return detail::reads_files(source); });
   }
 
+  friend bool visit_rows(const Concatenated& all, detail::Range rows, detail::TensorVisitor visit) {
+    for (std::size_t index = 0; index < all.sources_->size(); ++index) {
+      const auto within = [&](std::int64_t row) {
+        return std::clamp(row, all.starts_[index], all.starts_[index + 1]) - all.starts_[index];
+      };
+      if (!detail::visit_if_in_memory((*all.sources_)[index], {within(rows.begin), within(rows.end)}, visit))
+        return false;
+    }
+    return true;
+  }
+
   std::pair<Source*, std::int64_t> find(std::int64_t index) const {
     detail::require(index >= 0 && index < size(), "Concatenated: index is {}; give 0 to {}", index,
                     size() - 1);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <lockstep/core/detail/math.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/data/collate.hpp>
 #include <lockstep/data/detail/block_cache.hpp>
@@ -7,6 +8,7 @@
 
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
+#include <c10/util/FunctionRef.h>
 
 #include <algorithm>
 #include <cstddef>
@@ -70,7 +72,7 @@ class InMemory {
     return batch;
   }
 
-  /// A digest of a few rows. A run warns if it resumes with another.
+  /// A digest of a few rows. A run compares them all.
   std::string digest() const {
     constexpr std::int64_t most = 16;
     std::vector<std::int64_t> rows(static_cast<std::size_t>(std::min(size_, most)));
@@ -86,6 +88,15 @@ class InMemory {
   }
 
  private:
+  friend bool visit_rows(const InMemory& dataset, detail::Range rows,
+                         c10::function_ref<void(const at::Tensor&)> visit) {
+    auto tensors = dataset.tensors_;
+    detail::for_each_tensor(tensors, [&](const at::Tensor& tensor) {
+      visit(tensor.layout() == at::kStrided ? tensor.narrow(0, rows.begin, rows.size()) : tensor);
+    });
+    return true;
+  }
+
   Tensors tensors_;
   std::int64_t size_ = 0;
 };

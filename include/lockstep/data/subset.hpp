@@ -75,6 +75,10 @@ class Subset {
 
  private:
   friend bool wraps_files(const Subset& subset) { return detail::reads_files(*subset.whole_); }
+  friend bool visit_rows(const Subset& subset, detail::Range rows, detail::TensorVisitor visit) {
+    return detail::visit_if_in_memory(*subset.whole_, {subset.first_ + rows.begin, subset.first_ + rows.end},
+                                      visit);
+  }
 
   std::int64_t shift(std::int64_t index) const {
     detail::require(index >= 0 && index < count_, "Subset: index is {}; give 0 to {}", index, count_ - 1);

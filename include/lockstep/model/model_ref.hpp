@@ -9,7 +9,6 @@
 #include <torch/optim/optimizer.h>
 
 #include <concepts>
-#include <functional>
 #include <memory>
 #include <string>
 #include <type_traits>
@@ -26,12 +25,6 @@ struct BufferOptions {
   /// Forward adds to these, and an update keeps the additions of all micro-batches.
   std::vector<std::string> summed{};
 };
-
-namespace detail {
-
-class StateRegistry;
-
-}  // namespace detail
 
 /// A module however it is held: by value, in a `TORCH_MODULE` holder or in a shared pointer. In the last two
 /// cases it shares the module, and so keeps it alive.
@@ -69,7 +62,8 @@ class ModelRef {
   const BufferOptions& buffer_options() const { return buffers_; }
 
  private:
-  friend class detail::StateRegistry;
+  /// Has no object unless the module has state() and restore().
+  friend const detail::StateAccess& own_state_of(const ModelRef& model) { return model.state_; }
   friend bool is_abandoned(const ModelRef& model) { return model.share_ && model.share_->use_count() == 1; }
 
   /// All copies of a ModelRef hold one Share, so that its count shows whether the program still holds the
@@ -78,21 +72,14 @@ class ModelRef {
 
   template <Stateful Module>
   void remember_state(Module& module) {
-    if constexpr (Saveable<std::remove_cvref_t<decltype(std::as_const(module).state())>>) {
-      write_state_ = [&module](const detail::StateWriter& writer) {
-        auto state = std::as_const(module).state();
-        detail::write_state(writer, state);
-      };
-      read_state_ = [&module](const detail::StateReader& reader) { detail::read_stateful(reader, module); };
-    }
+    if constexpr (Saveable<std::remove_cvref_t<decltype(std::as_const(module).state())>>)
+      state_ = detail::module_state_access(module);
   }
 
   torch::nn::Module* module_;
   std::shared_ptr<Share> share_;
   BufferOptions buffers_;
-  // Empty unless the module has state() and restore().
-  std::function<void(const detail::StateWriter&)> write_state_;
-  std::function<void(const detail::StateReader&)> read_state_;
+  detail::StateAccess state_;
 };
 
 }  // namespace lockstep

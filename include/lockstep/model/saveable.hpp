@@ -3,11 +3,14 @@
 #include <lockstep/core/detail/traits.hpp>
 #include <lockstep/core/state.hpp>
 
+#include <ATen/core/Generator.h>
 #include <ATen/core/Tensor.h>
 #include <torch/nn/module.h>
 
+#include <complex>
 #include <concepts>
 #include <cstddef>
+#include <istream>
 #include <map>
 #include <optional>
 #include <string>
@@ -30,26 +33,70 @@ concept SavedScalar = (std::integral<T> && sizeof(T) <= 8) || std::is_enum_v<T> 
                       std::same_as<T, double> || std::same_as<T, std::string>;
 template <class T>
 concept SavedTuple = requires { std::tuple_size<T>::value; };
+/// A vector, deque or list.
+template <class T>
+concept SavedList = requires(T list) {
+  typename T::allocator_type;
+  list.begin();
+  list.pop_back();
+};
+/// A std::array or a built-in one.
+template <class T>
+concept SavedArray = std::is_bounded_array_v<T> || (SavedTuple<T> && requires(T array) { array.data(); });
 template <class T>
 concept SavedMap = instance_of<T, std::map> && std::same_as<typename T::key_type, std::string>;
+/// A set or a map in the order of its keys. An unordered one is left out, since no restore gives back its
+/// order.
+template <class T>
+concept SavedSorted = requires { typename T::key_compare; };
+/// A queue, stack or priority queue.
+template <class T>
+concept SavedAdaptor = requires(T adaptor) {
+  typename T::container_type;
+  adaptor.pop();
+};
+/// One of the standard's random engines or distributions, whose text is their whole state.
+template <class T>
+concept SavedAsText = std::equality_comparable<T> && requires(T value, std::iostream& stream) {
+  typename T::result_type;
+  stream << value;
+  stream >> value;
+};
+
+/// An element of a sorted container, with a key that can be assigned.
+template <class T>
+struct SortedElement {
+  using type = typename T::key_type;
+};
+template <class T>
+  requires requires { typename T::mapped_type; }
+struct SortedElement<T> {
+  using type = std::pair<typename T::key_type, typename T::mapped_type>;
+};
 
 template <class T>
 consteval bool is_saveable() {
-  if constexpr (SavedScalar<T> || std::same_as<T, at::Tensor> || SavedModule<T> || SavedModulePointer<T> ||
-                (HasFields<T> && !Stateful<T>)) {
+  if constexpr (SavedScalar<T> || std::same_as<T, at::Tensor> || std::same_as<T, at::Generator> ||
+                SavedModule<T> || SavedModulePointer<T> || (HasFields<T> && !Stateful<T>)) {
     return true;
   } else if constexpr (Stateful<T>) {
     return is_saveable<std::remove_cvref_t<decltype(std::declval<const T&>().state())>>();
-  } else if constexpr (instance_of<T, std::vector> || instance_of<T, std::optional>) {
+  } else if constexpr (std::is_bounded_array_v<T>) {
+    return is_saveable<std::remove_extent_t<T>>();
+  } else if constexpr (SavedList<T> || SavedArray<T> || SavedAdaptor<T> || instance_of<T, std::optional> ||
+                       instance_of<T, std::complex>) {
     return is_saveable<typename T::value_type>();
   } else if constexpr (SavedMap<T>) {
     return is_saveable<typename T::mapped_type>();
+  } else if constexpr (SavedSorted<T>) {
+    using Element = typename SortedElement<T>::type;
+    return std::default_initializable<Element> && is_saveable<Element>();
   } else if constexpr (SavedTuple<T>) {
     return []<std::size_t... I>(std::index_sequence<I...>) {
       return (is_saveable<std::tuple_element_t<I, T>>() && ...);
     }(std::make_index_sequence<std::tuple_size_v<T>>());
   } else {
-    return false;
+    return SavedAsText<T>;
   }
 }
 
@@ -62,8 +109,8 @@ concept ComparesOnRestore =
 
 }  // namespace detail
 
-/// What a checkpoint can hold: a module, a tensor, a number, an enum, a string, a Stateful object, a struct
-/// that HasFields, or a vector, array, pair, tuple, optional or string-keyed map of those.
+/// What a checkpoint can hold: a module, a tensor, a number, an enum, a string, a generator, a random engine
+/// or distribution, a Stateful object, a struct that HasFields, or an ordered standard container of those.
 template <class T>
 concept Saveable = !std::is_const_v<T> && detail::is_saveable<T>();
 

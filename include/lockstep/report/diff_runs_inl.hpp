@@ -43,6 +43,8 @@ class FingerprintReader {
           json_member(record_, "fingerprint") == 1,
           "{}: it is no fingerprint of format 1; give the file that a run's fingerprints option names", who);
     }
+    require<FileError>(!has_ended() || lines_.eof(), "diff_runs: {} could not be read after line {}", path_,
+                       line_number_);
   }
 
  private:

@@ -17,6 +17,7 @@
 #include <CLI/CLI.hpp>
 
 #include <algorithm>
+#include <charconv>
 #include <chrono>
 #include <concepts>
 #include <cstddef>
@@ -25,6 +26,8 @@
 #include <functional>
 #include <limits>
 #include <string>
+#include <string_view>
+#include <system_error>
 #include <utility>
 #include <vector>
 
@@ -72,6 +75,20 @@ inline CLI::Option* add_path(CLI::App& app, const std::string& name, const std::
   });
 }
 
+inline SaveInterval interval_from(std::string_view text) {
+  require(!text.ends_with('m'), "write min for minutes, or M for millions of steps");
+  for (const auto& [suffix, seconds] : {std::pair{std::string_view("s"), 1}, {"min", 60}, {"h", 3600}}) {
+    if (!text.ends_with(suffix)) continue;
+    double count = 0;
+    const auto* last = text.data() + text.size() - suffix.size();
+    const auto [end, error] = std::from_chars(text.data(), last, count);
+    require(error == std::errc() && end == last && count > 0,
+            "give a time above 0, such as 30s, 5min or 1.5h");
+    return std::chrono::duration<double>(count * seconds);
+  }
+  return steps(integer_from<std::int64_t>(text, 1));
+}
+
 inline void add_layout_flags(CLI::App& app, LaunchOptions& launch, RunOptions& run) {
   add_integer(app, "--nproc", "Local processes, unless a launcher has started several", 1, launch.nproc);
   add_integer(app, "--workers", "Loader threads on each rank", 0, run.loader.workers);
@@ -110,9 +127,11 @@ inline void add_storage_flags(CLI::App& app, RunOptions& run, std::filesystem::p
   add_path(app, "--data", "A file or a directory", data);
   auto* directory =
       add_path(app, "--checkpoint-dir", "Save there, and resume from there", run.checkpoints.directory);
-  add_flag(app, "--checkpoint-every", "N", "Steps between checkpoints", [&run, one](const auto& text) {
-    run.checkpoints.every = steps(integer_from(text, one));
-  })->needs(directory);
+  add_flag(app, "--checkpoint-every", "N|TIME",
+           "Steps between checkpoints, or a time such as 30s, 5min or 2h",
+           [&run](const auto& text) { run.checkpoints.every = interval_from(text); })
+      ->default_str("10min")
+      ->needs(directory);
   app.add_flag("--checkpoint-in-background", run.checkpoints.background, "Wait only for the copy")
       ->needs(directory);
   app.add_option("--allow-change", run.checkpoints.allow_changes,

@@ -82,7 +82,7 @@ enum class Ending {
   none,         ///< The loop has not ended, or was left by `break`.
   finished,     ///< The run reached its length or the end of its data, or `finish` was called.
   stopped,      ///< By `request_stop` or `stop.after_steps`.
-  interrupted,  ///< By a signal or `stop.time_limit`. `launch` then returns `interrupted_status`.
+  interrupted,  ///< By a signal or `stop.time_limit`. Under `launch`, the loop throws `Interrupted`.
 };
 
 namespace detail {

@@ -68,7 +68,8 @@ class Run {
     return attach(name, model, optimizers, constant());
   }
 
-  /// Saves and restores `object` with the run. It must be equal on all ranks, and outlive the loop.
+  /// Saves and restores `object` with the run. It must outlive the loop. If it differs between ranks,
+  /// each gets its own back, and the run resumes only on as many.
   /// A module, such as a teacher or an average of weights, is treated as an attached one is, but not trained.
   template <class T>
     requires std::convertible_to<T&, ModelRef> || Saveable<T>
@@ -131,13 +132,14 @@ class Run {
     return Steps<Parts<Part>>(loop_, std::move(parts));
   }
 
-  /// An evaluation of all the run's models. It changes nothing in the training that follows.
+  /// An evaluation of all the run's models. It changes nothing in the training that follows. Before
+  /// `steps()`, it is of the checkpoint that the run will resume.
   template <DataSource Source>
   [[nodiscard]] Evaluation<Source> evaluate(Source& source, EvaluationOptions options = {}) {
     options.micro_batch = options.micro_batch.value_or(loop_.options().micro_batch);
     options.seed = options.seed.value_or(loop_.options().seed);
     options.precision = options.precision.value_or(loop_.options().precision);
-    return Evaluation<Source>(loop_.group(), models(), source, options);
+    return Evaluation<Source>(loop_.group(), models(), source, options, prepare_models());
   }
 
   /// Saves when this step ends, also by `break`, or at once outside a step. `score` ranks it for
@@ -179,6 +181,7 @@ class Run {
   void require_end_without_data() const;
   void require_not_started(std::string_view name) const;
   std::vector<ModelRef> models();
+  detail::PrepareModels prepare_models();
   detail::StateRegistry& registry();
 
   std::vector<std::shared_ptr<void>> parts_;

@@ -31,8 +31,9 @@ LOCKSTEP_INLINE std::shared_ptr<detail::TrainedModel> Run::add_trained(
   detail::require_agreement(loop_.group(), settings);
 
   auto trained = loop_.trainer().add_trained(name, model, options, &optimizers, make_scheduler);
+  trained->scheduler().leave_length_to_run();
   loop_.saves().add_model(name, model, settings);
-  registry().add(name + "/optimizer", model, optimizers, loop_.group());
+  registry().add_optimizers(name + "/optimizer", model, optimizers);
   registry().add(name + "/update", *trained);
   registry().add(name + "/scheduler", trained->scheduler());
   return trained;
@@ -95,6 +96,11 @@ LOCKSTEP_INLINE std::vector<ModelRef> Run::models() {
   return all;
 }
 
-LOCKSTEP_INLINE detail::StateRegistry& Run::registry() { return loop_.saves().registry(); }
+LOCKSTEP_INLINE detail::PrepareModels Run::prepare_models() {
+  if (loop_.has_started()) return {};
+  return [this] { return loop_.borrow_models(); };
+}
+
+LOCKSTEP_INLINE detail::StateRegistry& Run::registry() { return loop_.saves().objects(); }
 
 }  // namespace lockstep

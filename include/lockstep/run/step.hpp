@@ -197,9 +197,11 @@ class Steps {
   /// from the end of the run on.
   Step<Batch>* next() {
     if (has_ended_) return nullptr;
-    is_driven_ = true;
+
     // An exception destroys this, and so leaves the loop.
-    auto iterator = driven_ ? std::move(++*std::exchange(driven_, std::nullopt)) : begin();
+    auto earlier = std::exchange(driven_, std::nullopt);
+    loop_.before_next();
+    auto iterator = earlier ? std::move(++*earlier) : begin();
     has_ended_ = iterator == end();
     if (has_ended_) return nullptr;
     driven_.emplace(std::move(iterator));
@@ -233,7 +235,7 @@ class Steps {
 
   void leave() noexcept {
     loop_.leave_loop();
-    if (is_driven_) loop_.warn_of_unsaved_steps();
+
     feed_.stop();
     use_.end();
   }
@@ -245,7 +247,7 @@ class Steps {
   Step<Batch> step_;
   bool begun_ = false;
   bool has_ended_ = false;
-  bool is_driven_ = false;
+
   std::optional<Iterator> driven_;  ///< The loop that `next` is in.
 };
 

@@ -48,6 +48,7 @@ struct DataParallelOptions {
 
 namespace detail {
 
+struct ParallelSettings;
 class TrainedModel;
 class Trainer;
 
@@ -101,7 +102,8 @@ class DataParallel {
   /// In the next backward, a hook sees the gradient of the micro-batch's summed loss times this.
   double gradient_scale() const;
 
-  /// Call between steps. The state is the same on every rank, and resumes on any layout.
+  /// Call between steps. The state is the same on every rank, and resumes on any layout. Shards and master
+  /// weights are not in it, so with those it is refused unless a Checkpointer has the optimizers.
   State state() const;
   void restore(const State& state);
 
@@ -124,6 +126,7 @@ class DataParallel {
   ModelRef module_;
   std::unique_ptr<detail::Trainer> trainer_;
   std::shared_ptr<detail::TrainedModel> model_;
+  std::shared_ptr<detail::ParallelSettings> announced_;
   std::int64_t steps_here_ = 0;  ///< The steps that this object has reduced.
   /// The default generators at the start of a step that has no seed, and so should draw nothing.
   std::optional<GeneratorState> unkeyed_;

@@ -5,6 +5,7 @@
 #include <lockstep/core/detail/math.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/detail/text.hpp>
+#include <lockstep/core/detail/weak_index.hpp>
 #include <lockstep/core/error.hpp>
 #include <lockstep/model/model_ref.hpp>
 #include <lockstep/model/optimizers.hpp>
@@ -38,25 +39,28 @@
 namespace lockstep {
 namespace detail {
 
+inline NamedTexts deciding_settings(const DataParallelOptions& options) {
+  const auto& scaler = options.loss_scaler;
+  return {{"full_determinism", fmt::to_string(options.full_determinism)},
+          {"seed", text_of(options.seed)},
+          {"max_grad_norm", text_of(options.max_grad_norm)},
+          {"max_non_finite", fmt::to_string(options.max_non_finite)},
+          {"loss_scaler", scaler ? describe_scaling(*scaler) : "none"},
+          {"max_ranks", text_of(options.max_ranks)},
+          {"master_weights", fmt::to_string(options.master_weights)}};
+}
+
 /// Collective.
 inline const DataParallelOptions& agreed_on(const Group& group, const DataParallelOptions& options) {
-  const auto& scaler = options.loss_scaler;
-  require_agreement(group,
-                    {{"full_determinism", fmt::to_string(options.full_determinism)},
-                     {"seed", text_of(options.seed)},
-                     {"max_grad_norm", text_of(options.max_grad_norm)},
-                     {"max_non_finite", fmt::to_string(options.max_non_finite)},
-                     {"loss_scaler",
-                      scaler ? fmt::format("{} {} {} {} {}", scaler->initial_scale, scaler->growth_factor,
-                                           scaler->backoff_factor, scaler->growth_interval, scaler->min_scale)
-                             : "none"},
-                     {"check_replicas_every", fmt::to_string(options.check_replicas_every)},
-                     {"max_ranks", text_of(options.max_ranks)},
-                     {"shard_optimizer", fmt::to_string(options.shard_optimizer)},
-                     {"master_weights", fmt::to_string(options.master_weights)},
-                     {"expected_weight", fmt::to_string(options.expected_weight)},
-                     {"reduction.bucket_bytes", fmt::to_string(options.reduction.bucket_bytes)}});
-
+  auto settings = deciding_settings(options);
+  settings.insert(
+      settings.end(),
+      {{"initial_scale", fmt::to_string(options.loss_scaler.value_or(LossScalerOptions{}).initial_scale)},
+       {"check_replicas_every", fmt::to_string(options.check_replicas_every)},
+       {"shard_optimizer", fmt::to_string(options.shard_optimizer)},
+       {"expected_weight", fmt::to_string(options.expected_weight)},
+       {"reduction.bucket_bytes", fmt::to_string(options.reduction.bucket_bytes)}});
+  require_agreement(group, settings);
   return options;
 }
 
@@ -105,6 +109,9 @@ LOCKSTEP_INLINE DataParallel::DataParallel(const Group& group, const ModelRef& m
   if (options.full_determinism && !at::globalContext().deterministicAlgorithms())
     enable_full_determinism({.fill_uninitialized_memory = false});
   trainer_->enter_loop(nullptr);
+  announced_ = std::make_shared<detail::ParallelSettings>(
+      detail::ParallelSettings{detail::deciding_settings(options), options.seed.has_value()});
+  detail::WeakIndex<detail::ParallelSettings>::add(&*model, announced_);
   ++detail::state_of(group).data_parallels;
 }
 
@@ -191,7 +198,13 @@ LOCKSTEP_INLINE double DataParallel::loss_scale() const { return model_->loss_sc
 
 LOCKSTEP_INLINE double DataParallel::gradient_scale() const { return model_->gradient_scale(); }
 
-LOCKSTEP_INLINE DataParallel::State DataParallel::state() const { return model_->state(); }
+LOCKSTEP_INLINE DataParallel::State DataParallel::state() const {
+  detail::require<UsageError>(!model_->has_unsaved_optimizer_state(),
+                              "DataParallel: with {}, torch::save cannot hold all of the optimizers' state; "
+                              "give them to a Checkpointer",
+                              options_.shard_optimizer ? "shard_optimizer" : "master_weights");
+  return model_->state();
+}
 
 LOCKSTEP_INLINE void DataParallel::restore(const State& state) {
   require_between_steps("restore");

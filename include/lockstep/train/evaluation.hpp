@@ -57,11 +57,15 @@ namespace detail {
 class EvaluationScope;
 class GatheredRows;
 
+/// Collective. Readies the models as an evaluation's loop begins. Its result is held until that loop ends.
+using PrepareModels = std::function<std::shared_ptr<void>()>;
+
 /// An Evaluation, whatever the type of its batches. It goes in rounds, each of which gives a rank one batch
 /// at most.
 class EvaluationPass {
  public:
-  EvaluationPass(Group group, std::vector<ModelRef> models, const EvaluationOptions& options);
+  EvaluationPass(Group group, std::vector<ModelRef> models, const EvaluationOptions& options,
+                 PrepareModels prepare);
   ~EvaluationPass();
   BatchOptions batch_options() const;
   void begin();
@@ -83,6 +87,8 @@ class EvaluationPass {
   Group group_;
   std::vector<ModelRef> models_;
   EvaluationOptions options_;
+  PrepareModels prepare_;
+  std::shared_ptr<void> prepared_;
   std::vector<MetricTerm> metrics_;
   std::unique_ptr<GatheredRows> rows_;
   std::unique_ptr<EvaluationScope> scope_;
@@ -110,8 +116,9 @@ class Evaluation {
 
   /// Collective. `source` and `models` must outlive it.
   Evaluation(const Group& group, std::vector<ModelRef> models, Source& source,
-             const EvaluationOptions& options)
-      : pass_(std::make_unique<detail::EvaluationPass>(group, std::move(models), options)),
+             const EvaluationOptions& options, detail::PrepareModels prepare = {})
+      : pass_(
+            std::make_unique<detail::EvaluationPass>(group, std::move(models), options, std::move(prepare))),
         use_(std::make_unique<detail::StreamUse>(group, source, /*for_training=*/false)),
         feed_(std::make_unique<detail::Feed>(detail::any_source(source), group, pass_->batch_options())) {
     use_->begin();

@@ -73,10 +73,11 @@ class EvaluationScope {
 };
 
 LOCKSTEP_INLINE EvaluationPass::EvaluationPass(Group group, std::vector<ModelRef> models,
-                                               const EvaluationOptions& options)
+                                               const EvaluationOptions& options, PrepareModels prepare)
     : group_(std::move(group)),
       models_(std::move(models)),
       options_(options),
+      prepare_(std::move(prepare)),
       rows_(std::make_unique<GatheredRows>()) {
   require(options.micro_batch.value_or(0) > 0, "Evaluation: micro_batch is {}; give 1 or more",
           options.micro_batch.value_or(0));
@@ -96,6 +97,7 @@ LOCKSTEP_INLINE BatchOptions EvaluationPass::batch_options() const {
 LOCKSTEP_INLINE void EvaluationPass::begin() {
   require<UsageError>(!std::exchange(begun_, true),
                       "Evaluation: it was iterated before; make a new one for another pass");
+  if (prepare_) prepared_ = prepare_();
   scope_ = std::make_unique<EvaluationScope>(group_, models_, options_.precision.value_or(Precision::fp32));
 }
 
@@ -115,6 +117,7 @@ LOCKSTEP_INLINE bool EvaluationPass::next_batch(Feed& feed) {
 LOCKSTEP_INLINE void EvaluationPass::leave() noexcept {
   batch_.reset();
   scope_.reset();
+  prepared_.reset();
 }
 
 LOCKSTEP_INLINE void EvaluationPass::add_metric(std::string_view name, Aggregation aggregation,

@@ -25,7 +25,7 @@
 namespace lockstep {
 
 struct SchedulerState {
-  int version = 2;
+  int version = 3;
   detail::ClockState clock{};
   std::vector<double> peaks{};  ///< By parameter group.
   /// The rates for the next update, if a LibTorch scheduler or the program itself has set them.
@@ -33,6 +33,8 @@ struct SchedulerState {
   std::int64_t torch_steps = 0;       ///< A LibTorch scheduler's own counter.
   std::vector<double> asked_peaks{};  ///< The peaks that the program started with.
   std::string schedule{};             ///< The schedule in words, for comparing.
+  double factor = 1;                  ///< What a callable gave for the next update.
+  double length = 0;  ///< Where the run ends on the schedule's clock, or 0 if that does not matter.
 
   void fields(auto&& field) {
     field("version", version);
@@ -43,6 +45,9 @@ struct SchedulerState {
     if (version < 2) return;
     field("asked_peaks", asked_peaks);
     field("schedule", schedule);
+    if (version < 3) return;
+    field("factor", factor);
+    field("length", length);
   }
 
   bool operator==(const SchedulerState&) const = default;
@@ -119,8 +124,12 @@ class Scheduler {
   std::vector<double> rates() const;
 
   SchedulerState state() const;
-  void restore(const SchedulerState& state);
+  void restore(const SchedulerState& state, const std::vector<std::string>& allow_changes = {});
+
   void restore(const SchedulerState& state, ResumeChanges& changes);
+
+  /// For a Run, which compares its length itself.
+  void leave_length_to_run() { compares_length_ = false; }
 
  private:
   friend void restore_comparing(Scheduler& scheduler, const SchedulerState& state, ResumeChanges& changes) {
@@ -135,6 +144,7 @@ class Scheduler {
   void set_rates(const std::vector<double>& rates);
   std::vector<torch::optim::OptimizerOptions*> groups() const;
   void apply();
+  void apply_factor(double factor);
 
   Optimizers optimizers_;
   ScheduleClock clock_;
@@ -145,6 +155,7 @@ class Scheduler {
   std::vector<double> asked_peaks_;
   std::vector<double> scheduled_;  ///< The rates that the schedule set last.
   double factor_ = 1;              ///< What a callable gave last.
+  bool compares_length_ = true;
   bool warned_of_hand_ = false;
   bool warned_of_zero_ = false;
 };
@@ -210,9 +221,12 @@ class ProcessAwareScheduler {
 
   State state() const { return core_.state(); }
 
-  /// The saved peaks replace the present ones, so the optimizer may be loaded before or after. Warns if the
-  /// program asks for other peaks or another schedule than it did.
-  void restore(const State& state) { core_.restore(state); }
+  /// The saved peaks replace the present ones, so the optimizer may be loaded before or after. Refuses a
+  /// program that asks for other peaks, another schedule or a shorter run, unless "lr", "schedule" or
+  /// "length" is named.
+  void restore(const State& state, const std::vector<std::string>& allow_changes = {}) {
+    core_.restore(state, allow_changes);
+  }
 
  private:
   friend class Run;

@@ -6,6 +6,7 @@
 #include <lockstep/plan/step_plan.hpp>
 #include <lockstep/train/scheduler.hpp>
 
+#include <c10/util/ScopeExit.h>
 #include <c10/util/Type.h>
 #include <torch/optim/adam.h>
 #include <torch/optim/adamw.h>
@@ -80,7 +81,8 @@ LOCKSTEP_INLINE Scheduler::~Scheduler() = default;
 LOCKSTEP_INLINE void Scheduler::set_extent(const RunExtent& extent) {
   const auto by_hand = rates_set_by_hand();
   clock_.set_extent(extent);
-  apply();
+  // A callable may read state that has changed since it gave this update's factor.
+  callable_&& applied().updates > 0 ? apply_factor(factor_) : apply();
   set_rates(by_hand);
 }
 
@@ -144,7 +146,9 @@ LOCKSTEP_INLINE SchedulerState Scheduler::state() const {
                        .peaks = peaks_,
                        .rates = rates_set_by_hand(),
                        .asked_peaks = asked_peaks_,
-                       .schedule = describe()};
+                       .schedule = describe(),
+                       .factor = factor_,
+                       .length = compares_length_ ? clock_.run_end() : 0};
   if (torch_) {
     state.rates = rates();
     state.torch_steps = TorchStepCount::of(*torch_);
@@ -152,57 +156,64 @@ LOCKSTEP_INLINE SchedulerState Scheduler::state() const {
   return state;
 }
 
-LOCKSTEP_INLINE void Scheduler::restore(const SchedulerState& state) {
-  ResumeChanges changes;
-  const auto made_with = asked_peaks_;
-  restore(state, changes);
+LOCKSTEP_INLINE void Scheduler::restore(const SchedulerState& state,
+                                        const std::vector<std::string>& allow_changes) {
+  const auto before = this->state();
+  const auto asked = asked_peaks_;
+  ResumeChanges unreported, changes(allow_changes);
   // An optimizer that was loaded before this was made gave it the saved rates as peaks.
-  if (layout_.rank == 0 && rates() != made_with) changes.report();
+  if (const auto saved = SavedSchedule(state).asked_peaks; saved.size() == asked.size()) {
+    asked_peaks_ = saved;
+    const auto keep_request = c10::make_scope_exit([&] {
+      if (rates() != asked) asked_peaks_ = asked;
+    });
+    restore(state, unreported);
+  }
+  restore(state, changes);
+  changes.check_names({}, {});
+  try {
+    changes.throw_if_refused("ProcessAwareScheduler: cannot restore this state", /*has_flag=*/false);
+  } catch (const OptionError&) {
+    asked_peaks_ = asked;
+    restore(before, unreported);
+    throw;
+  }
+  if (layout_.rank == 0) changes.report();
 }
 
 LOCKSTEP_INLINE void Scheduler::restore(const SchedulerState& state, ResumeChanges& changes) {
-  require_state_version("ProcessAwareScheduler", state.version, 2);
+  require_state_version("ProcessAwareScheduler", state.version, 3);
   const auto [from_torch, has_schedule, asked_before] = SavedSchedule(state);
-  require(
-      (state.peaks.size() == peaks_.size() && asked_before.size() == peaks_.size()) || changes.allows("lr"),
-      "ProcessAwareScheduler: the state has {} parameter groups and the optimizers have {}; "
-      "build them as when it was saved, or name 'lr' in allow_changes",
-      state.peaks.size(), peaks_.size());
-  require((from_torch == (torch_ != nullptr) && (!from_torch || state.rates.size() == state.peaks.size())) ||
-              changes.allows("schedule"),
-          "ProcessAwareScheduler: only one of the state and the schedule is a LibTorch scheduler's; "
-          "use the schedule that it was saved with, or name 'schedule' in allow_changes");
-
   clock_.restore(state.clock);
-  const bool same_groups = state.peaks.size() == peaks_.size();
-  if (same_groups) peaks_ = state.peaks;
+  if (state.peaks.size() == peaks_.size()) peaks_ = state.peaks;
   apply();
   if (torch_) {
     TorchStepCount::of(*torch_) = static_cast<unsigned>(from_torch ? state.torch_steps : state.clock.ticks);
     if (!from_torch) set_rates(peaks_);
   }
+
+  const auto kind = [](bool is_torch) { return is_torch ? "one of LibTorch's" : "none of LibTorch's"; };
+  const bool other_schedule = has_schedule
+                                  ? changes.compare("schedule", state.schedule, describe())
+                                  : changes.compare("schedule", kind(from_torch), kind(torch_ != nullptr));
+  if (callable_ && !other_schedule && state.version >= 3) apply_factor(state.factor);
   if (from_torch == (torch_ != nullptr)) set_rates(state.rates);
+  if (const auto end = clock_.run_end(); compares_length_ && !other_schedule && end > 0 && end < state.length)
+    changes.compare("length", fmt::to_string(state.length), fmt::to_string(end));
 
   for (const auto* optimizer : optimizers_) {
     changes.withdraw("lr", optimizer);
     if (!clock_.momentum()) continue;
     for (const auto* name : {"momentum", "beta1"}) changes.withdraw(name, optimizer);
   }
-  if (changes.decide({"lr", "the peak lr", rates_text(asked_before), rates_text(asked_peaks_),
-                      OnMismatch::keep_saved})) {
-    set_peaks(asked_peaks_);
-  } else {
-    asked_peaks_ = asked_before;
-  }
-  if (has_schedule)
-    changes.decide({"schedule", "the schedule", state.schedule, describe(), OnMismatch::take_effect});
+  if (changes.compare("lr", rates_text(asked_before), rates_text(asked_peaks_))) set_peaks(asked_peaks_);
 }
 
-/// A callable is known only by what it gave last.
+/// A callable is known only by what it gives now.
 LOCKSTEP_INLINE std::string Scheduler::describe() const {
   if (const auto* wrapped = torch_.get())
     return std::string(torch_schedule_prefix) + c10::demangle(typeid(*wrapped).name());
-  return callable_ ? fmt::format("a callable that gives {}", factor_) : clock_.describe();
+  return callable_ ? fmt::format("a callable that gives {}", callable_(clock_)) : clock_.describe();
 }
 
 LOCKSTEP_INLINE std::vector<double> Scheduler::rates_set_by_hand() const {
@@ -225,13 +236,16 @@ LOCKSTEP_INLINE std::vector<torch::optim::OptimizerOptions*> Scheduler::groups()
 }
 
 LOCKSTEP_INLINE void Scheduler::apply() {
-  if (torch_ || !clock_.resolved()) return;
+  if (!torch_ && clock_.resolved()) apply_factor(callable_ ? callable_(clock_) : 1);
+}
+
+LOCKSTEP_INLINE void Scheduler::apply_factor(double factor) {
   const auto all = groups();
   require<UsageError>(all.size() == peaks_.size(),
                       "ProcessAwareScheduler: there were {} parameter groups and now are {}; add "
                       "them all before making the scheduler",
                       peaks_.size(), all.size());
-  const double factor = callable_ ? callable_(clock_) : 1;
+
   require(factor >= 0 && std::isfinite(factor),
           "ProcessAwareScheduler: the schedule gives {} at {}; return a finite factor of 0 or more", factor,
           clock_.count());

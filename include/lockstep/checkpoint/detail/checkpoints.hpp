@@ -1,31 +1,33 @@
 #pragma once
 
+#include <lockstep/checkpoint/detail/entries.hpp>
 #include <lockstep/checkpoint/detail/folders.hpp>
-#include <lockstep/checkpoint/detail/json_reader.hpp>
 #include <lockstep/checkpoint/detail/json_writer.hpp>
 #include <lockstep/checkpoint/detail/manifest.hpp>
-#include <lockstep/checkpoint/detail/registry.hpp>
 #include <lockstep/checkpoint/detail/remote_state.hpp>
+#include <lockstep/checkpoint/detail/restore.hpp>
 #include <lockstep/checkpoint/detail/safetensors_header.hpp>
 #include <lockstep/checkpoint/detail/safetensors_io.hpp>
+#include <lockstep/checkpoint/detail/save_clock.hpp>
+#include <lockstep/checkpoint/detail/saved_objects.hpp>
 #include <lockstep/checkpoint/detail/store.hpp>
 #include <lockstep/checkpoint/options.hpp>
 #include <lockstep/comm/detail/collectives.hpp>
 #include <lockstep/comm/group.hpp>
+#include <lockstep/core/detail/exit_status.hpp>
 #include <lockstep/core/detail/file.hpp>
 #include <lockstep/core/detail/json.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/detail/resume_changes.hpp>
 #include <lockstep/core/detail/text.hpp>
 #include <lockstep/core/error.hpp>
-#include <lockstep/model/detail/tensors.hpp>
+#include <lockstep/model/detail/modules.hpp>
 
-#include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <cstddef>
 #include <cstdint>
 #include <exception>
 #include <filesystem>
@@ -68,31 +70,15 @@ inline void require_distinct_names(const NamedTexts& settings) {
   }
 }
 
-/// What it takes to undo a restore. A weight is copied only once other values are about to replace it, so a
-/// frozen base that the program has loaded costs nothing.
-class Rollback {
- public:
-  explicit Rollback(const StateRegistry& registry) : registry_(registry), before_(registry.snapshot()) {}
-  Rollback(const Rollback&) = delete;
-  Rollback& operator=(const Rollback&) = delete;
-
-  void before_overwriting(const at::Tensor& weight, const at::Tensor& values) {
-    const auto old = host_view_or_copy(weight);
-    if (!have_same_bits(old, values))
-      weights_.emplace_back(weight, empty_off_the_heap(old).copy_(old.detach()));
+/// The names under which `allow_changes` can have these settings.
+inline std::set<std::string> names_in(const RunSettings& settings) {
+  std::set<std::string> names;
+  for (const auto& list : setting_lists) {
+    for (const auto& [name, value] : settings.*list.member)
+      names.insert({name, ResumeChanges::name_of(name)});
   }
-
-  void undo(c10::Device device) const {
-    for (auto entry = weights_.rbegin(); entry != weights_.rend(); ++entry)
-      copy_into(entry->first, entry->second);
-    registry_.roll_back(before_, device);
-  }
-
- private:
-  const StateRegistry& registry_;
-  SavedState before_;
-  std::vector<std::pair<at::Tensor, at::Tensor>> weights_;
-};
+  return names;
+}
 
 /// The checkpoint that a resume has restored.
 struct Resumed {
@@ -101,46 +87,82 @@ struct Resumed {
   bool has_branched = false;  ///< True if it came from `resume_from`.
 };
 
-/// Saves a registry's objects and restores them, for a `Checkpointer` or a `Run`. Its calls have the
-/// contracts of the former's.
+/// Saves objects and restores them, for a `Checkpointer` or a `Run`. Its calls have the contracts of the
+/// former's, and are collective unless they are const.
 class Checkpoints {
  public:
-  Checkpoints(Group group, CheckpointOptions options);
+  /// Finds further differences, once the objects have their saved state.
+  using Compare = std::function<void(const Resumed&, ResumeChanges&)>;
+
+  Checkpoints(Group group, CheckpointOptions options, LoopOwner owner);
   Checkpoints(const Checkpoints&) = delete;
   Checkpoints& operator=(const Checkpoints&) = delete;
   ~Checkpoints();
 
-  const Group& group() const { return group_; }
   bool enabled() const { return !options_.directory.empty(); }
-  StateRegistry& registry() { return registry_; }
+  bool may_resume() const { return enabled() || !options_.resume_from.empty(); }
+  SavedObjects& objects() { return objects_; }
+  const SaveClock& clock() const { return clock_; }
 
-  std::optional<Resumed> resume(const RunSettings& settings);
-  void save(std::int64_t step, std::optional<double> score);
+  /// Those given to `resume`, and the models' own.
+  RunSettings settings() const;
+
+  std::optional<Resumed> resume(const RunSettings& settings, const Compare& compare = {});
+
+  /// Before the resume: the models have the newest checkpoint's state for as long as the result lives.
+  std::shared_ptr<void> borrow_models();
+
+  /// After a resume, before anything more is trained or saved. Refuses a module whose options have fallen
+  /// back.
+  void require_module_options();
+
+  /// Throws what a save would, and if the disk has no room for one, but writes nothing.
+  void rehearse();
+
+  bool is_due(std::int64_t step);
+
+  /// `is_stuck` says that the loop's latest update was skipped, as it was not finite.
+  void save(std::int64_t step, std::optional<double> score, bool is_stuck = false);
   void wait();
 
  private:
+  struct Opened {
+    std::string path;
+    Manifest manifest;
+    bool has_branched = false;
+    std::unique_ptr<StreamedState> state{};
+  };
+  using UseState = c10::function_ref<void(SavedState, DistributedState*)>;
+
   void on_main(const std::function<void()>& work) const;
   void finish_writing();
-  std::optional<Resumed> restore_newest(const RunSettings& settings);
-  void write(std::int64_t step, std::optional<double> score, DistributedState* others);
-  void restore(StreamedState& streamed, const RunSettings& saved, const RunSettings& current) const;
-  void require_room() const;
-  void warn_of_unsaved_weights();
-  void warn_of_unequal_ranks();
+
+  std::optional<Opened> open_newest();
+  void check_names(const Opened* opened, ResumeChanges& changes);
+  void refuse_if_due(const ResumeChanges& changes, const std::string& path) const;
+  void with_state(Walk walk, UseState use);
+  void write(Manifest manifest, SavedState state, DistributedState* others);
 
   Group group_;
   CheckpointOptions options_;
-  StateRegistry registry_;
+  SavedObjects objects_;
+  SaveClock clock_;
   RunSettings settings_;
-  std::set<std::string> unequal_;  ///< Objects that were found to differ between ranks.
-  bool warned_of_weights_ = false;
-  std::shared_ptr<CheckpointStore> store_;  ///< Set on the main rank.
+  std::vector<std::string> retired_;
+
+  std::optional<std::int64_t> unchecked_since_;  ///< The resumed step, while modules' options may be unset.
+  std::shared_ptr<CheckpointStore> store_;       ///< Set on the main rank.
   std::future<void> writing_;
 };
 
-inline Checkpoints::Checkpoints(Group group, CheckpointOptions options)
-    : group_(std::move(group)), options_(std::move(options)), registry_(options_.omit_frozen && enabled()) {
+inline Checkpoints::Checkpoints(Group group, CheckpointOptions options, LoopOwner owner)
+    : group_(std::move(group)),
+      options_(std::move(options)),
+      objects_(group_, owner, may_resume(), options_.omit_frozen && enabled()),
+      clock_(options_.every) {
   require(options_.keep >= 1, "Checkpointer: keep is {}; give 1 or more", options_.keep);
+  if (const auto& time = options_.every.time)
+    require(time->count() > 0, "Checkpointer: every is {} s; give a positive time", time->count());
   require_agreement(group_, {{"checkpoints", enabled() ? "on" : "off"},
                              {"resume_from", options_.resume_from.empty() ? "unset" : "set"},
                              {"allow_changes", fmt::format("{}", fmt::join(options_.allow_changes, ", "))}});
@@ -156,53 +178,130 @@ inline Checkpoints::~Checkpoints() {
   try {
     finish_writing();
   } catch (const std::exception& error) {
-    warn("Checkpointer: the last save failed: {}", error.what());
+    LostWork().report(fmt::format("Checkpointer: the last save failed: {}", error.what()));
   }
 }
 
-inline std::optional<Resumed> Checkpoints::resume(const RunSettings& settings) {
+inline RunSettings Checkpoints::settings() const {
+  auto all = settings_;
+  for (const auto* model : objects_.all<ModelEntry>()) {
+    for (const auto& setting : model->settings()) all.match_if_saved.push_back(setting);
+  }
+  return all;
+}
+
+inline std::optional<Resumed> Checkpoints::resume(const RunSettings& settings, const Compare& compare) {
   for (const auto& list : setting_lists) require_distinct_names(settings.*list.member);
-  if (!registry_.is_sealed()) registry_.note_start();
-  auto resumed = enabled() || !options_.resume_from.empty() ? restore_newest(settings) : std::nullopt;
+  const ActivityScope activity(group_, "resume");
+  if (!objects_.is_sealed()) {
+    objects_.note_start(objects_.all());
+    objects_.add_implied_models();
+  }
   settings_ = settings;
-  registry_.seal();
+  const auto opened = open_newest();
+  ResumeChanges changes(options_.allow_changes);
+  check_names(opened ? &*opened : nullptr, changes);
+  if (!opened) {
+    changes.throw_if_refused("Checkpointer: cannot start");
+    rehearse();
+    objects_.seal();
+    return std::nullopt;
+  }
+
+  Resumed resumed{opened->manifest.step, opened->manifest.settings, opened->has_branched};
+  compare_settings(resumed.settings, this->settings(), changes);
+  for (const auto& [name, value] : opened->state->state().objects.get_ref<const Json::object_t&>()) {
+    if (!objects_.contains(name) && !SavedObjects::is_reserved(name))
+      changes.add(name, name + " is present in the checkpoint and absent here");
+  }
+  Restore restore(objects_);
+  restore.apply(objects_.all(), *opened->state, changes);
+  if (compare) compare(resumed, changes);
+  refuse_if_due(changes, opened->path);
+  restore.keep();
+  objects_.seal();
+  if (group_.is_main()) changes.report();
+
+  bool has_unset = false;
+  for (auto* model : objects_.all<ModelEntry>()) has_unset |= !model->options().find_unset().empty();
+  unchecked_since_ = group_.all_reduce(has_unset, Reduce::max) ? std::optional(resumed.step) : std::nullopt;
   return resumed;
 }
 
-inline void Checkpoints::save(std::int64_t step, std::optional<double> score) {
+inline std::shared_ptr<void> Checkpoints::borrow_models() {
+  const ActivityScope activity(group_, "resume");
+  const auto opened = open_newest();
+  if (!opened) return nullptr;
+  const auto models = objects_.all<ModelEntry>();
+  const Entries entries(models.begin(), models.end());
+  objects_.note_start(entries);
+  ResumeChanges changes(options_.allow_changes);
+  auto restore = std::make_shared<Restore>(objects_);
+  restore->apply(entries, *opened->state, changes);
+  refuse_if_due(changes, opened->path);
+  return restore;
+}
+
+inline void Checkpoints::require_module_options() {
+  if (!unchecked_since_) return;
+  for (auto* model : objects_.all<ModelEntry>()) {
+    // A rank with no micro-batch may not have come to the code that sets it.
+    const auto unset = model->options().find_unset();
+    require(!group_.all_reduce(!unset.empty(), Reduce::min),
+            "Checkpointer: cannot go on from step {}: {}. No checkpoint can restore that, so set it again "
+            "after a "
+            "resume, or go on with --allow-change module or, in code, allow_changes = {{\"module\"}}",
+            *unchecked_since_, unset);
+    model->options().forget_unset();
+  }
+  unchecked_since_.reset();
+}
+
+inline void Checkpoints::rehearse() {
+  if (!enabled()) return;
+  const ActivityScope activity(group_, "checkpoint");
+  with_state(Walk::checkpoint, [&](SavedState state, DistributedState* /*others*/) {
+    const auto header = safetensors_header_of(state.file, "Checkpointer");
+    auto bytes = header.data_bytes() + std::ssize(encode_safetensors_header(header, "Checkpointer")) +
+                 std::ssize(encode_manifest({.settings = settings(), .objects = std::move(state.objects)},
+                                            "Checkpointer"));
+    if (!objects_.is_sealed()) {
+      for (auto* optimizers : objects_.all<OptimizersEntry>()) bytes += optimizers->bytes_to_come();
+    }
+    store_->require_room(bytes);
+  });
+}
+
+inline bool Checkpoints::is_due(std::int64_t step) {
+  const auto& every = options_.every;
+  if (!every) return enabled() && group_.broadcast(clock_.is_due());
+  require(
+      every->unit == Unit::steps && every->count > 0,
+      "Checkpointer: every is {}, but it knows only the step and the time; give 1 or more steps, or a time",
+      to_string(*every));
+  return enabled() && step % every->count == 0;
+}
+
+inline void Checkpoints::save(std::int64_t step, std::optional<double> score, bool is_stuck) {
   require(step >= 0, "Checkpointer: the step to save is {}; give 0 or more", step);
   if (!enabled()) return;
   const ActivityScope activity(group_, "checkpoint");
+  const auto begin = SaveClock::Clock::now();
   require_sound_results(group_);
-  warn_of_unsaved_weights();
-  warn_of_unequal_ranks();
-  if (!registry_.has_distributed_state()) return on_main([&] { write(step, score, nullptr); });
-  DistributedState others(
-      group_, [&] { return registry_.capture(/*copy_tensors=*/false, /*only_distributed=*/true); });
-  others.on_main([&] { write(step, score, &others); });
-}
-
-inline void Checkpoints::write(std::int64_t step, std::optional<double> score, DistributedState* others) {
-  finish_writing();
-  auto state = registry_.capture(/*copy_tensors=*/options_.background);
-  if (others != nullptr) others->add_to(state);
-  if (others != nullptr && options_.background) std::exchange(others, nullptr)->fetch_all(state);
-  auto task = [store = store_, state = std::move(state), others,
-               manifest = Manifest{.step = step, .score = score, .settings = settings_}]() mutable {
-    // Moved out, so that the copy is freed as soon as it is written.
-    const auto file = std::move(state.file);
-    manifest.objects = std::move(state.objects);
-    store->save(std::move(manifest), [&](const ByteSink& sink) {
-      if (others == nullptr) return stream_safetensors(file, "Checkpointer", sink);
-      stream_safetensors(file, "Checkpointer", sink,
-                         [&](const std::string& name) { others->stream(name, sink); });
-    });
-  };
-  if (options_.background) {
-    writing_ = std::async(std::launch::async, std::move(task));
-  } else {
-    task();
-  }
+  if (!objects_.is_sealed()) objects_.add_implied_models();
+  if (step != unchecked_since_) require_module_options();
+  on_main([&] { finish_writing(); });
+  with_state(options_.background ? Walk::background : Walk::checkpoint, [&](SavedState state,
+                                                                            DistributedState* others) {
+    const auto is_finite = [](const ModelEntry* entry) { return has_finite_parameters(*entry->model()); };
+    write({.step = step,
+           .score = score,
+           .settings = settings(),
+           .diverged = is_stuck || !std::ranges::all_of(objects_.all<ModelEntry>(), is_finite),
+           .retired = retired_},
+          std::move(state), others);
+  });
+  clock_.note_save(begin);
 }
 
 inline void Checkpoints::wait() {
@@ -221,96 +320,81 @@ inline void Checkpoints::finish_writing() {
   if (writing_.valid()) writing_.get();
 }
 
-inline std::optional<Resumed> Checkpoints::restore_newest(const RunSettings& settings) {
-  const ActivityScope activity(group_, "resume");
-  Manifest manifest;
+inline std::optional<Checkpoints::Opened> Checkpoints::open_newest() {
+  if (!may_resume()) return std::nullopt;
+  Opened opened;
   std::optional<File> tensors;
-  std::string path;
-  bool has_branched = false;
   on_main([&] {
     finish_writing();
     const auto open = [&](const std::filesystem::path& folder, const Manifest& found) {
       verify_file(tensors.emplace(folder / tensors_file_name), found.tensors);
       parse_safetensors_header(read_safetensors_header(*tensors), tensors->size(), tensors->path().string());
-      manifest = found;
-      path = folder.string();
+      opened.manifest = found;
+      opened.path = folder.string();
     };
     const bool has_own = store_ && store_->open_newest(open);
-    if (store_ && !has_own) require_room();
     if (options_.resume_from.empty()) return;
-    has_branched = !has_own;
-    if (has_own) return note("resume_from is not used, since this run has come to {}", path);
+    opened.has_branched = !has_own;
+    if (has_own) return note("resume_from is not used, since this run has come to {}", opened.path);
     open_named_checkpoint(options_.resume_from, open);
   });
+  auto& [path, manifest, has_branched, state] = opened;
   path = group_.broadcast(path);
   if (path.empty()) return std::nullopt;
-  if (group_.size() > 1) {
-    manifest = parse_manifest(group_.broadcast(encode_manifest(manifest, path)), path);
-  }
-  StreamedState state(group_, std::move(manifest.objects), std::move(tensors));
-  try {
-    restore(state, manifest.settings, settings);
-  } catch (const OptionError& error) {
-    fail("Checkpointer: cannot resume from {}: {}", path, error.what());
-  }
-  return Resumed{manifest.step, std::move(manifest.settings), has_branched};
+  if (group_.size() > 1) manifest = parse_manifest(group_.broadcast(encode_manifest(manifest, path)), path);
+  state = std::make_unique<StreamedState>(group_, std::move(manifest.objects), manifest.format,
+                                          std::move(tensors));
+  return opened;
 }
 
-inline void Checkpoints::restore(StreamedState& streamed, const RunSettings& saved,
-                                 const RunSettings& current) const {
-  ResumeChanges changes(options_.allow_changes);
-  succeed_together(group_, [&] {
-    compare_settings(saved, current, changes);
-    changes.throw_if_refused();
+inline void Checkpoints::check_names(const Opened* opened, ResumeChanges& changes) {
+  auto in_program = names_in(settings());
+  for (const auto* entry : objects_.all()) {
+    if (!SavedObjects::is_reserved(entry->name())) in_program.insert(entry->name());
+  }
+  std::set<std::string> in_checkpoint;
+  if (opened != nullptr) {
+    in_checkpoint = names_in(opened->manifest.settings);
+    in_checkpoint.insert(opened->manifest.retired.begin(), opened->manifest.retired.end());
+    for (const auto& object : opened->state->state().objects.get_ref<const Json::object_t&>())
+      in_checkpoint.insert(object.first);
+  }
+  retired_ = changes.check_names(std::move(in_program), in_checkpoint);
+}
+
+inline void Checkpoints::refuse_if_due(const ResumeChanges& changes, const std::string& path) const {
+  succeed_together(group_, [&] { changes.throw_if_refused("Checkpointer: cannot resume from " + path); });
+}
+
+/// Calls `use` on the main rank, with the state of all ranks. What others hold has placeholders for tensors.
+inline void Checkpoints::with_state(Walk walk, UseState use) {
+  const auto unequal = objects_.find_unequal();
+  if (!objects_.has_distributed_state() && unequal.empty())
+    return on_main([&] { use(objects_.capture(walk, {}), nullptr); });
+  DistributedState others(group_, [&] { return objects_.capture(Walk::checkpoint, unequal); });
+  others.on_main([&] {
+    auto state = objects_.capture(walk, unequal);
+    others.add_to(state);
+    use(std::move(state), &others);
   });
-  auto& state = streamed.state();
-  StateRegistry fitting = registry_.check(state, streamed.reads(), changes);
-  std::optional<Rollback> rollback;
-  succeed_together(group_, [&] { rollback.emplace(fitting); });
-  state.before_overwriting = std::bind_front(&Rollback::before_overwriting, &*rollback);
-  try {
-    fitting.restore(state, streamed.reads(), group_.device(), changes);
-  } catch (...) {
-    rollback->undo(group_.device());
-    throw;
-  }
-  if (group_.is_main()) changes.report();
 }
 
-inline void Checkpoints::require_room() const {
-  const auto needed =
-      safetensors_header_of(registry_.capture(/*copy_tensors=*/false).file, "Checkpointer").data_bytes();
-  std::error_code error;
-  const auto space = std::filesystem::space(options_.directory, error);
-  // Some mounts give no sizes at all.
-  require<FileError>(error || space.capacity == 0 || std::cmp_greater_equal(space.available, needed),
-                     "Checkpointer: {} has {} bytes free, and a checkpoint needs {} or more; make "
-                     "room, or use another directory",
-                     options_.directory.string(), space.available, needed);
-}
-
-inline void Checkpoints::warn_of_unsaved_weights() {
-  const auto name = registry_.optimizer_without_module();
-  if (name.empty() || !group_.is_main() || std::exchange(warned_of_weights_, true)) return;
-  warn("Checkpointer: '{}' holds an optimizer's state, but not the weights; add the model too, alone", name);
-}
-
-inline void Checkpoints::warn_of_unequal_ranks() {
-  if (group_.size() == 1) return;
-  NamedTexts checksums;
-  succeed_together(group_, [&] { checksums = registry_.checksums(); });
-  const auto by_rank = all_gather_encoded(group_, checksums);
-  if (!group_.is_main()) return;
-  for (const auto& object : checksums) {
-    std::vector<int> others;
-    for (int rank = 1; rank < group_.size(); ++rank) {
-      if (std::ranges::count(by_rank[rank], object) == 0) others.push_back(rank);
-    }
-    if (others.empty() || !unequal_.insert(object.first).second) continue;
-    warn(
-        "Checkpointer: '{}' differs between rank 0 and {}, and all will resume with rank 0's; gather or "
-        "reduce it, so that it is equal on all ranks",
-        object.first, describe_ranks(others));
+inline void Checkpoints::write(Manifest manifest, SavedState state, DistributedState* others) {
+  if (others != nullptr && options_.background) std::exchange(others, nullptr)->fetch_all(state);
+  auto task = [store = store_, state = std::move(state), others, manifest = std::move(manifest)]() mutable {
+    // Moved out, so that the copy is freed as soon as it is written.
+    const auto file = std::move(state.file);
+    manifest.objects = std::move(state.objects);
+    store->save(std::move(manifest), [&](const ByteSink& sink) {
+      if (others == nullptr) return stream_safetensors(file, "Checkpointer", sink);
+      stream_safetensors(file, "Checkpointer", sink,
+                         [&](const std::string& name) { others->stream(name, sink); });
+    });
+  };
+  if (options_.background) {
+    writing_ = std::async(std::launch::async, std::move(task));
+  } else {
+    task();
   }
 }
 

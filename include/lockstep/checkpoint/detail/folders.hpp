@@ -19,6 +19,7 @@
 #include <filesystem>
 #include <functional>
 #include <optional>
+#include <set>
 #include <string>
 #include <system_error>
 #include <tuple>
@@ -101,10 +102,15 @@ inline bool is_damage(const FileError& error) {
   return system == nullptr || system->code() == ENOENT || system->code() == ENOTDIR;
 }
 
+struct KnownCheckpoint : CheckpointInfo {
+  bool diverged = false;
+};
+
 /// Nothing if the manifest is damaged, or not one that this release reads.
-inline std::optional<CheckpointInfo> describe_checkpoint(const CheckpointFolder& folder) {
+inline std::optional<KnownCheckpoint> describe_checkpoint(const CheckpointFolder& folder) {
   try {
-    return CheckpointInfo{folder.path, folder.step, read_manifest(folder).score};
+    const auto manifest = read_manifest(folder);
+    return KnownCheckpoint{{folder.path, folder.step, manifest.score}, manifest.diverged};
   } catch (const FileError& error) {
     if (!is_damage(error)) throw;
     return std::nullopt;
@@ -172,6 +178,23 @@ inline std::vector<CheckpointInfo> ranked_by_score(std::vector<CheckpointInfo> c
     return std::pair(sign * *a.score, a.step) < std::pair(sign * *b.score, b.step);
   });
   return checkpoints;
+}
+
+/// The steps that rotation spares among `checkpoints`, which are newest first: the `keep` newest, as many of
+/// those that have not diverged, and the best.
+inline std::set<std::int64_t> steps_to_keep(const std::vector<KnownCheckpoint>& checkpoints, int keep,
+                                            std::optional<Better> keep_best) {
+  std::set<std::int64_t> kept;
+  int seen = 0, sound = 0;
+  for (const auto& checkpoint : checkpoints) {
+    if (seen++ < keep) kept.insert(checkpoint.step);
+    if (!checkpoint.diverged && sound++ < keep) kept.insert(checkpoint.step);
+  }
+  for (const auto better : {Better::lower, Better::higher}) {
+    const auto ranked = ranked_by_score({checkpoints.begin(), checkpoints.end()}, better);
+    if (!ranked.empty() && keep_best.value_or(better) == better) kept.insert(ranked.front().step);
+  }
+  return kept;
 }
 
 }  // namespace lockstep::detail

@@ -2,24 +2,29 @@
 
 #include <lockstep/checkpoint/detail/json_writer.hpp>
 #include <lockstep/checkpoint/detail/safetensors_io.hpp>
+#include <lockstep/checkpoint/detail/tensor_targets.hpp>
 #include <lockstep/checkpoint/detail/weight_match.hpp>
 #include <lockstep/checkpoint/safetensors_contents.hpp>
 #include <lockstep/core/detail/json.hpp>
+#include <lockstep/core/detail/math.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/detail/resume_changes.hpp>
 #include <lockstep/core/detail/text.hpp>
-#include <lockstep/model/detail/state_visitor.hpp>
+#include <lockstep/model/detail/state_nodes.hpp>
 #include <lockstep/model/detail/tensors.hpp>
+#include <lockstep/random/detail/generators.hpp>
 
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
+#include <ATen/ops/view_as_complex.h>
 #include <fmt/format.h>
 
 #include <sys/mman.h>
 
 #include <algorithm>
 #include <memory>
+#include <mutex>
 #include <new>
 #include <string>
 #include <string_view>
@@ -43,9 +48,17 @@ inline at::Tensor empty_off_the_heap(const at::Tensor& like) {
 /// Reads a node of a SavedState.
 class JsonReader final : public StateReader {
  public:
-  JsonReader(const SavedState& state, c10::Device device, bool apply, ResumeChanges* changes = nullptr)
-      : state_(&state), node_(&state.objects), device_(device), apply_(apply), changes_(changes) {}
+  /// `changes` and `targets` may be null only for `saved_weights` and `saved_digests`.
+  JsonReader(const SavedState& state, c10::Device device, bool apply, ResumeChanges* changes = nullptr,
+             TensorTargets* targets = nullptr)
+      : state_(&state),
+        node_(&state.objects),
+        device_(device),
+        apply_(apply),
+        changes_(changes),
+        targets_(targets) {}
 
+  int format() const { return state_->format; }
   const std::string& path() const { return path_; }
   bool applies() const override { return apply_; }
   ResumeChanges& changes() const override { return *changes_; }
@@ -69,9 +82,21 @@ class JsonReader final : public StateReader {
     return child;
   }
 
-  JsonReader section(const char* name) const {
+  JsonReader section(const std::string& name) const {
     expect(has(name), fmt::format("an object with {}", name));
     return at(json_member(*node_, name), path_);
+  }
+
+  /// Undoes `JsonWriter::pack_if_large`.
+  JsonReader unpacked() const {
+    if (format() < 2 || !has(packed_field)) return *this;
+    const auto bytes = values(field(packed_field).tensor());
+    const std::string_view json(static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes());
+    require_json_depth(json, path_);
+    auto reader = *this;
+    reader.unpacked_ = std::make_shared<const Json>(parse_json(json));
+    reader.node_ = reader.unpacked_.get();
+    return reader;
   }
 
   JsonReader item(std::size_t index) const {
@@ -117,9 +142,9 @@ class JsonReader final : public StateReader {
     return std::make_unique<JsonReader>(item(index));
   }
 
-  std::unique_ptr<StateReader> replacing_tensors() const override {
+  std::unique_ptr<StateReader> enter_state() const override {
     auto reader = std::make_unique<JsonReader>(*this);
-    reader->in_place_ = false;
+    reader->in_state_ = true;
     return reader;
   }
 
@@ -166,17 +191,48 @@ class JsonReader final : public StateReader {
     return saved.is_meta() ? state_->load(saved, at::empty(saved.sizes(), saved.scalar_type())) : saved;
   }
 
+  at::Tensor numbers(at::ScalarType type) const override {
+    if (!node_->is_object()) return {};
+    auto saved = tensor();
+    if (saved.dim() != 1 ||
+        (saved.scalar_type() != type && !(saved.is_floating_point() && at::isFloatingType(type))))
+      mismatch(dtype_and_shape(saved), fmt::format("a list of {}", c10::toString(type)));
+    return apply_ ? values(saved).to(type) : saved;
+  }
+
   void restore_tensor(at::Tensor& target) const override {
-    const auto saved = tensor();
-    if (in_place_ && saved.defined() && target.defined() && target.numel() > 0) {
-      if (saved.dtype() != target.dtype() || saved.sizes() != target.sizes()) {
-        mismatch(dtype_and_shape(saved), dtype_and_shape(target));
-      }
-      if (apply_) copy_into(target, values(saved));
-    } else if (apply_) {
-      const auto device = target.defined() ? target.device() : has("on_device") ? device_ : at::kCPU;
-      target = saved.defined() ? values(saved).to(device) : saved;
+    const auto stored = tensor();
+    if (!stored.defined()) {
+      if (apply_) target = stored;
+      return;
     }
+    const auto saved = description(stored, target);
+    if (!in_state_) require_initial_form(stored, saved);
+    if (!apply_) return;
+    const auto loaded = has("complex") ? at::view_as_complex(values(stored)) : values(stored);
+    if (in_state_) {
+      target = new_tensor(saved, loaded).set_requires_grad(saved.requires_grad);
+    } else {
+      targets_->restore(path_, saved, loaded, target);
+    }
+  }
+
+  void restore_generator(at::Generator& target) const override {
+    const auto saved = tensor();
+    if (!saved.defined()) {
+      if (apply_) target = {};
+      return;
+    }
+    const bool on_device = has("on_device");
+    const auto device = target.defined() ? target.device() : on_device ? device_ : at::kCPU;
+    if (device.is_cpu() == on_device)
+      mismatch(on_device ? "a GPU's generator" : "the CPU's generator", "another");
+    if (!apply_) return;
+    const auto bytes = values(saved);
+    auto generator = target.defined() && !in_state_ ? target : default_generator(device).clone();
+    const std::scoped_lock lock(generator.mutex());
+    generator.set_state(bytes);
+    target = generator;
   }
 
   /// The digests of the weights that a saved module left out.
@@ -207,15 +263,62 @@ class JsonReader final : public StateReader {
         "base "
         "before the resume",
         path(), first_few(omitted.other));
-    const WeightMatch match(module, saved_weights(), /*convert_dtype=*/false, omitted.same,
-                            [&](const at::Tensor& saved) { return values(saved); });
+    auto saved = saved_weights();
+    auto settled = omitted.same;
+    const auto all = section(weights_section);
+    for (auto& [name, weight] : state_dict(module)) {
+      if (!all.has(name) || !all.field(name).has("replaced")) continue;
+      all.field(name).restore_tensor(weight);
+      saved.erase(name);
+      settled.insert(name);
+    }
+    const WeightMatch match(module, saved, /*convert_dtype=*/false, settled,
+                            [&](const at::Tensor& source) { return values(source); });
     const auto problems = match.problems(false, false);
     require(problems.empty(), "in {}, {}", path(), problems);
     if (!applies()) return;
-    for (const auto& [target, saved] : match.copies) restore_weight(target, saved);
+    for (const auto& [target, source] : match.copies) restore_weight(target, source);
   }
 
  private:
+  TensorDescription description(const at::Tensor& stored, const at::Tensor& target) const {
+    const auto text_in = [&](const char* name) { return has(name) ? field(name).text() : ""; };
+    TensorDescription saved{.device = target.defined() && !target.is_cpu() ? target.device()
+                                      : has("on_device")                   ? device_
+                                                                           : at::kCPU,
+                            .requires_grad = has("requires_grad"),
+                            .replaced = has("replaced"),
+                            .same_as = text_in("same_as"),
+                            .initial = text_in("initial"),
+                            .in_initial = text_in("in_initial"),
+                            .shared_with = text_in("shared_with"),
+                            .offset = has("offset") ? field("offset").integer(-max_count, max_count) : 0};
+    if (has("sparse_dims")) saved.sparse_dims = field("sparse_dims").integer(0, stored.dim());
+    if (!has("strides")) return saved;
+    const auto strides = field("strides");
+    strides.require_item_count(stored.dim() - has("complex"));
+    for (std::size_t dim = 0; dim < strides.item_count(); ++dim)
+      saved.strides.push_back(strides.item(dim).integer(0, max_count));
+    return saved;
+  }
+
+  /// Refuses a program that starts with another shape or type than the run did. An empty tensor stands for
+  /// any.
+  void require_initial_form(const at::Tensor& stored, const TensorDescription& saved) const {
+    const auto* record = targets_->initial(path_);
+    if (record == nullptr || record->is_empty()) return;
+    auto form = saved.replaced ? saved.initial : dtype_and_shape(stored);
+    if (!saved.replaced && has("complex") && stored.dim() > 0)
+      form = dtype_and_shape(at::empty(stored.sizes().slice(0, stored.dim() - 1),
+                                       stored.options().dtype(at::kComplexDouble).device(at::kMeta)));
+    if (form.empty() || form == record->form()) return;
+    // Format 1 does not say whether the run has resized a tensor.
+    const auto first = record->handle();
+    if (format() < 2 && first.defined() && first.dim() == stored.dim() && first.dtype() == stored.dtype())
+      return;
+    mismatch(form, record->form());
+  }
+
   void restore_weight(const at::Tensor& target, const at::Tensor& saved) const {
     if (target.is_same(saved)) return;
     const auto loaded = saved.is_meta() ? state_->load(saved, empty_off_the_heap(saved)) : saved;
@@ -235,7 +338,9 @@ class JsonReader final : public StateReader {
   c10::Device device_;
   bool apply_;
   ResumeChanges* changes_;
-  bool in_place_ = true;
+  TensorTargets* targets_;
+  bool in_state_ = false;
+  std::shared_ptr<const Json> unpacked_;
   std::string path_;
 };
 

@@ -19,6 +19,7 @@
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 namespace lockstep::detail {
 
@@ -26,38 +27,39 @@ namespace lockstep::detail {
 struct SettingList {
   const char* name;
   NamedTexts RunSettings::* member;
-  OnMismatch on_mismatch;
 };
 
-inline constexpr std::array<SettingList, 4> setting_lists{
-    {{"must_match", &RunSettings::must_match, OnMismatch::refuse},
-     {"affect_bits", &RunSettings::affect_bits, OnMismatch::affect_bits},
-     {"match_if_saved", &RunSettings::match_if_saved, OnMismatch::refuse},
-     {"may_change", &RunSettings::may_change, OnMismatch::take_effect}}};
+inline constexpr std::array<SettingList, 4> setting_lists{{{"must_match", &RunSettings::must_match},
+                                                           {"affect_bits", &RunSettings::affect_bits},
+                                                           {"match_if_saved", &RunSettings::match_if_saved},
+                                                           {"may_change", &RunSettings::may_change}}};
 
-/// In `may_change`, a setting "a/b" also answers to the name "b".
+/// The list that a setting is in now decides what a difference means. The checkpoint may have it in another.
 inline void compare_settings(const RunSettings& saved, const RunSettings& current, ResumeChanges& changes) {
+  std::map<std::string, std::string> gone(saved.must_match.begin(), saved.must_match.end());
   for (const auto& list : setting_lists) {
-    const bool strict = list.member == &RunSettings::must_match;
-    const auto decide = [&](const std::string& name, const std::string& old, const std::string& now) {
-      const auto last_part = list.on_mismatch == OnMismatch::take_effect ? name.rfind('/') + 1 : 0;
-      changes.decide({name.substr(last_part), name, old, now, list.on_mismatch});
-    };
-    std::map<std::string, std::string> unmatched((saved.*list.member).begin(), (saved.*list.member).end());
-    // A setting that must now match is compared even if the checkpoint let it change.
-    if (list.member == &RunSettings::match_if_saved)
-      unmatched.insert(saved.may_change.begin(), saved.may_change.end());
+    std::map<std::string, std::string> old((saved.*list.member).begin(), (saved.*list.member).end());
+    for (const auto& other : setting_lists)
+      old.insert((saved.*other.member).begin(), (saved.*other.member).end());
     for (const auto& [name, value] : current.*list.member) {
-      const auto old = unmatched.extract(name);
-      if (old || strict) decide(name, old ? old.mapped() : "absent", value);
-    }
-    for (const auto& [name, value] : unmatched) {
-      if (strict) decide(name, value, "absent");
+      gone.erase(name);
+      const auto found = old.find(name);
+      if (found == old.end()) {
+        if (list.member == &RunSettings::must_match) changes.compare(name, "absent", value);
+      } else if (list.member == &RunSettings::must_match || list.member == &RunSettings::match_if_saved) {
+        changes.compare(name, found->second, value);
+      } else if (found->second != value) {
+        changes.add_notice(ResumeChanges::describe(name, found->second, value) +
+                           (list.member == &RunSettings::affect_bits
+                                ? ", so the bits may differ from an unbroken run's"
+                                : "; the change takes effect"));
+      }
     }
   }
+  for (const auto& [name, value] : gone) changes.compare(name, value, "absent");
 }
 
-inline constexpr int checkpoint_format = 1;
+inline constexpr int checkpoint_format = 2;
 
 /// Not damage: passing over such a checkpoint would throw work away.
 class NewerFormatError : public FileError {
@@ -82,6 +84,11 @@ struct Manifest {
   RunSettings settings{};
   FileChecksum tensors{};
   Json objects = Json::object();
+  /// True if training may not be able to go on from here, as its numbers were not finite.
+  bool diverged = false;
+  /// Names in `allow_changes` of what is gone. They stay valid, so that the command can be repeated.
+  std::vector<std::string> retired{};
+  int format = checkpoint_format;
 };
 
 inline bool is_required(const SettingList& list) {
@@ -112,7 +119,7 @@ inline std::string manifest_first_line(std::string_view rest) {
 
 inline std::string encode_manifest(const Manifest& manifest, std::string_view who) {
   Json json;
-  json["format"] = checkpoint_format;
+  json["format"] = manifest.format;
   json["step"] = manifest.step;
   json["score"] = manifest.score ? number_to_json(*manifest.score) : Json();
   for (const auto& list : setting_lists) {
@@ -121,6 +128,8 @@ inline std::string encode_manifest(const Manifest& manifest, std::string_view wh
   }
   json["tensors"]["bytes"] = manifest.tensors.bytes;
   json["tensors"]["crc32c"] = fmt::format("{:08x}", manifest.tensors.crc);
+  if (manifest.diverged) json["diverged"] = true;
+  for (const auto& name : manifest.retired) json["retired"].push_back(text_to_json(name));
   json["objects"] = manifest.objects;
   const auto rest = json.dump(1).substr(2) + '\n';
   auto text = manifest_first_line(rest) + rest;
@@ -153,6 +162,9 @@ inline Manifest parse_manifest(std::string_view text, std::string_view who) {
   manifest.tensors.crc = *checksum;
   require<FileError>(json["objects"].is_object(), "{}: its objects are missing", who);
   manifest.objects = std::move(json["objects"]);
+  manifest.diverged = json["diverged"] == true;
+  for (const auto& name : json["retired"]) manifest.retired.push_back(json_text(name).value_or(""));
+  manifest.format = static_cast<int>(format);
   return manifest;
 }
 

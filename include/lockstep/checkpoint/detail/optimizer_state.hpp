@@ -13,7 +13,6 @@
 #include <lockstep/train/detail/optimizer_fields.hpp>
 
 #include <ATen/core/Tensor.h>
-#include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/zeros_like.h>
 #include <c10/util/Exception.h>
@@ -25,7 +24,6 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
 #include <limits>
 #include <map>
 #include <memory>
@@ -43,7 +41,7 @@ namespace lockstep::detail {
 inline void write_fields(const JsonWriter& writer, const OptimizerFields& fields) {
   for (const auto& [name, number] : fields.numbers) writer.field(name).number(*number);
   for (const auto& [name, flag] : fields.flags) writer.field(name).boolean(*flag);
-  for (const auto& [name, tensor] : fields.tensors) writer.field(name).tensor(*tensor);
+  for (const auto& [name, tensor] : fields.tensors) writer.field(name).values(*tensor);
   if (fields.step != nullptr) writer.field("step").integer(*fields.step);
 }
 
@@ -101,23 +99,21 @@ inline GroupOptions saved_options(const JsonReader& reader, torch::optim::Optimi
   return values;
 }
 
-/// Gives a group its saved options, but for those that the program now asks for otherwise and may change.
-/// Requests are compared with requests, since options may have changed during the run.
+/// Gives a group its saved options, but for those that the program now asks for otherwise. Requests are
+/// compared with requests, since options may have changed during the run. `subject` names the group.
 inline void read_options(const JsonReader& reader, torch::optim::OptimizerOptions& options,
-                         const OptimizerKind* kind, GroupOptions& asked, const void* optimizer) {
+                         const OptimizerKind* kind, const GroupOptions& asked, const std::string& subject,
+                         const void* optimizer) {
   auto values = saved_options(reader, options, kind);
-  const auto asked_before =
-      reader.has("asked") ? read_new_state<GroupOptions>(reader.field("asked")) : values;
+  const bool has_requests = reader.has("asked");
+  const auto asked_before = has_requests ? read_new_state<GroupOptions>(reader.field("asked")) : values;
   if (!reader.applies()) return;
-  for (auto& [name, value] : asked) {
-    if (!asked_before.contains(name)) continue;
-    const auto before = asked_before.at(name);
-    if (reader.changes().decide({name, fmt::format("{} of {}", name, reader.path()), fmt::to_string(before),
-                                 fmt::to_string(value), OnMismatch::keep_saved, optimizer})) {
+  for (const auto& [name, value] : asked) {
+    // The first release saved no requests, so its options can be compared with nothing.
+    if (!asked_before.contains(name) || (!has_requests && !reader.changes().allows(name))) continue;
+    if (reader.changes().compare(subject + '/' + name, fmt::to_string(asked_before.at(name)),
+                                 fmt::to_string(value), optimizer))
       values[name] = value;
-    } else {
-      value = before;
-    }
   }
   set_options(options, kind, values);
 }
@@ -155,6 +151,28 @@ class NamedOptimizer {
     }
   }
 
+  /// The bytes of the moments that the first step is sure to make.
+  std::int64_t bytes_to_come() const {
+    if (!stock_ || !optimizer_.state().empty()) return 0;
+    const std::string_view kind = kind_->name;
+    std::int64_t bytes = 0;
+    for (std::size_t i = 0; i < groups_.size(); ++i) {
+      const int moments = kind.starts_with("Adam")
+                              ? 2
+                              : (kind == "RMSprop") + (options_of(options(i), kind_)["momentum"] != 0);
+      for (const auto& parameter : optimizer_.param_groups()[i].params())
+        bytes += parameter.requires_grad() ? moments * parameter.numel() * parameter.element_size() : 0;
+    }
+    return bytes;
+  }
+
+  /// Writes what ranks compare, to learn whether they hold the same optimizer. An archive has addresses in
+  /// it, so the parameters stand for that.
+  void write_compared(const JsonWriter& writer) const {
+    if (stock_) return write(writer);
+    for (const auto& [name, parameter] : parameters_) writer.field(name).values(parameter);
+  }
+
   void write(const JsonWriter& writer) const {
     writer.field("kind").text(kind_name());
     const auto groups = writer.field("groups");
@@ -179,20 +197,23 @@ class NamedOptimizer {
     for (const auto& [name, parameter] : parameters_) {
       if (!needs_master(parameter) || !stepped_by_->master_of(parameter).defined()) continue;
       if (!masters) masters = writer.field("masters");
-      masters->field(name).tensor(stepped_by_->master_of(parameter));
+      masters->field(name).values(stepped_by_->master_of(parameter));
     }
   }
 
-  void read(const JsonReader& reader) const {
+  /// `subject` is what messages call this optimizer.
+  void read(const JsonReader& reader, const std::string& subject) const {
     const auto kind = reader.field("kind");
     if (kind.text() != kind_name()) kind.mismatch(kind.text(), kind_name());
     const auto groups = reader.field("groups");
     groups.require_item_count(groups_.size());
     for (std::size_t i = 0; i < groups_.size(); ++i) require_members(groups.item(i).field("parameters"), i);
     if (!stock_) read_archives(reader);
-    read_masters(reader);
-    for (std::size_t i = 0; i < groups_.size(); ++i)
-      read_options(groups.item(i), options(i), kind_, asked_[i], &optimizer_);
+    read_masters(reader, subject);
+    for (std::size_t i = 0; i < groups_.size(); ++i) {
+      read_options(groups.item(i), options(i), kind_, asked_[i],
+                   groups_.size() > 1 ? fmt::format("group {} of {}", i, subject) : subject, &optimizer_);
+    }
     read_states(reader.field("state"));
     if (reader.applies() && stock_) add_missing_moments();
   }
@@ -232,7 +253,9 @@ class NamedOptimizer {
   at::Tensor read_like(const JsonReader& reader, const at::Tensor& parameter) const {
     const auto saved = reader.tensor();
     if (!saved.defined()) return {};
-    if (!fits(saved, parameter)) reader.mismatch(dtype_and_shape(saved), dtype_and_shape(parameter));
+    const bool had_master = saved.scalar_type() == at::kFloat && parameter.element_size() == 2;
+    if (!fits(saved, parameter) && !(had_master && saved.sizes() == parameter.sizes()))
+      reader.mismatch(dtype_and_shape(saved), dtype_and_shape(parameter));
     if (!reader.applies() || !keeps_state_of(parameter)) return {};
     auto values = reader.values(saved);
     const auto type = state_type(parameter);
@@ -245,17 +268,18 @@ class NamedOptimizer {
     return needs_master(parameter) ? at::kFloat : parameter.scalar_type();
   }
 
-  void read_masters(const JsonReader& reader) const {
+  void read_masters(const JsonReader& reader, const std::string& subject) const {
     const auto saved = reader.has("masters") ? std::optional(reader.field("masters")) : std::nullopt;
+    bool drops_some = false;
     for (const auto& [name, parameter] : parameters_) {
       const bool is_saved = saved && saved->has(name);
-      if (!needs_master(parameter)) {
-        if (is_saved) saved->field(name).mismatch("present", "absent, as master_weights is off");
-        continue;
-      }
+      drops_some |= is_saved && !needs_master(parameter);
+      if (!needs_master(parameter)) continue;
       const auto master = is_saved ? read_like(saved->field(name), parameter) : at::Tensor();
       if (reader.applies()) stepped_by_->master_of(parameter) = master;
     }
+    if (drops_some && reader.applies())
+      reader.changes().compare(subject + "/master_weights", "true", "false");
   }
 
   /// Each rank that had a shard wrote an archive. This one keeps its own parameters' state from each.
@@ -296,9 +320,7 @@ class NamedOptimizer {
               "Checkpointer: {} would be empty, though its optimizer has state; override save and load",
               writer.path());
     }
-    const auto tensor = at::empty({std::ssize(bytes)}, at::kByte);
-    std::memcpy(tensor.mutable_data_ptr(), bytes.data(), bytes.size());
-    writer.tensor(tensor);
+    writer.numbers(bytes.data(), bytes.size(), at::kByte);
   }
 
   /// An archive matches parameters by position, so there the order counts too.

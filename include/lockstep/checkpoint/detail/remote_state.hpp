@@ -247,7 +247,7 @@ class DistributedState {
 class StreamedState {
  public:
   /// Collective. Only the main rank has the `file`, which has been verified.
-  StreamedState(const Group& group, Json objects, std::optional<File> file)
+  StreamedState(const Group& group, Json objects, int format, std::optional<File> file)
       : file_(std::move(file)), reads_(group, [this](const RemoteReads::Piece& piece, char* out) {
           file_->read_at(piece.offset, out, static_cast<std::size_t>(piece.bytes));
         }) {
@@ -260,6 +260,7 @@ class StreamedState {
     });
     header = group.broadcast(header);
     state_.objects = std::move(objects);
+    state_.format = format;
     for (const auto& entry :
          parse_safetensors_header(header, group.broadcast(file_bytes), "Checkpointer").tensors) {
       const auto& placeholder = state_.file.tensors[entry.name] = allocate_entry(entry, at::kMeta);

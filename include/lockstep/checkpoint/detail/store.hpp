@@ -107,6 +107,17 @@ class CheckpointStore {
     rehearse_save();
   }
 
+  /// Throws unless the disk has room for a checkpoint of this size.
+  void require_room(std::int64_t bytes) const {
+    std::error_code error;
+    const auto space = std::filesystem::space(directory_, error);
+    // Some mounts give no sizes at all.
+    require<FileError>(error || space.capacity == 0 || std::cmp_greater_equal(space.available, bytes),
+                       "Checkpointer: {} has {} bytes free, and a checkpoint needs {} or more; make "
+                       "room, or use another directory",
+                       directory_.string(), space.available, bytes);
+  }
+
   std::optional<CheckpointInfo> open_newest(const CheckpointOpener& open) {
     const auto folders = checkpoint_folders(directory_);
     auto newest = first_valid_checkpoint(folders, open);
@@ -220,10 +231,10 @@ class CheckpointStore {
     const auto folders = checkpoint_folders(directory_);
     if (!replaced && damaged_.empty() && std::ssize(folders) <= keep_)
       return;  // Spares reading the manifests.
-    std::vector<CheckpointInfo> sound;
+    std::vector<KnownCheckpoint> sound;
     std::vector<std::filesystem::path> unwanted;
     for (const auto& folder : folders) {
-      std::optional<CheckpointInfo> checkpoint;
+      std::optional<KnownCheckpoint> checkpoint;
       if (folder.step <= step) tidy([&] { checkpoint = describe_checkpoint(folder); });
       if (!checkpoint) continue;
       if (damaged_.contains(folder.path) || (!sound.empty() && sound.back().step == folder.step)) {
@@ -232,9 +243,9 @@ class CheckpointStore {
         sound.push_back(std::move(*checkpoint));
       }
     }
-    const auto ranked = keep_best_ ? ranked_by_score(sound, *keep_best_) : std::vector<CheckpointInfo>();
-    for (auto i = static_cast<std::size_t>(keep_); i < sound.size(); ++i) {
-      if (ranked.empty() || ranked.front().step != sound[i].step) unwanted.push_back(sound[i].path);
+    const auto kept = steps_to_keep(sound, keep_, keep_best_);
+    for (const auto& checkpoint : sound) {
+      if (!kept.contains(checkpoint.step)) unwanted.push_back(checkpoint.path);
     }
     for (const auto& folder : unwanted) {
       if (!holds_only_our_files(folder)) continue;

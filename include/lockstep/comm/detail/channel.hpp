@@ -13,6 +13,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <thread>
 #include <typeinfo>
 #include <utility>
 #include <vector>
@@ -100,7 +101,10 @@ struct GroupState {
   int local_size = 1;
   c10::Device device = c10::kCPU;
   std::shared_ptr<Activity> activity = std::make_shared<Activity>();
-  std::atomic<bool> interrupted = false;
+  std::atomic<bool> interrupted = false;  ///< True if a run was paused, and has not gone on.
+  /// True if this rank has had a reason to pause. No later loop on the group trains.
+  std::atomic<bool> must_pause = false;
+  std::thread::id launch_thread{};  ///< The thread on which `launch` runs its function, if it does.
   bool host_keeps_signals = false;
   std::atomic<int> data_parallels = 0;  ///< Live `DataParallel`s, which share the step channel.
   /// The step channel's collectives that dropped steps began. If ranks differ in this, later ones would pair

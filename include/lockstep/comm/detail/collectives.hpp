@@ -31,9 +31,6 @@ inline Channel& step_channel(const Group& group) {
 
 inline void note_step(const Group& group, std::int64_t step) { state_of(group).activity->step = step; }
 
-/// Makes `launch` return interrupted_status on every rank, unless the job fails.
-inline void mark_interrupted(const Group& group) { state_of(group).interrupted = true; }
-
 /// Labels a scope of the main thread for failure reports. `label` must be a literal. All ranks must make a
 /// collective call of the Group under the same label.
 class ActivityScope {

@@ -35,8 +35,7 @@ inline void require_json_size(std::uint64_t bytes, std::string_view who) {
 }
 
 /// Copying and printing a value recurse, so its depth is bounded before the value is built.
-inline void require_json_limits(std::string_view text, std::string_view who) {
-  require_json_size(text.size(), who);
+inline void require_json_depth(std::string_view text, std::string_view who) {
   // The parser would take a zero byte for the end of the text.
   const auto zero = text.find('\0');
   require<FileError>(zero == text.npos, "{}: its JSON has a zero byte at offset {}", who, zero);
@@ -49,6 +48,11 @@ inline void require_json_limits(std::string_view text, std::string_view who) {
     return false;
   };
   parse_json(text, check_depth);
+}
+
+inline void require_json_limits(std::string_view text, std::string_view who) {
+  require_json_size(text.size(), who);
+  require_json_depth(text, who);
 }
 
 inline Json parse_json_object(std::string_view text, std::string_view who) {

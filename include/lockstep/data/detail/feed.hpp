@@ -2,6 +2,7 @@
 
 #include <lockstep/comm/group.hpp>
 #include <lockstep/core/detail/math.hpp>
+#include <lockstep/data/detail/contents.hpp>
 #include <lockstep/data/detail/fetch.hpp>
 #include <lockstep/data/detail/source.hpp>
 #include <lockstep/data/detail/step_reader.hpp>
@@ -30,6 +31,16 @@ class Feed {
 
   const StepReader& reader() const { return *reader_; }
   DataSummary summary() const { return source_->summary(); }
+
+  /// Nothing is known unless the source is a dataset in memory.
+  DataContents contents_in_memory() const;
+
+  /// True for a dataset that has no digest.
+  bool can_fetch_contents() const;
+
+  /// Before `start`. The contents of evenly spaced samples. Nothing is known if fetching them again gives
+  /// others.
+  DataContents fetch_contents() const;
 
   /// Begins to read after `progress`, which is all the state there is: nothing that was read ahead counts.
   /// Nothing is loaded for the steps whose numbers are in `unwanted`.
@@ -62,10 +73,12 @@ class Feed {
   struct Pipeline;
 
   void start_queue();
+  DataContents fetch_contents_once() const;
   Range part_of(const ReadStep& read, std::int64_t k) const;
   bool is_wanted(const ReadStep& read) const;
 
   std::unique_ptr<AnySource> source_;
+  c10::Device device_;
   BatchOptions options_;
   std::int64_t micro_batch_;
   std::unique_ptr<StepReader> reader_;

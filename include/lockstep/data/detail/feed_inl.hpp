@@ -1,17 +1,21 @@
 #pragma once
 
 #include <lockstep/core/detail/require.hpp>
+#include <lockstep/data/detail/contents_digest.hpp>
 #include <lockstep/data/detail/feed.hpp>
 #include <lockstep/data/detail/fetch.hpp>
 #include <lockstep/data/detail/prefetcher.hpp>
 #include <lockstep/data/detail/reading.hpp>
 #include <lockstep/data/detail/transfer.hpp>
 #include <lockstep/plan/progress.hpp>
+#include <lockstep/random/detail/generators.hpp>
+#include <lockstep/random/seed.hpp>
 
 #include <ATen/Parallel.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 #include <exception>
@@ -84,6 +88,7 @@ struct Feed::Pipeline {
 
 LOCKSTEP_INLINE Feed::Feed(std::unique_ptr<AnySource> source, const Group& group, const BatchOptions& options)
     : source_(std::move(source)),
+      device_(group.device()),
       options_(source_->fitted(options)),
       micro_batch_(micro_batch_of(options_, group.layout())),
       pipeline_(std::make_unique<Pipeline>(group.device(), options_.loader.workers > 0)) {
@@ -92,6 +97,39 @@ LOCKSTEP_INLINE Feed::Feed(std::unique_ptr<AnySource> source, const Group& group
 }
 
 LOCKSTEP_INLINE Feed::~Feed() { stop(); }
+
+LOCKSTEP_INLINE DataContents Feed::contents_in_memory() const {
+  ContentsDigest digest;
+  return source_->visit_all([&](const at::Tensor& tensor) { digest.add(tensor); }) ? digest.contents()
+                                                                                   : DataContents();
+}
+
+LOCKSTEP_INLINE bool Feed::can_fetch_contents() const {
+  return source_->samples_to_compare() > 0 && summary().digest.empty();
+}
+
+LOCKSTEP_INLINE DataContents Feed::fetch_contents() const {
+  const auto contents = fetch_contents_once();
+  return contents.checksum == fetch_contents_once().checksum ? contents : DataContents();
+}
+
+LOCKSTEP_INLINE DataContents Feed::fetch_contents_once() const {
+  const LoadScope scope(pipeline_->transfer);
+  const auto generators = generator_state(device_);
+  const auto afterwards = c10::make_scope_exit([&] { restore_generator_state(generators); });
+  rekey_default_generators(0, device_);
+  const auto size = reader_->identity().shape.size.value_or(0);
+  const auto count = std::min(size, source_->samples_to_compare());
+  ContentsDigest digest;
+  for (std::int64_t k = 0; k < count; ++k) {
+    const ReadStep read{.indices = {size / count * k + size % count * k / count}, .keys = {0, k}};
+    try {
+      source_->load(read, {0, 1})->visit_tensors([&](const at::Tensor& tensor) { digest.add(tensor); });
+    } catch (const SampleFailure&) {  // NOLINT(bugprone-empty-catch): the run may never ask for this sample.
+    }
+  }
+  return digest.contents();
+}
 
 LOCKSTEP_INLINE void Feed::start(const Progress& progress, std::vector<Range> unwanted) {
   stop();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <lockstep/core/detail/math.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/detail/text.hpp>
 #include <lockstep/core/detail/traits.hpp>
@@ -12,6 +13,7 @@
 
 #include <ATen/core/Generator.h>
 #include <c10/util/Exception.h>
+#include <c10/util/FunctionRef.h>
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -133,7 +135,7 @@ auto fetch(T& dataset, Indices indices, SampleKeys keys) {
 struct DataSummary {
   std::string files{};
   std::string digest{};
-  bool from_files = false;  ///< True if another digest at a resume is an error, and not a warning.
+  bool from_files = false;
 };
 
 /// True if the digest of `source` is that of files. A dataset that wraps others has a friend `wraps_files`.
@@ -143,6 +145,16 @@ bool reads_files(const Source& source) {
     if (!source.shards().origin().digest.empty()) return true;
   }
   if constexpr (requires { wraps_files(source); }) return wraps_files(source);
+  return false;
+}
+
+using TensorVisitor = c10::function_ref<void(const at::Tensor&)>;
+
+/// Visits those rows of each tensor of a dataset that is in memory, which has a friend `visit_rows`. False
+/// for any other.
+template <class Source>
+bool visit_if_in_memory(const Source& source, Range rows, TensorVisitor visit) {
+  if constexpr (requires { visit_rows(source, rows, visit); }) return visit_rows(source, rows, visit);
   return false;
 }
 

@@ -62,6 +62,12 @@ class AnySource {
 
   virtual DataSummary summary() const { return {}; }
 
+  /// Visits all the tensors of a dataset that is in memory. False for any other source.
+  virtual bool visit_all(TensorVisitor /*visit*/) const { return false; }
+
+  /// How many samples may be fetched only to know a dataset again.
+  virtual std::int64_t samples_to_compare() const { return 0; }
+
   /// The indices that the program sees for `part` of the samples of `read`.
   virtual std::vector<std::int64_t> indices(const ReadStep& read, Range part) const {
     return {read.indices.begin() + part.begin, read.indices.begin() + part.end};
@@ -121,6 +127,15 @@ class SourceOf<Source> final : public AnySource {
   }
 
   DataSummary summary() const override { return summarise(dataset_); }
+
+  bool visit_all(TensorVisitor visit) const override {
+    return visit_if_in_memory(dataset_, {0, sample_count(dataset_)}, visit);
+  }
+
+  /// A container's samples cost next to nothing.
+  std::int64_t samples_to_compare() const override {
+    return HasIndexing<Source> && !HasGet<Source> ? 4096 : 64;
+  }
 
  private:
   Source& dataset_;

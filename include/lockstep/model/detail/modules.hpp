@@ -50,6 +50,21 @@ inline std::uint32_t checksum_of(const at::Tensor& tensor) {
   return crc32c(values.const_data_ptr(), values.nbytes());
 }
 
+/// True if no parameter that is trained holds a NaN or an infinity. Waits for the device.
+inline bool has_finite_parameters(const torch::nn::Module& model) {
+  std::map<c10::DeviceType, at::Tensor> zeros;
+  for (const auto& parameter : model.parameters()) {
+    if (!parameter.requires_grad() || !parameter.is_floating_point() || parameter.numel() == 0 ||
+        parameter.layout() != at::kStrided || parameter.element_size() == 1)
+      continue;
+    const auto [least, most] = parameter.detach().aminmax();
+    const auto zero = least * 0 + most * 0;
+    auto& sum = zeros[zero.device().type()];
+    sum = sum.defined() ? sum + zero.to(sum.device()) : zero;
+  }
+  return std::ranges::all_of(zeros, [](const auto& sum) { return sum.second.template item<double>() == 0; });
+}
+
 inline bool has_gradient(const torch::optim::Optimizer* optimizer) {
   return std::ranges::any_of(optimizer->param_groups(), [](const auto& group) {
     return std::ranges::any_of(group.params(), [](const at::Tensor& parameter) {

@@ -1,21 +1,27 @@
+// Walks a Saveable object, to write it or to restore it.
 #pragma once
 
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/detail/traits.hpp>
 #include <lockstep/core/state.hpp>
+#include <lockstep/model/detail/state_nodes.hpp>
 #include <lockstep/model/saveable.hpp>
 
+#include <ATen/core/Generator.h>
 #include <ATen/core/Tensor.h>
-#include <c10/core/Device.h>
-#include <torch/nn/module.h>
 
+#include <algorithm>
+#include <bit>
+#include <complex>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <iterator>
 #include <limits>
-#include <map>
+#include <locale>
 #include <memory>
 #include <optional>
+#include <sstream>
 #include <string>
 #include <string_view>
 #include <tuple>
@@ -24,67 +30,6 @@
 #include <vector>
 
 namespace lockstep::detail {
-
-class ResumeChanges;
-
-/// One node of the state that is being saved. The checkpoint's format implements it.
-class StateWriter {
- public:
-  virtual ~StateWriter() = default;
-
-  virtual const std::string& path() const = 0;
-  virtual void begin_fields() const = 0;
-  virtual void begin_items() const = 0;
-  virtual std::unique_ptr<StateWriter> enter_field(std::string_view name) const = 0;
-  virtual std::unique_ptr<StateWriter> enter_item(std::size_t index) const = 0;
-
-  virtual void boolean(bool value) const = 0;
-  virtual void integer(std::int64_t value) const = 0;
-  virtual void natural(std::uint64_t value) const = 0;
-  virtual void number(double value) const = 0;
-  virtual void text(const std::string& value) const = 0;
-  virtual void tensor(const at::Tensor& value) const = 0;
-  virtual void weights(const torch::nn::Module& module) const = 0;
-};
-
-/// One node of a saved state. Whatever does not fit is an OptionError that gives both sides.
-class StateReader {
- public:
-  virtual ~StateReader() = default;
-
-  /// A restore walks the objects twice: first only to check, and then to apply.
-  virtual bool applies() const = 0;
-  /// Where differences are noted, while the reader applies.
-  virtual ResumeChanges& changes() const = 0;
-  [[noreturn]] virtual void mismatch(std::string_view saved, std::string_view current) const = 0;
-  virtual void expect(bool fits, std::string_view current) const = 0;
-
-  virtual bool is_null() const = 0;
-  virtual bool has(std::string_view name) const = 0;
-  virtual std::vector<std::string> field_names() const = 0;
-  virtual void require_no_other_fields(const std::vector<std::string>& known) const = 0;
-  /// True if the fields are those of an earlier version of their struct. A later version is refused.
-  virtual bool is_older_than(std::int64_t version) const = 0;
-  virtual std::size_t item_count() const = 0;
-  virtual void require_item_count(std::size_t count) const = 0;
-  virtual std::unique_ptr<StateReader> enter_field(std::string_view name) const = 0;
-  virtual std::unique_ptr<StateReader> enter_item(std::size_t index) const = 0;
-  /// This node, for the result of an object's state(). Its tensors may be the object's own, so they are
-  /// replaced.
-  virtual std::unique_ptr<StateReader> replacing_tensors() const = 0;
-
-  virtual bool boolean() const = 0;
-  virtual std::int64_t integer(std::int64_t lowest, std::int64_t highest) const = 0;
-  virtual std::uint64_t natural(std::uint64_t highest) const = 0;
-  virtual double number() const = 0;
-  virtual std::string text() const = 0;
-  /// A tensor that has elements keeps its storage, and so must match. Any other becomes what was saved.
-  virtual void restore_tensor(at::Tensor& target) const = 0;
-  virtual void restore_weights(const torch::nn::Module& module) const = 0;
-};
-
-/// The field for a module's own state(). No weight's name starts with a dot.
-inline constexpr const char* module_state_field = ".state";
 
 template <SavedScalar T>
 void write_scalar(const StateWriter& writer, const T& value) {
@@ -120,10 +65,70 @@ T read_scalar(const StateReader& reader) {
   }
 }
 
+template <class T>
+concept TensorNumber = std::is_arithmetic_v<T> && !std::same_as<T, bool>;
+
+template <TensorNumber T>
+constexpr at::ScalarType tensor_type_of() {
+  constexpr at::ScalarType integers[2][4] = {{at::kByte, at::kUInt16, at::kUInt32, at::kUInt64},
+                                             {at::kChar, at::kShort, at::kInt, at::kLong}};
+  if (std::floating_point<T>) return sizeof(T) == 4 ? at::kFloat : at::kDouble;
+  return integers[std::is_signed_v<T>][std::countr_zero(sizeof(T))];
+}
+
+/// A longer list of numbers is stored as a tensor.
+inline constexpr std::size_t most_listed_numbers = 256;
+
+template <class Items>
+using ItemOf = std::iter_value_t<decltype(std::begin(std::declval<Items&>()))>;
+
 /// An element of vector<bool> cannot be referred to, so it is handled as a copy.
-template <class Vector>
-using SavedElement =
-    std::conditional_t<std::same_as<typename Vector::value_type, bool>, bool, typename Vector::value_type&>;
+template <class Items>
+using ItemReference = std::conditional_t<std::same_as<ItemOf<Items>, bool>, bool, ItemOf<Items>&>;
+
+/// The container within a queue or a stack, which the standard makes a protected member.
+template <SavedAdaptor T>
+auto& container_of(T& adaptor) {
+  struct Opened : T {
+    static auto& in(T& closed) { return closed.*&Opened::c; }
+  };
+  return Opened::in(adaptor);
+}
+
+/// The standard allows a complex number to be used as this array.
+template <class T>
+auto& parts_of(std::complex<T>& number) {
+  return reinterpret_cast<T(&)[2]>(number);
+}
+
+template <class T>
+void write_state(const StateWriter& writer, T& value);
+
+template <class Items>
+void write_items(const StateWriter& writer, Items& items) {
+  using Item = ItemOf<Items>;
+  if constexpr (TensorNumber<Item>) {
+    if (std::size(items) > most_listed_numbers) {
+      if constexpr (requires { std::data(items); }) {
+        return writer.numbers(std::data(items), std::size(items), tensor_type_of<Item>());
+      } else {
+        std::vector<Item> copy(items.begin(), items.end());
+        return write_items(writer, copy);
+      }
+    }
+  }
+  writer.begin_items();
+  std::size_t index = 0;
+  for (ItemReference<Items> item : items) write_state(*writer.enter_item(index++), item);
+}
+
+template <Stateful T>
+void write_stateful(const StateWriter& writer, const T& value) {
+  if (const auto state_writer = writer.enter_state()) {
+    auto state = value.state();
+    write_state(*state_writer, state);
+  }
+}
 
 /// Takes `value` as non-const because `fields` does, and does not change it.
 template <class T>
@@ -134,34 +139,42 @@ void write_state(const StateWriter& writer, T& value) {
     write_scalar(writer, value);
   } else if constexpr (std::same_as<T, at::Tensor>) {
     writer.tensor(value);
+  } else if constexpr (std::same_as<T, at::Generator>) {
+    writer.generator(value);
   } else if constexpr (SavedModulePointer<T>) {
     require(static_cast<bool>(value), "Checkpointer: the module {} is empty; construct it first",
             writer.path());
     write_state(writer, *value);
   } else if constexpr (SavedModule<T> || Stateful<T>) {
     if constexpr (SavedModule<T>) writer.weights(value);
-    if constexpr (Stateful<T>) {
-      auto state = std::as_const(value).state();
-      write_state(SavedModule<T> ? *writer.enter_field(module_state_field) : writer, state);
-    }
+    if constexpr (Stateful<T>)
+      write_stateful(SavedModule<T> ? *writer.enter_field(module_state_field) : writer, value);
   } else if constexpr (HasFields<T>) {
     writer.begin_fields();
     value.fields([&](std::string_view name, auto& field) { write_state(*writer.enter_field(name), field); });
   } else if constexpr (instance_of<T, std::optional>) {
     if (value) write_state(writer, *value);
-  } else if constexpr (instance_of<T, std::vector>) {
-    writer.begin_items();
-    for (std::size_t i = 0; i < value.size(); ++i) {
-      SavedElement<T> element = value[i];
-      write_state(*writer.enter_item(i), element);
-    }
+  } else if constexpr (instance_of<T, std::complex>) {
+    write_items(writer, parts_of(value));
+  } else if constexpr (SavedList<T> || SavedArray<T>) {
+    write_items(writer, value);
+  } else if constexpr (SavedAdaptor<T>) {
+    write_state(writer, container_of(value));
   } else if constexpr (SavedMap<T>) {
     writer.begin_fields();
     for (auto& [name, element] : value) write_state(*writer.enter_field(name), element);
+  } else if constexpr (SavedSorted<T>) {
+    std::vector<typename SortedElement<T>::type> copy(value.begin(), value.end());
+    write_items(writer, copy);
   } else if constexpr (SavedTuple<T>) {
     writer.begin_items();
     std::size_t i = 0;
     std::apply([&](auto&... element) { (write_state(*writer.enter_item(i++), element), ...); }, value);
+  } else if constexpr (SavedAsText<T>) {
+    std::ostringstream text;
+    text.imbue(std::locale::classic());
+    text << value;
+    writer.text(text.str());
   }
 }
 
@@ -195,20 +208,49 @@ void read_fields(const StateReader& reader, T& value) {
   if (!older) reader.require_no_other_fields(names);
 }
 
-template <class T>
-void read_vector(const StateReader& reader, T& value) {
-  const auto count = reader.item_count();
-  while (reader.applies() && value.size() > count) value.pop_back();
-  for (std::size_t i = 0; i < count; ++i) {
-    if (i < value.size()) {
-      SavedElement<T> element = value[i];
-      read_state(*reader.enter_item(i), element);
-      if constexpr (!std::is_reference_v<SavedElement<T>>) value[i] = element;
-    } else {
-      auto element = read_new_state<typename T::value_type>(*reader.enter_item(i));
-      if (reader.applies()) value.push_back(std::move(element));
+/// A list takes the saved size, and an array must have it.
+template <class Items>
+void read_items(const StateReader& reader, Items& items) {
+  using Item = ItemOf<Items>;
+  if constexpr (TensorNumber<Item>) {
+    if (const auto numbers = reader.numbers(tensor_type_of<Item>()); numbers.defined()) {
+      const auto count = static_cast<std::size_t>(numbers.numel());
+      if (SavedArray<Items> && count != std::size(items))
+        reader.mismatch("a list of " + std::to_string(count), "of " + std::to_string(std::size(items)));
+      if (!reader.applies()) return;
+      if constexpr (SavedList<Items>) items.resize(count);
+      std::copy_n(static_cast<const Item*>(numbers.const_data_ptr()), count, std::begin(items));
+      return;
     }
   }
+  const auto count = reader.item_count();
+  if constexpr (SavedList<Items>) {
+    while (reader.applies() && items.size() > count) items.pop_back();
+  } else {
+    reader.require_item_count(std::size(items));
+  }
+  std::size_t index = 0;
+  for (auto next = std::begin(items); next != std::end(items) && index < count; ++next) {
+    ItemReference<Items> item = *next;
+    read_state(*reader.enter_item(index++), item);
+    if constexpr (std::same_as<Item, bool>) *next = item;
+  }
+  if constexpr (SavedList<Items>) {
+    for (; index < count; ++index) {
+      auto item = read_new_state<Item>(*reader.enter_item(index));
+      if (reader.applies()) items.push_back(std::move(item));
+    }
+  }
+}
+
+template <SavedAsText T>
+void read_text(const StateReader& reader, T& value) {
+  std::istringstream text(reader.text());
+  text.imbue(std::locale::classic());
+  auto saved = value;
+  char rest = 0;
+  reader.expect(text >> saved && !(text >> rest), "a random engine or distribution of another type");
+  if (reader.applies()) value = saved;
 }
 
 template <class T>
@@ -227,7 +269,7 @@ void read_map(const StateReader& reader, T& value) {
 template <Stateful T>
 void read_stateful(const StateReader& reader, T& value) {
   auto state = std::as_const(value).state();
-  read_state(*reader.replacing_tensors(), state);
+  read_state(*reader.enter_state(), state);
   if (!reader.applies()) return;
   if constexpr (ComparesOnRestore<T>) {
     restore_comparing(value, state, reader.changes());
@@ -244,6 +286,8 @@ void read_state(const StateReader& reader, T& value) {
     if (reader.applies()) value = std::move(saved);
   } else if constexpr (std::same_as<T, at::Tensor>) {
     reader.restore_tensor(value);
+  } else if constexpr (std::same_as<T, at::Generator>) {
+    reader.restore_generator(value);
   } else if constexpr (SavedModulePointer<T>) {
     reader.expect(static_cast<bool>(value), "an empty module");
     read_state(reader, *value);
@@ -262,15 +306,39 @@ void read_state(const StateReader& reader, T& value) {
       auto element = read_new_state<typename T::value_type>(reader);
       if (reader.applies()) value.emplace(std::move(element));
     }
-  } else if constexpr (instance_of<T, std::vector>) {
-    read_vector(reader, value);
+  } else if constexpr (instance_of<T, std::complex>) {
+    read_items(reader, parts_of(value));
+  } else if constexpr (SavedList<T> || SavedArray<T>) {
+    read_items(reader, value);
+  } else if constexpr (SavedAdaptor<T>) {
+    read_state(reader, container_of(value));
   } else if constexpr (SavedMap<T>) {
     read_map(reader, value);
+  } else if constexpr (SavedSorted<T>) {
+    auto saved = read_new_state<std::vector<typename SortedElement<T>::type>>(reader);
+    if (reader.applies()) value = T(saved.begin(), saved.end(), value.key_comp());
   } else if constexpr (SavedTuple<T>) {
     reader.require_item_count(std::tuple_size_v<T>);
     std::size_t i = 0;
     std::apply([&](auto&... element) { (read_state(*reader.enter_item(i++), element), ...); }, value);
+  } else if constexpr (SavedAsText<T>) {
+    read_text(reader, value);
   }
+}
+
+template <class T>
+StateAccess state_access(T& object) {
+  return {std::addressof(object),
+          [](const StateWriter& writer, void* held) { write_state(writer, *static_cast<T*>(held)); },
+          [](const StateReader& reader, void* held) { read_state(reader, *static_cast<T*>(held)); }};
+}
+
+/// Only the state() of a module, without its weights.
+template <Stateful T>
+StateAccess module_state_access(T& module) {
+  return {std::addressof(module),
+          [](const StateWriter& writer, void* held) { write_stateful(writer, *static_cast<T*>(held)); },
+          [](const StateReader& reader, void* held) { read_stateful(reader, *static_cast<T*>(held)); }};
 }
 
 }  // namespace lockstep::detail

@@ -107,6 +107,9 @@ class LrCurve {
 
   bool counts(Unit unit) const;
 
+  /// The run's end, if the schedule takes its own from that. Else 0.
+  double run_end() const { return end_ && !shape_.end ? end_->count : 0; }
+
   bool warming_up(const AppliedWork& applied) const { return warmup_.now(applied) < warmup_.count; }
 
   double rate(double peak, const AppliedWork& applied, const AppliedWork& at_warmup_end) const;
@@ -229,6 +232,7 @@ class ScheduleClock {
   std::int64_t count() const { return count_in(reading(), unit_); }
   bool warming_up(const AppliedWork& reading) const { return curve_.warming_up(reading); }
   bool counts(Unit unit) const { return curve_.counts(unit); }
+  double run_end() const { return curve_.run_end(); }
 
   /// The rate for the next update.
   double rate(double peak) const;

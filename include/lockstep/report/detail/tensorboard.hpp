@@ -136,6 +136,13 @@ class EventLog {
   }
 
   void write(const StepRecord& record) {
+    records_.append(event_record(now(), record.step, EventField::summary, summary_of(record)));
+  }
+
+  /// A summary begins with these two, each of which takes its tag and 9 bytes.
+  static constexpr std::size_t loss_and_lr_bytes = std::string_view("losslr").size() + 18;
+
+  static std::string summary_of(const StepRecord& record) {
     ProtoMessage summary;
     const auto add = [&](std::string_view tag, auto value) {
       summary.text(1, ProtoMessage().text(1, tag).real(2, static_cast<float>(value)).bytes);
@@ -147,7 +154,29 @@ class EventLog {
     add("epoch", record.epoch);
     if (record.tokens > 0) add("tokens", record.tokens);
     for (const auto& [name, value] : record.metrics) add(name, value);
-    records_.append(event_record(now(), record.step, EventField::summary, summary.bytes));
+    return summary.bytes;
+  }
+
+  /// Those that lockstep wrote, oldest first.
+  static std::vector<std::filesystem::path> files_in(const std::filesystem::path& folder) {
+    std::vector<std::filesystem::path> ours;
+    std::error_code error;
+    for (const auto& entry : std::filesystem::directory_iterator(folder, error)) {
+      if (stamp_of(entry.path().filename().native())) ours.push_back(entry.path());
+    }
+    if (error && error != std::errc::no_such_file_or_directory) fail_on_file("list", folder, error.value());
+    std::ranges::sort(ours);
+    return ours;
+  }
+
+  /// TensorBoard shows a subfolder as a run of its own.
+  static void move_files(const std::filesystem::path& from, const std::filesystem::path& to) {
+    std::error_code error;
+    std::filesystem::create_directory(to, error);
+    for (const auto& path : files_in(from)) {
+      if (!error) std::filesystem::rename(path, to / path.filename(), error);
+    }
+    if (error) fail_on_file("move the earlier events to", to, error.value());
   }
 
   void sync() { records_.sync(); }
@@ -173,35 +202,21 @@ class EventLog {
   /// that is after every earlier stamp.
   static std::int64_t trim(const std::filesystem::path& folder, std::int64_t steps_done) {
     auto next = static_cast<std::int64_t>(now());
-    std::vector<std::filesystem::path> ours;
-    std::error_code error;
-    for (const auto& entry : std::filesystem::directory_iterator(folder, error)) {
-      const auto stamp = stamp_of(entry.path().filename().native());
-      if (!stamp) continue;
-      ours.push_back(entry.path());
-      next = std::max(next, *stamp + 1);
-    }
-    if (error && error != std::errc::no_such_file_or_directory) fail_on_file("list", folder, error.value());
+    auto ours = files_in(folder);
+    for (const auto& path : ours) next = std::max(next, *stamp_of(path.filename().native()) + 1);
 
     const auto has_steps = [](const auto& path) { return holds_steps(File(path), scan_events, "events"); };
-    if (steps_done == 0 && std::ranges::any_of(ours, has_steps))
-      set_aside(std::exchange(ours, {}), unused_name(folder / "earlier-"));
+    if (steps_done == 0 && std::ranges::any_of(ours, has_steps)) {
+      const auto aside = unused_name(folder / "earlier-");
+      move_files(folder, aside);
+      warn("Reporter: this run is a new one, so the earlier events are moved to {}", aside.string());
+      ours.clear();
+    }
     for (const auto& path : ours) {
       File earlier(path, File::Mode::append);
       drop_later_records(earlier, steps_done, scan_events, "events");
     }
     return next;
-  }
-
-  /// TensorBoard shows a subfolder as a run of its own.
-  static void set_aside(const std::vector<std::filesystem::path>& files, const std::filesystem::path& aside) {
-    std::error_code error;
-    std::filesystem::create_directory(aside, error);
-    for (const auto& path : files) {
-      if (!error) std::filesystem::rename(path, aside / path.filename(), error);
-    }
-    if (error) fail_on_file("move the earlier events to", aside, error.value());
-    warn("Reporter: this run is a new one, so the earlier events are moved to {}", aside.string());
   }
 
   RecordFile records_;

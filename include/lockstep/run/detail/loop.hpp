@@ -20,6 +20,7 @@
 
 namespace lockstep::detail {
 
+class HostLoopWatch;
 class InterruptWatch;
 class RunReports;
 class RunSaves;
@@ -49,7 +50,15 @@ class RunLoop {
   /// Starts `feed` where the run stands.
   void start_reading(Feed& feed) const;
 
+  /// Collective. Until the run has started, gives the models the checkpoint's state for as long as the result
+  /// lives.
+  std::shared_ptr<void> borrow_models();
+
+  /// Collective.
   void enter_loop(Feed& feed);
+
+  /// Collective, as a host asks for its next step.
+  void before_next();
 
   /// Collective. Ends the step that is under way, if any. False at the end of the run.
   bool end_step();
@@ -61,19 +70,25 @@ class RunLoop {
   UpdateResult reduce(TrainedModel* model);
   UpdateResult update(TrainedModel* model);
 
-  /// After `break`, a step that has had an update counts, so that a later loop does not repeat it. Collective
-  /// if a checkpoint was requested.
+  /// Collective, unless an exception is leaving the loop. Saves the steps that are done. After `break`, one
+  /// that has had an update is among them.
   void leave_loop() noexcept;
-
-  /// After `leave_loop`, for a host whose own loop may end before the run does.
-  void warn_of_unsaved_steps() const;
 
   void request_checkpoint(std::optional<double> score);
   void finish();
   void print(std::string_view line);
 
  private:
-  void restore(const StepReader& reader, const DataSummary& data);
+  void restore(const Feed& feed);
+
+  /// Collective. Readies this rank's requests for an update to carry.
+  void before_update();
+
+  /// Collective. Tells all ranks of those requests, where no update will.
+  void share_requests();
+
+  /// Collective. Finds out early whether a save would fail.
+  void rehearse_save();
 
   /// Collective. Makes the run usable after a loop that was left within a step, or refuses on all ranks.
   void recover();
@@ -94,8 +109,9 @@ class RunLoop {
 
   Ending reason_to_end() const;
 
-  /// Collective.
+  /// Collective. Under `launch`, an interruption throws.
   void end(Ending reason);
+  void report_end();
 
   /// Collective. The log goes to disk first, so that it holds every step that a resume will not repeat.
   void save();
@@ -110,7 +126,8 @@ class RunLoop {
   std::unique_ptr<InterruptWatch> interrupts_;
   std::unique_ptr<RunSaves> saves_;
   std::unique_ptr<RunReports> reports_;
-  std::optional<OrderIdentity> order_;  ///< Set once the run has started.
+  std::unique_ptr<HostLoopWatch> host_loop_;  ///< Null if the run saves nothing.
+  std::optional<OrderIdentity> order_;        ///< Set once the run has started.
 
   StepShare share_;
   StepRecord record_;            ///< The step under way. Its `tokens` are that step's alone.
@@ -121,6 +138,8 @@ class RunLoop {
   std::int64_t length_before_ = 0;   ///< How much of its length the run had before this step.
   std::int64_t periods_before_ = 0;  ///< Whole periods of `checkpoints.every` before this step.
   bool warned_of_no_directory_ = false;
+  bool has_rehearsed_ = false;
+  bool follows_pause_ = false;  ///< True if an earlier loop was paused, so that this one does not train.
 
   double seconds_in_loops_ = 0;
   double seconds_saving_ = 0;

@@ -12,12 +12,14 @@
 #include <lockstep/core/units.hpp>
 #include <lockstep/data/detail/fetch.hpp>
 #include <lockstep/data/detail/step_reader.hpp>
+#include <lockstep/model/detail/modules.hpp>
 #include <lockstep/plan/progress.hpp>
 #include <lockstep/plan/sampling.hpp>
 #include <lockstep/random/detail/generators.hpp>
 #include <lockstep/random/determinism.hpp>
 #include <lockstep/random/seed.hpp>
 #include <lockstep/report/record.hpp>
+#include <lockstep/run/detail/host_loop_watch.hpp>
 #include <lockstep/run/detail/interrupt_watch.hpp>
 #include <lockstep/run/detail/loop.hpp>
 #include <lockstep/run/detail/reports.hpp>
@@ -38,12 +40,14 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstdint>
 #include <exception>
 #include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <tuple>
 #include <utility>
 
 namespace lockstep::detail {
@@ -52,7 +56,7 @@ LOCKSTEP_INLINE RunLoop::RunLoop(const Group& group, const RunOptions& options)
     : group_(group),
       options_(agreed_options(group, validated(options))),
       trainer_(group, update_settings_of(options_)),
-      interrupts_(std::make_unique<InterruptWatch>(options.stop, state_of(group).host_keeps_signals)),
+      interrupts_(std::make_unique<InterruptWatch>(group, options.stop)),
       saves_(std::make_unique<RunSaves>(group, options_)),
       reports_(std::make_unique<RunReports>(group)) {
   if (options.full_determinism) {
@@ -66,7 +70,7 @@ LOCKSTEP_INLINE RunLoop::RunLoop(const Group& group, const RunOptions& options)
         "at every start; make them after the Run, or call set_seed first");
   }
   set_seed(options.seed);
-  saves_->registry().add("run", state_);
+  saves_->objects().add("run", state_);
 }
 
 LOCKSTEP_INLINE RunLoop::~RunLoop() = default;
@@ -89,8 +93,9 @@ LOCKSTEP_INLINE void RunLoop::start(const Feed& feed) {
   if (data.from_files) agreed.emplace_back("data", data.digest);
   require_agreement(group_, agreed);
   if (group_.is_main() && !data.files.empty()) note("{}", data.files);
-  restore(feed.reader(), data);
+  restore(feed);
   order_ = order;
+  if (saves_->enabled()) host_loop_ = std::make_unique<HostLoopWatch>(group_, saves_->objects());
   if (!saves_->saved_step()) return;
   print(fmt::format("resumed after step {}", *saves_->saved_step()));
   if (reason_to_end() != Ending::finished) return;
@@ -106,14 +111,24 @@ LOCKSTEP_INLINE void RunLoop::start_reading(Feed& feed) const {
   feed.start(state_.progress, std::move(passed_over));
 }
 
+LOCKSTEP_INLINE std::shared_ptr<void> RunLoop::borrow_models() {
+  return has_started() ? nullptr : saves_->checkpoints().borrow_models();
+}
+
 LOCKSTEP_INLINE void RunLoop::enter_loop(Feed& feed) {
   trainer_.state().require_outside_loop();
   trainer_.state().require_not_broken();
-  interrupts_->catch_signals();
+  interrupts_->enter_loop();
+  follows_pause_ = group_.all_reduce(state_of(group_).must_pause.load(), Reduce::max);
   trainer_.enter_loop(&feed);
+  trainer_.state().agree({.interrupt = follows_pause_});
   ending_ = Ending::none;
   exceptions_at_entry_ = std::uncaught_exceptions();
   loop_time_.emplace(seconds_in_loops_);
+}
+
+LOCKSTEP_INLINE void RunLoop::before_next() {
+  if (host_loop_) host_loop_->before_next(trainer_.state().in_step());
 }
 
 LOCKSTEP_INLINE bool RunLoop::end_step() {
@@ -122,13 +137,16 @@ LOCKSTEP_INLINE bool RunLoop::end_step() {
   if (ending_ != Ending::none) return false;
   if (trainer_.state().in_step()) {
     trainer_.require_complete_step();
+    saves_->require_held_models();
     count_step();
     if (is_replica_check_due(options_.check_replicas_every, state_.progress.steps, steps_here_))
       check_models();
     if (options_.max_idle_steps > 0 && state_.idle_steps >= options_.max_idle_steps &&
         reason_to_end() == Ending::none)
       give_up();
+    if (reason_to_end() == Ending::none && !saves_->is_due()) rehearse_save();
   }
+  if (trainer_.state().take_save_request()) saves_->set_due();
   if (const auto reason = reason_to_end(); reason != Ending::none) {
     end(reason);
     return false;
@@ -169,17 +187,39 @@ LOCKSTEP_INLINE void RunLoop::begin_step(const StepShare& share) {
 }
 
 LOCKSTEP_INLINE UpdateResult RunLoop::reduce(TrainedModel* model) {
-  if (interrupts_->is_due()) trainer_.state().request_interrupt();
+  before_update();
   return trainer_.reduce(trainer_.find(model));
 }
 
 LOCKSTEP_INLINE UpdateResult RunLoop::update(TrainedModel* model) {
   auto& trained = trainer_.find(model);
-  if (interrupts_->is_due()) trainer_.state().request_interrupt();
+  before_update();
   auto result = trainer_.update(trained);
   if (&trained == trainer_.trained().front().get()) last_skip_ = result.skip;
   record_update(record_, trainer_, trained, result);
+  if (host_loop_) host_loop_->note_update();
   return result;
+}
+
+LOCKSTEP_INLINE void RunLoop::before_update() {
+  saves_->checkpoints().require_module_options();
+  if (interrupts_->is_due()) trainer_.state().request_interrupt();
+  if (saves_->enabled() && saves_->checkpoints().clock().is_due()) trainer_.state().request_save();
+}
+
+LOCKSTEP_INLINE void RunLoop::share_requests() {
+  const bool is_late = saves_->enabled() && saves_->checkpoints().clock().is_due();
+  trainer_.state().agree({.interrupt = group_.all_reduce(interrupts_->is_due(), Reduce::max),
+                          .save = group_.all_reduce(is_late, Reduce::max)});
+}
+
+/// An optimizer's state appears with its first applied update.
+LOCKSTEP_INLINE void RunLoop::rehearse_save() {
+  if (has_rehearsed_ || !std::has_single_bit(static_cast<std::uint64_t>(steps_here_))) return;
+  const Stopwatch stopwatch(seconds_saving_);
+  saves_->checkpoints().rehearse();
+  has_rehearsed_ = std::ranges::all_of(
+      trainer_.trained(), [](const auto& model) { return model->scheduler().applied().updates > 0; });
 }
 
 LOCKSTEP_INLINE void RunLoop::pass_over(const PlannedStep& step) {
@@ -187,6 +227,7 @@ LOCKSTEP_INLINE void RunLoop::pass_over(const PlannedStep& step) {
     if (first == step.after.steps) print(fmt::format("passing over steps {} to {}", first, last));
   }
   advance(step, step.size * options_.tokens_per_sample.value_or(0));
+  if (constexpr std::int64_t period = 16; step.after.steps % period == 0) share_requests();
 }
 
 LOCKSTEP_INLINE void RunLoop::advance(const PlannedStep& step, std::int64_t tokens) {
@@ -202,30 +243,18 @@ LOCKSTEP_INLINE void RunLoop::leave_loop() noexcept {
   const bool by_exception = std::uncaught_exceptions() > exceptions_at_entry_;
   if (step.in_step() && step.updates() > 0 && step.phase() != Phase::in_optimizer && !by_exception)
     count_step();
-  interrupts_->release_signals();
   trainer_.leave_loop();
   loop_time_.reset();
   try {
-    saves_->registry().note_modes();
-    if (!saves_->is_requested()) return;
-    require(!by_exception, "an exception left the loop");
-    save_now();
+    saves_->objects().note_modes();
+    if (!by_exception && ending_ == Ending::none && saves_->has_unsaved(state_.progress.steps)) save_now();
+    if (by_exception && saves_->is_requested() && group_.is_main())
+      warn("Run: the checkpoint that was requested in step {} is not saved: an exception left the loop",
+           step.info().number);
   } catch (const std::exception& error) {
-    if (group_.is_main())
-      warn("Run: the checkpoint that was requested in step {} is not saved: {}", step.info().number,
-           error.what());
+    saves_->report_lost(state_.progress.steps, error.what());
   }
-}
-
-LOCKSTEP_INLINE void RunLoop::warn_of_unsaved_steps() const {
-  const auto saved = saves_->saved_step().value_or(0);
-  if (!group_.is_main() || !saves_->enabled() || state_.progress.steps <= saved ||
-      std::uncaught_exceptions() > exceptions_at_entry_)
-    return;
-  warn(
-      "Run: steps {} to {} are in no checkpoint; to keep them, call run.checkpoint() before you leave your "
-      "loop",
-      saved + 1, state_.progress.steps);
+  interrupts_->leave_loop();
 }
 
 LOCKSTEP_INLINE void RunLoop::request_checkpoint(std::optional<double> score) {
@@ -247,7 +276,8 @@ LOCKSTEP_INLINE void RunLoop::finish() {
 
 LOCKSTEP_INLINE void RunLoop::print(std::string_view line) { reports_->print(line); }
 
-LOCKSTEP_INLINE void RunLoop::restore(const StepReader& reader, const DataSummary& data) {
+LOCKSTEP_INLINE void RunLoop::restore(const Feed& feed) {
+  const auto& reader = feed.reader();
   const auto set_extent = [&] {
     auto extent = extent_of(options_, state_, reader);
     for (const auto& model : trainer_.trained()) model->scheduler().set_extent(extent);
@@ -257,15 +287,18 @@ LOCKSTEP_INLINE void RunLoop::restore(const StepReader& reader, const DataSummar
   const auto length = text_of(options_.length);
   const bool finished = !state_.finished_at_length.empty();
   const auto order = reader.identity();
-  const auto saved = saves_->resume(order, data);
+  const auto saved = saves_->resume(feed, state_);
   if (state_.version < 3) state_.counts_tokens = state_.tokens != state_.progress.samples;
   state_.version = RunState().version;
   if (state_.finished_at_length != length) state_.finished_at_length = finished ? length : "";
   if (state_.skip_requested) trainer_.request_skip();
   if (saved && saved->steps != step_settings_of(options_, order.shape))
     replan(state_, saved->steps.source, reader);
-  reports_->open(options_, state_.progress.steps, set_extent().updates, saves_->has_branched(),
-                 saves_->all_settings(), trainer_.models());
+  state_.is_branch |= saves_->has_branched();
+  reports_->open(
+      options_, state_.progress.steps,
+      {{.step = state_.last_step, .lr = state_.last_lr, .loss = state_.last_loss}, state_.is_branch},
+      set_extent().updates, saves_->has_branched(), saves_->fingerprint_settings(), trainer_.models());
 }
 
 LOCKSTEP_INLINE void RunLoop::recover() {
@@ -280,7 +313,7 @@ LOCKSTEP_INLINE void RunLoop::recover() {
 }
 
 LOCKSTEP_INLINE void RunLoop::check_models() {
-  saves_->warn_of_changes();
+  succeed_together(group_, [&] { saves_->require_same_weights(); });
   if (options_.check_replicas_every == 0) return;
   for (const auto& [name, model] : trainer_.models()) check_replicas(group_, model);
 }
@@ -329,6 +362,8 @@ LOCKSTEP_INLINE void RunLoop::count_step() {
   record.tokens = state_.counts_tokens ? state_.tokens : 0;
   record.metrics = trainer_.state().logged();
   if (const auto* mixture = std::get_if<Mixture>(&options_.loader.sampling)) record_sources(record, *mixture);
+  std::tie(state_.last_step, state_.last_lr, state_.last_loss) =
+      std::tuple(record.step, record.lr, record.loss);
   reports_->write(record);
   if (const auto* fingerprint = trainer_.fingerprint()) reports_->write(record, *fingerprint);
 }
@@ -344,19 +379,24 @@ LOCKSTEP_INLINE Ending RunLoop::reason_to_end() const {
 }
 
 LOCKSTEP_INLINE void RunLoop::end(Ending reason) {
-  if (saves_->enabled() && (saves_->is_due() || state_.progress.steps > saves_->saved_step().value_or(0))) {
+  if (saves_->has_unsaved(state_.progress.steps)) {
     save();
   } else {
     check_models();
   }
   saves_->wait();
   ending_ = reason;
-  if (reason == Ending::interrupted) mark_interrupted(group_);
+
   // Code after the loop draws the same numbers whether or not this process ran any step.
   rekey_default_generators(derive_seed(options_.seed, Purpose::step, state_.progress.steps, 0),
                            group_.device());
   loop_time_.reset();
-  if (!group_.is_main()) return;
+  if (group_.is_main()) report_end();
+  if (reason == Ending::interrupted) interrupts_->pause(/*is_own=*/!follows_pause_);
+}
+
+LOCKSTEP_INLINE void RunLoop::report_end() {
+  const auto reason = ending_;
   TimeSpent time{.data = trainer_.seconds_waiting_for_data(),
                  .communication = group_.size() > 1 ? trainer_.seconds_in_reductions() : 0,
                  .checkpoint = seconds_saving_};
@@ -378,11 +418,16 @@ LOCKSTEP_INLINE void RunLoop::end(Ending reason) {
 LOCKSTEP_INLINE void RunLoop::save() {
   const Stopwatch stopwatch(seconds_saving_);
   const ActivityScope activity(group_, "checkpoint");
+  saves_->require_held_models();
   check_models();
-  if (trainer_.state().in_loop()) saves_->registry().note_modes();
+  if (trainer_.state().in_loop()) saves_->objects().note_modes();
   state_.skip_requested = group_.all_reduce(trainer_.state().skip_requested(), Reduce::max);
   reports_->flush();
-  saves_->save(state_.progress.steps);
+  const bool is_stuck = std::ranges::any_of(trainer_.trained(), &TrainedModel::is_stuck);
+  const auto is_finite = [](const auto& named) { return has_finite_parameters(*named.second); };
+  if (is_stuck && !group_.all_reduce(std::ranges::all_of(trainer_.models(), is_finite), Reduce::min))
+    return saves_->pass_up(state_.progress.steps);
+  saves_->save(state_.progress.steps, is_stuck);
 }
 
 LOCKSTEP_INLINE void RunLoop::save_now() {

@@ -9,6 +9,7 @@
 #include <lockstep/model/detail/modules.hpp>
 #include <lockstep/plan/sampling.hpp>
 #include <lockstep/report/detail/json_log.hpp>
+#include <lockstep/report/detail/reclaim.hpp>
 #include <lockstep/report/record.hpp>
 #include <lockstep/report/reporter.hpp>
 #include <lockstep/run/options.hpp>
@@ -122,15 +123,20 @@ class RunReports {
     if (!state_of(group_).host_keeps_signals) failed_writes_.emplace(std::vector{SIGPIPE, SIGXFSZ});
   }
 
-  /// Collective. A run that has just branched off sets aside the files that it finds, as a new one does.
-  void open(const RunOptions& options, std::int64_t steps_done, std::optional<std::int64_t> total_steps,
-            bool has_branched, const NamedTexts& settings, const NamedModels& models) {
+  /// Collective. A run that has just branched off sets aside the files that it finds, as a new one does. One
+  /// that resumes takes back its own, which it knows by the `last` step that it reported.
+  void open(const RunOptions& options, std::int64_t steps_done, const LastReport& last,
+            std::optional<std::int64_t> total_steps, bool has_branched, const NamedTexts& settings,
+            const NamedModels& models) {
     succeed_together(group_, [&] {
       if (!group_.is_main()) return;
       if (has_branched) {
         const Reporter fresh(
             {.progress = false, .log = options.report.log, .tensorboard = options.report.tensorboard});
         const Reporter fresh_fingerprints({.progress = false, .log = options.fingerprints});
+      } else if (last.record.step > 0) {
+        for (const auto& path : {options.report.log, options.fingerprints}) reclaim_log(path, last);
+        if (!options.report.tensorboard.empty()) reclaim_events(options.report.tensorboard, last);
       }
       reporter_.emplace(options.report, steps_done, total_steps);
       if (!options.fingerprints.empty())

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <lockstep/data/detail/contents.hpp>
 #include <lockstep/plan/progress.hpp>
 
 #include <cstdint>
@@ -9,7 +10,7 @@ namespace lockstep::detail {
 
 /// How far a run has come: a few numbers, and nothing per rank.
 struct RunState {
-  int version = 3;
+  int version = 4;
   Progress progress{};
   std::int64_t tokens = 0;
   /// The length in force when the user finished the run early, else empty. Another length reopens it.
@@ -21,6 +22,12 @@ struct RunState {
   bool skip_requested = false;  ///< True if a skip was asked for after the last update.
   /// True once a step's tokens have differed from its samples. Until then, reports leave tokens out.
   bool counts_tokens = false;
+  DataContents data{};  ///< As the program gave them at its start.
+  /// The latest step that was reported, by which the run knows its logs.
+  std::int64_t last_step = 0;
+  double last_lr = 0;
+  double last_loss = 0;
+  bool is_branch = false;  ///< True if its logs began where it left another run.
 
   void fields(auto&& field) {
     field("version", version);
@@ -32,6 +39,11 @@ struct RunState {
     field("idle_steps", idle_steps);
     field("skip_requested", skip_requested);
     field("counts_tokens", counts_tokens);
+    field("data", data);
+    field("last_step", last_step);
+    field("last_lr", last_lr);
+    field("last_loss", last_loss);
+    field("is_branch", is_branch);
   }
 };
 

@@ -2,157 +2,117 @@
 
 #include <lockstep/checkpoint/detail/checkpoints.hpp>
 #include <lockstep/checkpoint/detail/manifest.hpp>
-#include <lockstep/checkpoint/detail/registry.hpp>
+#include <lockstep/checkpoint/detail/restore.hpp>
+#include <lockstep/checkpoint/detail/saved_objects.hpp>
 #include <lockstep/checkpoint/options.hpp>
+#include <lockstep/comm/detail/collectives.hpp>
 #include <lockstep/comm/group.hpp>
+#include <lockstep/core/detail/exit_status.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/detail/text.hpp>
-#include <lockstep/data/detail/fetch.hpp>
+#include <lockstep/data/detail/contents.hpp>
+#include <lockstep/data/detail/feed.hpp>
 #include <lockstep/data/detail/step_reader.hpp>
-#include <lockstep/model/detail/modules.hpp>
 #include <lockstep/model/model_ref.hpp>
+#include <lockstep/run/detail/differences.hpp>
+#include <lockstep/run/detail/model_watch.hpp>
+#include <lockstep/run/detail/run_state.hpp>
 #include <lockstep/run/detail/settings.hpp>
 #include <lockstep/run/options.hpp>
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cstdint>
 #include <optional>
-#include <sstream>
 #include <string>
-#include <unordered_set>
+#include <string_view>
 #include <utility>
 #include <vector>
 
 namespace lockstep::detail {
-
-/// What a checkpoint cannot hold of a model: its form, and the options of its modules. They are compared at a
-/// resume, and a change during the run gets a warning.
-class ModelWatch {
- public:
-  ModelWatch(std::string name, ModelRef model)
-      : name_(std::move(name)), model_(std::move(model)), weights_(unique_weights(*model_)) {
-    for (const auto& weight : weights_) known_.insert(weight.tensor.unsafeGetTensorImpl());
-  }
-
-  /// The modules' options, which later calls of `warn_of_changes` compare with.
-  const NamedTexts& note_module_options() { return modules_ = modules(); }
-
-  NamedTexts form() const {
-    std::vector<std::string> frozen;
-    for (const auto& [name, tensor] : distinct(model_->named_parameters())) {
-      if (!tensor.requires_grad()) frozen.push_back(name);
-    }
-    NamedTexts all;
-    all.emplace_back(name_ + "/frozen", fmt::format("[{}]", first_few(frozen)));
-    all.emplace_back(name_ + "/summed", fmt::format("{}", model_.buffer_options().summed));
-    return all;
-  }
-
-  void warn_of_changes() {
-    if (is_abandoned(model_) && !std::exchange(warned_of_owner_, true)) {
-      warn(
-          "Run: only the run still holds the module '{}', and goes on using and saving it; if its holder was "
-          "assigned, copy the weights into it instead, as average_weights does",
-          name_);
-    }
-    for (const auto& weight : unique_weights(*model_)) {
-      if (warned_of_form_ || known_.contains(weight.tensor.unsafeGetTensorImpl())) continue;
-      warned_of_form_ = true;
-      warn(
-          "Run: {}.{} was registered or replaced after the run took the model, so ranks do not keep it "
-          "equal; complete the model first",
-          name_, weight.name);
-    }
-    const auto now = modules();
-    const auto [before, after] = std::ranges::mismatch(modules_, now);
-    if (before == modules_.end() || after == now.end() || before->first != after->first ||
-        std::exchange(warned_of_options_, true))
-      return;
-    warn(
-        "Run: {} went from {} to {}, which no checkpoint holds; make sure that a resumed run sets it too, "
-        "from the step's number or from state that is given to add",
-        before->first, before->second, after->second);
-  }
-
- private:
-  /// Each module as LibTorch prints it, which shows most options.
-  NamedTexts modules() const {
-    NamedTexts all;
-    for (const auto& [name, part] : named_parts(*model_)) {
-      std::ostringstream text;
-      part->pretty_print(text);
-      all.emplace_back(fmt::format("{}{}{}/module", name_, name.empty() ? "" : ".", name), text.str());
-    }
-    return all;
-  }
-
-  std::string name_;
-  ModelRef model_;
-  std::vector<NamedTensor> weights_;  ///< Held, so that no new tensor takes the address of one.
-  std::unordered_set<const void*> known_;
-  NamedTexts modules_;
-  bool warned_of_owner_ = false;
-  bool warned_of_form_ = false;
-  bool warned_of_options_ = false;
-};
 
 /// A run's checkpoints: what they hold and compare, and whether one is due.
 class RunSaves {
  public:
   /// Collective.
   RunSaves(const Group& group, const RunOptions& options)
-      : group_(group), options_(options), checkpoints_(group, with_implied_changes(options.checkpoints)) {}
+      : group_(group), options_(options), checkpoints_(group, options.checkpoints, LoopOwner::run) {}
 
   bool enabled() const { return checkpoints_.enabled(); }
-  StateRegistry& registry() { return checkpoints_.registry(); }
+  Checkpoints& checkpoints() { return checkpoints_; }
+  SavedObjects& objects() { return checkpoints_.objects(); }
   const std::optional<std::int64_t>& saved_step() const { return saved_step_; }
 
   void add_model(const std::string& name, const ModelRef& model, const NamedTexts& settings) {
-    registry().add_model(name, model, /*compare_weights=*/false);
+    objects().add_model(name, model);
     watches_.emplace_back(name, model);
     append(model_settings_, settings);
   }
 
   /// Collective. Restores the newest checkpoint, if there is one, and returns its settings.
-  std::optional<SavedSettings> resume(const OrderIdentity& order, const DataSummary& data) {
+  std::optional<SavedSettings> resume(const Feed& feed, RunState& state) {
+    const auto contents = shared_contents(feed);
+    const auto data = feed.summary();
     auto settings = options_.settings;
     const bool own_data =
         find_text(settings.match_if_saved, "data") || find_text(settings.may_change, "data");
-    if (!data.digest.empty() && !own_data)
-      (data.from_files ? settings.match_if_saved : settings.may_change).emplace_back("data", data.digest);
+    if (!data.digest.empty() && !own_data && !contents.is_known())
+      settings.match_if_saved.emplace_back("data", data.digest);
     append(settings.must_match, deciding_settings(options_));
-    append(settings.must_match, settings_of(order));
-    append(settings.affect_bits, rounding_settings(options_, group_.device()));
-    append(settings.may_change, {{"length", text_of(options_.length)}});
-    append(settings.may_change, {{"pass_over", text_of(options_.pass_over)}});
-    append(settings.may_change, model_settings_);
-    for (const auto& watch : watches_) append(settings.may_change, watch.form());
-    // Fingerprints leave out the data and the modules' options: their digests show where those differ.
-    all_settings_.clear();
-    for (const auto& list : setting_lists) append(all_settings_, settings.*list.member);
-    std::erase_if(all_settings_, [](const auto& each) { return each.first == "data"; });
-    for (auto& watch : watches_) append(settings.may_change, watch.note_module_options());
+    append(settings.must_match, settings_of(feed.reader().identity()));
+    append(settings.affect_bits, rounding_settings(group_.device()));
+    append(settings.match_if_saved, {{"full_determinism", fmt::to_string(options_.full_determinism)}});
+    append(settings.match_if_saved, model_settings_);
+    append(settings.may_change,
+           {{"length", text_of(options_.length)}, {"pass_over", text_of(options_.pass_over)}});
 
-    const auto resumed = checkpoints_.resume(settings);
+    SavedSettings saved;
+    const auto resumed = checkpoints_.resume(settings, [&](const Resumed& from, ResumeChanges& changes) {
+      saved = parse_saved_settings(from.settings);
+      if (saved.has_length) compare_length(saved.length, options_, feed.reader(), changes);
+      compare_pass_over(saved.pass_over, options_.pass_over, from.step, changes);
+      if (own_data) return;
+      const bool same_machine =
+          std::ranges::all_of(rounding_settings(group_.device()), [&](const auto& setting) {
+            return find_text(from.settings.affect_bits, setting.first) == setting.second;
+          });
+      compare_contents(state.data, contents, same_machine, changes);
+      // Version 0.2 knew data in memory by their digest().
+      if (const auto digest = find_text(from.settings.may_change, "data");
+          digest && contents.is_known() && same_machine && !data.digest.empty())
+        changes.compare("data", *digest, data.digest);
+    });
+    state.data = contents;
+    for (auto& watch : watches_) watch.note_start();
     if (!resumed) return std::nullopt;
     saved_step_ = resumed->step;
     has_branched_ = resumed->has_branched;
-    auto saved = parse_saved_settings(resumed->settings);
-    if (group_.is_main()) warn_of_past_ranges(saved.pass_over);
     return saved;
   }
 
   /// True if the resume was from `resume_from`.
   bool has_branched() const { return has_branched_; }
-  const NamedTexts& all_settings() const { return all_settings_; }
 
-  void warn_of_changes() {
-    for (auto& watch : watches_) {
-      if (group_.is_main()) watch.warn_of_changes();
+  /// Without the data and the modules' options: a fingerprint's digests show where those differ.
+  NamedTexts fingerprint_settings() const {
+    const auto settings = checkpoints_.settings();
+    NamedTexts all;
+    for (const auto& list : setting_lists) append(all, settings.*list.member);
+    std::erase_if(all,
+                  [](const auto& each) { return each.first == "data" || each.first.ends_with("/module"); });
+    return all;
+  }
+
+  /// Cheap enough for every step.
+  void require_held_models() const {
+    for (const auto& watch : watches_) {
+      if (enabled()) watch.require_held();
     }
+  }
+
+  void require_same_weights() const {
+    for (const auto& watch : watches_) watch.require_same_weights();
   }
 
   /// A save that the program asks for, as against one by `checkpoints.every`. A score stays until another
@@ -166,13 +126,24 @@ class RunSaves {
   bool is_due() const { return due_; }
   bool is_requested() const { return requested_; }
 
+  /// True if a save is due, or there are steps to lose.
+  bool has_unsaved(std::int64_t steps) const {
+    return enabled() && (due_ || steps > saved_step_.value_or(0));
+  }
+
   /// Collective.
-  void save(std::int64_t step) {
+  void save(std::int64_t step, bool is_stuck) {
     saved_step_.reset();
-    checkpoints_.save(step, score_);
+    checkpoints_.save(step, score_, is_stuck);
     saved_step_ = step;
-    due_ = requested_ = false;
-    score_.reset();
+    forget_request();
+  }
+
+  /// For weights that are no longer finite, from which no run could go on.
+  void pass_up(std::int64_t step) {
+    forget_request();
+    if (group_.is_main() && !std::exchange(has_passed_up_, true))
+      warn("Run: the weights are not finite at step {}, so nothing is saved while that lasts", step);
   }
 
   /// Collective.
@@ -180,6 +151,13 @@ class RunSaves {
     const auto step = std::exchange(saved_step_, std::nullopt);
     checkpoints_.wait();
     saved_step_ = step;
+    if (step && step >= lost_step_) lost_work_.withdraw();
+  }
+
+  void report_lost(std::int64_t step, std::string_view cause) {
+    lost_step_ = step;
+    lost_work_.report(
+        fmt::format("Run: the loop was left after step {}, which is not saved: {}", step, cause));
   }
 
  private:
@@ -187,25 +165,28 @@ class RunSaves {
     to.insert(to.end(), more.begin(), more.end());
   }
 
-  void warn_of_past_ranges(const std::vector<StepRange>& saved) const {
-    for (const auto& range : options_.pass_over) {
-      if (range.first > *saved_step_ || std::ranges::count(saved, range.first, &StepRange::first) > 0)
-        continue;
-      warn(
-          "Run: pass_over begins at step {}, but the checkpoint was trained up to step {}; start from an "
-          "earlier one with resume_from",
-          range.first, *saved_step_);
-    }
+  /// Collective. The main rank's. Fetching samples leaves the saved objects as they were, though the
+  /// dataset's own random engine may be one.
+  DataContents shared_contents(const Feed& feed) {
+    DataContents contents;
+    if (!checkpoints_.may_resume()) return contents;
+    succeed_together(group_, [&] {
+      if (!group_.is_main()) return;
+      contents = feed.contents_in_memory();
+      if (contents.is_known() || !feed.can_fetch_contents()) return;
+      const auto added = objects().all<ObjectEntry>();
+      const auto before = objects().checksum_of_objects();
+      Restore restore(objects());
+      restore.remember({added.begin(), added.end()});
+      contents = feed.fetch_contents();
+      if (objects().checksum_of_objects() == before) restore.keep();
+    });
+    return group_.broadcast(contents);
   }
 
-  /// The length may always change. Other data have another size and digest, so one name allows them.
-  static CheckpointOptions with_implied_changes(CheckpointOptions options) {
-    auto& names = options.allow_changes;
-    const auto has = [&](const char* name) { return std::ranges::count(names, name) > 0; };
-    if (has("data")) names.insert(names.end(), {"dataset size", "shards"});
-    if (has("dataset size") || has("shards")) names.emplace_back("data");
-    names.emplace_back("length");
-    return options;
+  void forget_request() {
+    due_ = requested_ = false;
+    score_.reset();
   }
 
   Group group_;
@@ -213,12 +194,14 @@ class RunSaves {
   Checkpoints checkpoints_;
   std::vector<ModelWatch> watches_;
   NamedTexts model_settings_;
-  NamedTexts all_settings_;
   std::optional<std::int64_t> saved_step_;  ///< The step of the latest checkpoint. Empty after a failed save.
   bool has_branched_ = false;
   bool due_ = false;
   bool requested_ = false;
+  bool has_passed_up_ = false;
   std::optional<double> score_;
+  LostWork lost_work_;
+  std::int64_t lost_step_ = 0;
 };
 
 }  // namespace lockstep::detail

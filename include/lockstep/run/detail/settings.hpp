@@ -56,10 +56,9 @@ inline NamedTexts deciding_settings(const RunOptions& options) {
   return settings;
 }
 
-/// What may change the rounding, and nothing else.
-inline NamedTexts rounding_settings(const RunOptions& options, c10::Device device) {
-  return {{"full_determinism", fmt::to_string(options.full_determinism)},
-          {"threads", fmt::to_string(at::get_num_threads())},
+/// What a machine brings, which may change the rounding and nothing else.
+inline NamedTexts rounding_settings(c10::Device device) {
+  return {{"threads", fmt::to_string(at::get_num_threads())},
           {"device", device_model(device)},
           {"LibTorch", TORCH_VERSION}};
 }
@@ -68,14 +67,10 @@ inline NamedTexts rounding_settings(const RunOptions& options, c10::Device devic
 inline NamedTexts model_settings(const std::string& name, const UpdateOptions& update,
                                  const RunOptions& options) {
   NamedTexts settings{{name + "/max_grad_norm", text_of(update.max_grad_norm)},
-                      {name + "/max_non_finite", fmt::to_string(update.max_non_finite)}};
-  if (update.master_weights) settings.emplace_back(name + "/master_weights", "true");
-  if (options.precision != Precision::fp16) return settings;
-  const auto& scaler = update.loss_scaler;
-  settings.emplace_back(
-      name + "/loss_scaler",
-      fmt::format("growing by {} every {} steps, and backing off by {} down to {}", scaler.growth_factor,
-                  scaler.growth_interval, scaler.backoff_factor, scaler.min_scale));
+                      {name + "/max_non_finite", fmt::to_string(update.max_non_finite)},
+                      {name + "/master_weights", fmt::to_string(update.master_weights)}};
+  if (options.precision == Precision::fp16)
+    settings.emplace_back(name + "/loss_scaler", describe_scaling(update.loss_scaler));
   return settings;
 }
 
@@ -88,7 +83,7 @@ inline NamedTexts shared_settings(const RunOptions& options) {
        {"full_determinism", fmt::to_string(options.full_determinism)},
        {"threads", options.full_determinism ? fmt::to_string(options.threads.value_or(1)) : "any"},
        {"checkpoints.directory", options.checkpoints.directory.empty() ? "unset" : "set"},
-       {"checkpoints.every", text_of(options.checkpoints.every)},
+       {"checkpoints.every", text_of<Amount>(options.checkpoints.every)},
        {"stop.after_steps", text_of(options.stop.after_steps)},
        {"reduction.bucket_bytes", fmt::to_string(options.reduction.bucket_bytes)},
        {"shard_optimizer", fmt::to_string(options.shard_optimizer)},
@@ -150,9 +145,10 @@ inline const RunOptions& validated(const RunOptions& options) {
   if (const auto& limit = options.stop.time_limit) {
     require(limit->count() > 0, "Run: stop.time_limit is {} s; give a positive time", limit->count());
   }
-  if (options.checkpoints.every && options.checkpoints.directory.empty()) {
+  if (const auto& every = options.checkpoints.every;
+      (every || every.time) && options.checkpoints.directory.empty()) {
     fail("Run: checkpoints.every is {}, but there is nowhere to save; set checkpoints.directory",
-         to_string(*options.checkpoints.every));
+         every ? to_string(*every) : fmt::format("{} s", every.time->count()));
   }
   const auto micro_batches = divide_up(options.batch.largest_size(), options.micro_batch);
   require(micro_batches <= SumTree::most_leaves,
@@ -181,7 +177,9 @@ inline StepSettings step_settings_of(const RunOptions& options, const SourceShap
 /// it.
 struct SavedSettings {
   StepSettings steps{};
+  bool has_length = false;  ///< False if the release that saved them did not record the next two.
   std::vector<StepRange> pass_over{};
+  std::optional<Amount> length{};  ///< Empty for an endless run.
 };
 
 inline SavedSettings parse_saved_settings(const RunSettings& stored) {
@@ -194,6 +192,15 @@ inline SavedSettings parse_saved_settings(const RunSettings& stored) {
   std::istringstream ranges(find_text(stored.may_change, "pass_over").value_or(""));
   char dash = 0;
   for (StepRange range; ranges >> range.first >> dash >> range.last;) saved.pass_over.push_back(range);
+  const auto length = find_text(stored.may_change, "length");
+  saved.has_length = length.has_value();
+  if (const auto open = length ? length->find('(') : std::string::npos; open != std::string::npos) {
+    const auto count =
+        parse_integer<std::int64_t>(length->substr(open + 1, length->size() - open - 2)).value_or(0);
+    for (const auto& amount : {steps(count), updates(count), samples(count), tokens(count), epochs(count)}) {
+      if (to_string(amount) == *length) saved.length = amount;
+    }
+  }
   return saved;
 }
 

@@ -55,7 +55,7 @@ class ControlCollective {
       send();
       rows = receive(squared_grad_norm, totals);
     }
-    totals.requests = {any(rows, skip_at), any(rows, stop_at), any(rows, interrupt_at)};
+    totals.requests = {any(rows, skip_at), any(rows, stop_at), any(rows, interrupt_at), any(rows, save_at)};
     totals.backward_failed = any(rows, backward_failed_at);
     totals.used_parameters = merge_used_parameters(rows);
     add_terms(rows, totals);
@@ -74,6 +74,7 @@ class ControlCollective {
     skip_at,
     stop_at,
     interrupt_at,
+    save_at,
     backward_failed_at,
     header_size
   };
@@ -107,6 +108,7 @@ class ControlCollective {
     row[skip_at] = message_.requests.skip;
     row[stop_at] = message_.requests.stop;
     row[interrupt_at] = message_.requests.interrupt;
+    row[save_at] = message_.requests.save;
     row[backward_failed_at] = message_.backward_failed;
     row[sets_at] = static_cast<double>(message_.used_sets.size());
     for (std::int64_t set = 0; set < std::min(set_capacity_, std::ssize(message_.used_sets)); ++set) {

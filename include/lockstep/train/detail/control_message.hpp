@@ -38,6 +38,7 @@ struct Requests {
   bool skip = false;
   bool stop = false;
   bool interrupt = false;
+  bool save = false;
 };
 
 /// What a rank tells the others in an update, besides its gradients.

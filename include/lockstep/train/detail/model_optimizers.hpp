@@ -10,15 +10,16 @@
 #include <lockstep/train/detail/sharding.hpp>
 
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/empty_like.h>
 #include <ATen/ops/where.h>
 #include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/optim/optimizer.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <unordered_map>
 #include <utility>
@@ -29,6 +30,7 @@ namespace lockstep::detail {
 /// A model's optimizers, and where their state is: on which rank, and with which fp32 master copies.
 class ModelOptimizers {
  public:
+  /// Collective.
   ModelOptimizers(Group group, std::string name, const std::vector<NamedTensor>& parameters,
                   const Optimizers& optimizers, bool sharded, bool master_weights)
       : group_(std::move(group)),
@@ -37,24 +39,19 @@ class ModelOptimizers {
         master_weights_(master_weights) {
     if (sharded && group_.size() > 1) choose_owners_of(parameters);
     for (auto* optimizer : all_) {
+      if (group_.size() > 1) collect_shards(*optimizer, parameters);
       for (const auto& [unused, parameter] : parameters) fit_state(*optimizer, parameter);
     }
   }
 
-  /// Makes `stepper` the answer of `stepping` for each of its optimizers, for as long as it lives.
-  static void announce(const std::shared_ptr<ModelOptimizers>& stepper) {
-    const std::scoped_lock lock(steppers_mutex);
-    std::erase_if(steppers, [](const auto& entry) { return entry.second.expired(); });
-    for (const auto* optimizer : stepper->all_) steppers[optimizer] = stepper;
+  /// True if the optimizers alone no longer hold all their state, and no checkpoint has been told of the
+  /// rest.
+  bool has_unsaved_state() const {
+    return !is_saved_ && (is_sharded() || std::ranges::any_of(masters_, [](const auto& entry) {
+                            return entry.second.defined();
+                          }));
   }
-
-  /// The object that steps `optimizer`, or null if the program does. A Checkpointer is given only the
-  /// optimizer, and finds its master weights and shards through this.
-  static std::shared_ptr<ModelOptimizers> stepping(const torch::optim::Optimizer& optimizer) {
-    const std::scoped_lock lock(steppers_mutex);
-    const auto found = steppers.find(&optimizer);
-    return found == steppers.end() ? nullptr : found->second.lock();
-  }
+  void note_saved() { is_saved_ = true; }
 
   int ranks() const { return group_.size(); }
   const std::vector<torch::optim::Optimizer*>& all() const { return all_; }
@@ -110,6 +107,48 @@ class ModelOptimizers {
     }
   }
 
+  /// Collective. An earlier run may have sharded the optimizer. A parameter's state then stays on its rank
+  /// or, if this run has no shards, goes to all.
+  void collect_shards(torch::optim::Optimizer& optimizer, const std::vector<NamedTensor>& parameters) {
+    std::vector<std::uint8_t> own;
+    own.reserve(parameters.size());
+    for (const auto& each : parameters)
+      own.push_back(optimizer.state().count(each.tensor.unsafeGetTensorImpl()) > 0);
+    const auto by_rank = group_.all_gather(own);
+    for (std::size_t index = 0; index < parameters.size(); ++index) {
+      const auto has_state = [&](const auto& flags) { return flags[index] != 0; };
+      if (std::ranges::count_if(by_rank, has_state) != 1) continue;
+      const auto holder = static_cast<int>(std::ranges::find_if(by_rank, has_state) - by_rank.begin());
+      if (is_sharded()) {
+        owners_[parameters[index].tensor.unsafeGetTensorImpl()] = holder;
+      } else {
+        broadcast_state(optimizer, parameters[index].tensor, holder);
+      }
+    }
+  }
+
+  /// Collective.
+  void broadcast_state(torch::optim::Optimizer& optimizer, const at::Tensor& parameter, int holder) const {
+    const auto* kind = kind_of(optimizer);
+    require<UsageError>(
+        is_stock(optimizer, kind),
+        "{}: each rank has a part of its optimizer's state, as an earlier run has sharded it; set "
+        "shard_optimizer here too, or make a new optimizer",
+        name_);
+    auto& state = optimizer.state()[parameter.unsafeGetTensorImpl()];
+    if (group_.rank() != holder) state = kind->new_state();
+    const auto fields = kind->state_fields(*state);
+    if (fields.step != nullptr) *fields.step = group_.broadcast(*fields.step, holder);
+    for (const auto& [name, tensor] : fields.tensors) {
+      const int type =
+          group_.broadcast(tensor->defined() ? static_cast<int>(tensor->scalar_type()) : -1, holder);
+      if (type < 0) continue;
+      if (group_.rank() != holder)
+        *tensor = at::empty_like(parameter.detach(), static_cast<at::ScalarType>(type));
+      group_.broadcast(*tensor, holder);
+    }
+  }
+
   /// An optimizer may have state before its first step here.
   void fit_state(torch::optim::Optimizer& optimizer, const at::Tensor& parameter) const {
     const auto found = optimizer.state().find(parameter.unsafeGetTensorImpl());
@@ -161,13 +200,11 @@ class ModelOptimizers {
                         name_);
   }
 
-  static inline std::mutex steppers_mutex;
-  static inline std::unordered_map<const void*, std::weak_ptr<ModelOptimizers>> steppers;
-
   Group group_;
   std::string name_;
   std::vector<torch::optim::Optimizer*> all_;
   bool master_weights_;
+  bool is_saved_ = false;
   std::unordered_map<const void*, int> owners_;
   std::unordered_map<const void*, at::Tensor> masters_;
 };

@@ -191,9 +191,17 @@ class StepState {
   void request_skip() { requested_.skip = true; }
   void request_stop() { requested_.stop = true; }
   void request_interrupt() { requested_.interrupt = true; }
+  void request_save() { requested_.save = true; }
   bool skip_requested() const { return requested_.skip; }
-  /// The requests of any rank to stop or interrupt this loop, as of the latest update.
+  /// The requests of any rank to stop, interrupt or save, as of the latest update.
   const Requests& agreed() const { return agreed_; }
+  /// For requests that the ranks have shared outside an update.
+  void agree(const Requests& requests) {
+    agreed_.stop |= requests.stop;
+    agreed_.interrupt |= requests.interrupt;
+    agreed_.save |= requests.save;
+  }
+  bool take_save_request() { return std::exchange(agreed_.save, false); }
 
   void require_no_failed_update() const {
     require<UsageError>(
@@ -234,8 +242,7 @@ class StepState {
           "depend on the layout; make every pass on all ranks",
           info_.number);
     }
-    agreed_.stop |= totals.requests.stop;
-    agreed_.interrupt |= totals.requests.interrupt;
+    agree(totals.requests);
     for (const auto& [name, value] : totals.metrics) log(name, value);
     phase_ = Phase::between_passes;
   }

@@ -5,6 +5,7 @@
 #include <lockstep/comm/options.hpp>
 #include <lockstep/core/detail/crc32c.hpp>
 #include <lockstep/core/detail/require.hpp>
+#include <lockstep/core/detail/weak_index.hpp>
 #include <lockstep/core/error.hpp>
 #include <lockstep/model/detail/modules.hpp>
 #include <lockstep/model/model_ref.hpp>
@@ -90,7 +91,7 @@ class TrainedModel {
       if (make_scheduler) scheduler_ = make_scheduler();
       optimizers_ = std::make_shared<ModelOptimizers>(group_, name_, parameters_, *optimizers,
                                                       settings.shard_optimizer, options.master_weights);
-      ModelOptimizers::announce(optimizers_);
+      for (const auto* optimizer : *optimizers) WeakIndex<ModelOptimizers>::add(optimizer, optimizers_);
     }
     if (group_.is_main()) warnings_.emplace(name_, settings.loss_scaling, /*in_run=*/scheduler_ != nullptr);
   }
@@ -106,6 +107,10 @@ class TrainedModel {
   /// True if the model has gradients that no update has taken.
   bool has_gradients() const { return gradients_.has_value(); }
   bool has_optimizers() const { return optimizers_ != nullptr; }
+  bool has_unsaved_optimizer_state() const { return optimizers_ && optimizers_->has_unsaved_state(); }
+
+  /// True if the latest update that had gradients was skipped, as they were not finite.
+  bool is_stuck() const { return is_stuck_; }
 
   /// True if `reduce` has shown the gradients to the user.
   bool is_reduced() const { return gradients_ && gradients_->reduced; }
@@ -269,6 +274,7 @@ class TrainedModel {
 
   /// Moves the loss scale, and warns of a skip. Throws NumericError after too many that were not finite.
   void count(const StepInfo& step, const UpdateResult& result) {
+    if (result.applied() || result.skip == Skip::non_finite) is_stuck_ = !result.applied();
     scale_.count(result, non_finite_origin_);
     if (warnings_ && !(result.skip == Skip::no_weight && was_asked_to_skip_))
       warnings_->check_skip(step.number, result, non_finite_origin_);
@@ -399,6 +405,7 @@ class TrainedModel {
   std::shared_ptr<ModelOptimizers> optimizers_;  ///< Null if the program steps its own.
   std::shared_ptr<Scheduler> scheduler_;
   bool isolated_ = false;
+  bool is_stuck_ = false;
   bool was_asked_to_skip_ = false;  ///< True if a rank asked to skip in the latest reduction.
   std::string non_finite_origin_;   ///< Where that reduction's loss was not finite, for messages.
   std::optional<UpdateWarnings> warnings_;

@@ -1,11 +1,15 @@
 #pragma once
 
 #include <lockstep/core/detail/math.hpp>
+#include <lockstep/core/detail/text.hpp>
 #include <lockstep/train/autocast.hpp>
 #include <lockstep/train/update.hpp>
 
+#include <fmt/format.h>
+
 #include <cstdint>
 #include <optional>
+#include <string>
 
 namespace lockstep::detail {
 
@@ -22,6 +26,18 @@ struct UpdateSettings {
   bool shard_optimizer = false;
   std::int64_t check_replicas_every = 0;
   bool fingerprints = false;
+};
+
+/// The text is stored in checkpoints, and never changes.
+inline std::string describe_scaling(const LossScalerOptions& scaler) {
+  return fmt::format("growing by {} every {} steps, and backing off by {} down to {}", scaler.growth_factor,
+                     scaler.growth_interval, scaler.backoff_factor, scaler.min_scale);
+}
+
+/// What a Checkpointer must know of the DataParallel that trains one of its modules.
+struct ParallelSettings {
+  NamedTexts deciding{};  ///< The options that decide the result.
+  bool keys_generators = false;
 };
 
 struct StepInfo {
