@@ -4,6 +4,7 @@
 #endif
 
 #include <lockstep/run/detail/loop_inl.hpp>
+#include <lockstep/run/detail/part_keys_inl.hpp>
 #include <lockstep/run/run_inl.hpp>
 #include <lockstep/run/step_inl.hpp>
 #include <lockstep/train/autocast_inl.hpp>

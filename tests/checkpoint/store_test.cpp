@@ -162,6 +162,26 @@ TEST_CASE("any flipped bit or missing byte makes a checkpoint damaged", "[checkp
   }
 }
 
+TEST_CASE("a save reads few of many pinned checkpoints, and one that is unpinned goes in time",
+          "[checkpoint]") {
+  const support::TempDir directory;
+  CheckpointStore store({.directory = directory.path(), .keep = 1});
+  const auto reads = [] {
+    const auto counts = support::read_file("/proc/self/io");
+    return std::stoll(counts.substr(counts.find("syscr:") + 6));
+  };
+  const auto pin_of = [&](int step) { return tensors_of(directory, step).parent_path() / "keep"; };
+  for (int step = 1; step <= 160; ++step) {
+    save(store, step);
+    support::write_file(pin_of(step), "");
+  }
+  fs::remove(pin_of(1));
+  const auto before = reads();
+  for (int step = 161; step <= 190; ++step) save(store, step);
+  CHECK(reads() - before < 30 * 40);
+  CHECK(steps_in(directory.path()).size() == 160);
+}
+
 TEST_CASE("a damaged checkpoint is passed over, and never displaces a whole one", "[checkpoint]") {
   const support::TempDir directory;
   CheckpointStore store({.directory = directory.path(), .keep = 3});

@@ -53,7 +53,7 @@ TEST_CASE("an HDF5 file that cannot be read is refused with its name, the place 
   refusal("lengths.h5", {}, {"lengths.h5", "'y' has 3 rows", "'x' has 2"});
   refusal("lzf.h5", {}, {"lzf.h5", "'lzf'", "gzip"});
   refusal("cut.h5", {}, {"cut.h5", "damaged"});
-  refusal("damaged.h5", {}, {"damaged.h5", "rows 0 to 511 of array 'x'"});
+  refusal("damaged.h5", {}, {"damaged.h5", "rows 0 to 31 of array 'x'"});
   refusal("uneven/._0.h5", {}, {"._0.h5", "not HDF5"});
   refusal("uneven/2.h5", {}, {"2.h5", "any rows"});
   refusal("virtual_gone", {}, {"all.h5", "virtual", "source.data", "gone"});

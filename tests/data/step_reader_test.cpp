@@ -75,7 +75,7 @@ Epoch read_epoch(StepReader& reader) {
 
 TEST_CASE("a block shuffle visits each sample once, with few files in use at a time", "[data]") {
   const Shards shards({1000, 3, 0, 417, 64, 64, 129, 1}, {.block_size = 32, .blocks = 3});
-  IndexReader reader(shards.total(), &shards, {}, {.seed = 1, .batch = 50, .micro_batch = 50});
+  IndexReader reader(shards.total(), &shards, {}, BatchOptions{.seed = 1, .batch = 50, .micro_batch = 50});
   const auto first = read_epoch(reader).samples;
   const auto second = read_epoch(reader).samples;
   CHECK(sorted(first) == up_to(shards.total()));
@@ -98,7 +98,7 @@ TEST_CASE("a block shuffle visits each sample once, with few files in use at a t
 TEST_CASE("the block shuffle of a seed never changes, and empty files do not count", "[data]") {
   const auto sizes = GENERATE(Numbers{5, 3, 4}, Numbers{0, 5, 0, 3, 4, 0});
   const Shards shards(sizes, {.block_size = 2, .blocks = 2});
-  IndexReader reader(12, &shards, {}, {.seed = 7, .batch = 5, .micro_batch = 5});
+  IndexReader reader(12, &shards, {}, BatchOptions{.seed = 7, .batch = 5, .micro_batch = 5});
   CHECK(read_epoch(reader).samples == Numbers{7, 4, 10, 9, 8, 11, 2, 0, 3, 1, 5, 6});
   CHECK(describe_shards(shards) == describe_shards(Shards({5, 3, 4}, shards.shuffle())));
   CHECK(describe_shards(shards) != describe_shards(Shards({3, 5, 4}, shards.shuffle())));
@@ -179,7 +179,7 @@ TEST_CASE("a stream that cannot restart ends the run, also after a resume", "[da
 
 TEST_CASE("a cap cuts an endless stream into epochs without losing an item", "[data]") {
   OnePass source{std::numeric_limits<std::int64_t>::max()};
-  StreamReader reader(source, {}, {.batch = 2, .micro_batch = 2, .max_steps_per_epoch = 2});
+  StreamReader reader(source, {}, BatchOptions{.batch = 2, .micro_batch = 2, .max_steps_per_epoch = 2});
   reader.start({});
   CHECK(read_epoch(reader).samples == Numbers{0, 1, 2, 3});
   CHECK(read_epoch(reader).samples == Numbers{4, 5, 6, 7});
@@ -209,7 +209,7 @@ TEST_CASE("a resumed shuffle buffer gives the same remaining items in the same o
 
 TEST_CASE("a stream that can skip refills its shuffle buffer without being replayed", "[data]") {
   Seekable source{{{1'000'000'000}}};
-  StreamReader reader(source, {}, {.loader = {.shuffle_buffer = 100}});
+  StreamReader reader(source, {}, BatchOptions{.loader = {.shuffle_buffer = 100}});
   reader.start({.steps = 900'000'000, .samples = 900'000'000, .position = 900'000'000});
   CHECK(source.reads <= 200);
 }
@@ -267,12 +267,12 @@ TEST_CASE("files are balanced by length, and twice the ranks halve each one's pa
 
 TEST_CASE("reading per rank refuses what it cannot do", "[data]") {
   const Shards shards({5, 5});
-  CHECK_THROWS_MATCHES(RankFilesReader(shards, {0, 4}, {.batch = 3}), OptionError,
+  CHECK_THROWS_MATCHES(RankFilesReader(shards, {0, 4}, BatchOptions{.batch = 3}), OptionError,
                        Says({"batch of 3", "4 ranks"}));
-  CHECK_THROWS_MATCHES(RankFilesReader(shards, {}, {.epoch_end = EpochEnd::drop}), OptionError,
+  CHECK_THROWS_MATCHES(RankFilesReader(shards, {}, BatchOptions{.epoch_end = EpochEnd::drop}), OptionError,
                        Says({"epoch_end"}));
-  CHECK(RankFilesReader(shards, {0, 2}, {.batch = 4}).identity() !=
-        RankFilesReader(shards, {}, {.batch = 4}).identity());
+  CHECK(RankFilesReader(shards, {0, 2}, BatchOptions{.batch = 4}).identity() !=
+        RankFilesReader(shards, {}, BatchOptions{.batch = 4}).identity());
 }
 
 TEST_CASE("the shape of every kind of source comes back from its stored settings", "[data]") {

@@ -1,3 +1,4 @@
+#include <fmt/ranges.h>
 #include <lockstep/data/detail/token_formats.hpp>
 #include <lockstep/data/file_list.hpp>
 #include <lockstep/data/text_lines.hpp>
@@ -64,7 +65,7 @@ TEST_CASE("text that cannot be read is refused with its file, place and cause", 
   refusal("\xc0\x80", {"line 1", "not UTF-8"});
   refusal("\xed\xa0\x80", {"line 1", "not UTF-8"});
   refusal("a\n\xe2\x82", {"line 2", "cut short"});
-  refusal("a\0b\0"s, {"line 1 (byte 1)", "zero byte"});
+  refusal("a\0b\0"s, {"line 1", "zero bytes"});
   refusal("\xff\xfe\x00\xdc"s, {"surrogate"});
   refusal("\xff\xfe\x00\xd8\n\0"s, {"line 1 (byte 2)", "surrogate"});
   refusal("\xff\xfe\n\0\x61"s, {"line 2 (byte 4)", "cut short"});
@@ -74,18 +75,30 @@ TEST_CASE("text that cannot be read is refused with its file, place and cause", 
   support::write_file(root / "shrinks.txt", "a\nb\nc\n");
   const TextLines dataset(root / "shrinks.txt");
   support::write_file(root / "shrinks.txt", "a\n");
-  CHECK_THROWS_MATCHES(dataset.get(2), FileError, Says({"shrinks.txt", "have gone"}));
+  CHECK_THROWS_MATCHES(dataset.get(2), FileError, Says({"shrinks.txt", "2 bytes"}));
 }
 
-TEST_CASE("lines that are too long for the cache are read one at a time", "[data]") {
+TEST_CASE("a zero byte, or a lone CR among other line ends, is part of its line", "[data]") {
   const support::TempDir root;
-  const Texts lines{"a", "b", "c", "d", std::string(100, 'e'), "f", "g"};
-  support::write_file(root / "a.txt", fmt::format("{}", fmt::join(lines, "\r\n")));
-  const TextLines dataset(root.path(), {.shuffle = {.block_size = 3, .blocks = 1}, .cache_bytes = 20});
-  for (std::int64_t index = 0; index < 7; ++index) CHECK(dataset.get(index) == lines[index]);
-  support::write_file(root / "a.txt", "");
-  CHECK(dataset.get(0) == "a");
-  CHECK_THROWS_AS(dataset.get(3), FileError);
+  const Texts lines{"one", "t\0wo"s, "th\ree", "four"};
+  support::write_file(root / "a.txt", fmt::to_string(fmt::join(lines, GENERATE("\n", "\r\n"))));
+  CHECK(lines_of(root.path()) == lines);
+}
+
+/// The bytes that this process has read.
+std::int64_t bytes_read() { return std::stoll(support::read_file("/proc/self/io").substr(sizeof("rchar:"))); }
+
+TEST_CASE("a line costs one short read, wherever it lies and whatever its neighbours are", "[data]") {
+  const support::TempDir root;
+  Texts lines;
+  for (int index = 0; index < 2000; ++index)
+    lines.push_back(std::to_string(index) + std::string(index == 5 ? 1 << 22 : 1000, 'x'));
+  support::write_file(root / "a.txt", fmt::to_string(fmt::join(lines, "\n\n")));
+  const TextLines dataset(root.path());
+  const auto before = bytes_read();
+  for (std::int64_t index = 4; index < 2000; index += 20) REQUIRE(dataset.get(index) == lines[index]);
+  CHECK(bytes_read() - before < 100 * 9000);
+  CHECK((dataset.get(5) == lines[5]));
 }
 
 }  // namespace text_lines_test

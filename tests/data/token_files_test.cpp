@@ -62,6 +62,30 @@ TEST_CASE("llm.c's 32-bit files and Megatron's give their windows with no option
   CHECK(all_windows(TokenFiles(root.path(), {.context = 64})).equal(windows.repeat({2, 1})));
 }
 
+TEST_CASE("a Megatron folder gives its tokens and not its sample orders, unless it is cut short", "[data]") {
+  using namespace std::string_literals;
+  const support::TempDir root;
+  const std::vector<std::uint16_t> tokens(200 * 8, 300);
+  const auto counts = GENERATE(std::vector<std::int64_t>{2, 0}, std::vector<std::int64_t>{2});
+  support::write_file(root / "text.bin", bytes_of(tokens));
+  support::write_file(root / "text.idx", "MMIDIDX\0\0\1\0\0\0\0\0\0\0\10"s + bytes_of(counts) +
+                                             bytes_of<std::int32_t>({1000, 600}) +
+                                             bytes_of<std::int64_t>({0, 2000}));
+  for (const auto* name : {"text_train_indexmap_shuffle_idx.npy", "cache/a1-GPTDataset-sample_index.npy"})
+    support::write_file(root / name, bytes_of(tokens));
+  CHECK(TokenFiles(root.path(), {.context = 8}).size() == 199);
+  std::filesystem::resize_file(root / "text.bin", 3198);
+  CHECK_THROWS_MATCHES(TokenFiles(root.path(), {.context = 8}), FileError,
+                       Says({"text.bin", "3198 bytes", "cut short"}));
+}
+
+TEST_CASE("a bare array that is named .npy is read as raw tokens", "[data]") {
+  const support::TempDir root;
+  support::write_file(root / "part-00.npy", bytes_of<std::uint32_t>({70'000, 1, 2}));
+  CHECK(all_windows(TokenFiles(root.path(), {.context = 2, .raw = RawTokens::uint32}))
+            .equal(at::tensor({70'000L, 1L, 2L}).view({1, 3})));
+}
+
 TEST_CASE("arrays that NumPy saved give their tokens", "[data]") {
   const support::TempDir root;
   support::run_ok({support::peer("python"), "-c", R"(

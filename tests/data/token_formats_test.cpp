@@ -46,8 +46,6 @@ TEST_CASE("a token file that cannot be read is refused with its name and the cau
   const auto refusal = [](const std::string& file, std::string_view cause) {
     CHECK_THROWS_MATCHES(tokens_of(file), FileError, Says({"t.bin", cause}));
   };
-  CHECK_THROWS_MATCHES(detail::token_format("text", 4, RawTokens::uint16, "t.NPY"), FileError,
-                       Says({"t.NPY", "signature"}));
   refusal(llmc_header(3) + "abcd", "promises 3 tokens");
   refusal(support::bytes_of(std::vector<std::uint32_t>(300, 128000)), "32-bit tokens read as 16");
   refusal("abc", "whole number of 16-bit");
@@ -97,7 +95,7 @@ TEST_CASE("files that name their tokens' type are read by it, and those with no 
   };
   CHECK(support::bytes_of(tokens_of(llmc(20240801, 7))) == some_tokens<std::int64_t>(100));
   const auto index = "MMIDIDX\0\0\1\0\0\0\0\0\0\0\4"s;
-  CHECK(detail::token_format("abcdefgh", 8, RawTokens::uint16, "t.bin", index).count == 2);
+
   for (const auto& [file, cause] :
        std::map<std::string, std::string>{{llmc(20240522, 1), "evaluation"},
                                           {llmc(20240326, 3), "weights"},

@@ -1,5 +1,6 @@
 // The gpt example under real launchers, and under every kind of disturbance.
 #include <catch2/catch_get_random_seed.hpp>
+#include <catch2/generators/catch_generators.hpp>
 #include <catch2/matchers/catch_matchers.hpp>
 
 #include <csignal>
@@ -182,6 +183,23 @@ TEST_CASE("tasks with Slurm's variables train together, and a signal to one stop
   CHECK(training.matches_unbroken_run());
 }
 
+TEST_CASE("a rank that an earlier start has left waiting does not join a job with other flags", "[cluster]") {
+  const Training training;
+  const auto port = support::free_port();
+  const auto rank = [&](int number, const std::string& flags) {
+    return words(fmt::format("env RANK={} WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT={}", number, port)) +
+           training.command(
+               fmt::format("--stop-after 2 --log {}/log{} {}", training.folder().string(), number, flags));
+  };
+  const bool is_stale = GENERATE(true, false);
+  Process second(rank(1, is_stale ? "--sample-length 5" : "--sample-length 6")),
+      first(rank(0, "--sample-length 6"));
+  for (const auto& outcome : {first.wait(), second.wait()}) {
+    CHECK(outcome.status == (is_stale ? 1 : 0));
+    if (is_stale) CHECK_THAT(outcome.output, Says({"rank 1 has the arguments", "earlier start"}));
+  }
+}
+
 TEST_CASE("ranks that were given different options are refused, with the difference", "[cluster]") {
   const Training training;
   const auto port = support::free_port();
@@ -237,6 +255,9 @@ TEST_CASE("a cut link ends both hosts with a clear error, and a resume ends with
 
   auto cut = start("--checkpoint-every 5 --timeout 5");
   REQUIRE(training.saves_after(0, cut[0]));
+  // The store listens on 192.0.2.1 alone.
+  CHECK_THAT(support::read_file(fmt::format("/proc/{}/net/tcp", hosts[0].id())),
+             Says({"010200C0:733C 00000000:0000 0A"}));
   hosts[1].ip("link set wire down");
   CHECK(support::all_end({cut[0].id(), cut[1].id()}, 20s));
   for (auto& rank : cut) CHECK(rank.wait().status == 1);

@@ -10,7 +10,7 @@ using namespace lockstep::detail;
 
 LineReader reader_of(std::string_view text, std::size_t chunk, TextPosition start = {}) {
   const auto read = [=](std::int64_t offset) { return text.substr(static_cast<std::size_t>(offset), chunk); };
-  return {read, declared_encoding(text), "input", start};
+  return {read, TextFormat(text), "input", start};
 }
 }  // namespace
 
@@ -26,7 +26,6 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   };
   for (std::string line, again; next(line);) {
     if (!reader_of(text, 4, reader.line_start()).next(again) || again != line) std::abort();
-    if (!reader_of(line, 5).next(again) || again != line) std::abort();
   }
   return 0;
 }

@@ -105,14 +105,15 @@ TEST_CASE("evaluations share one copy stream, and wait for no batch", "[gpu][sim
   CHECK(evaluate(41) == std::pair(waits, std::int64_t{0}));
 }
 
-TEST_CASE("a background save waits for the device once", "[gpu][simulator]") {
+TEST_CASE("a background save waits for the device twice: for its copy, and to learn that it is finite",
+          "[gpu][simulator]") {
   const TempDir folder;
   auto model = Layers::make_model(10, device());
   Checkpointer checkpoints(Group::single(device()), {.directory = folder.path(), .background = true});
   checkpoints.add("model", model);
   const auto before = simulator::counts().host_waits;
   checkpoints.save(1);
-  CHECK(simulator::counts().host_waits == before + 1);
+  CHECK(simulator::counts().host_waits == before + 2);
   checkpoints.wait();
   const auto loaded = Layers::make_model(10, torch::kCPU);
   load_weights(loaded, folder.path());

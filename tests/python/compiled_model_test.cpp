@@ -186,6 +186,46 @@ TEST_CASE("a file that is no whole package is refused", "[python]") {
   CHECK_THROWS_MATCHES(open(whole), FileError, Says({"is damaged"}));
 }
 
+TEST_CASE("a package that unpacks to far more than its size is refused", "[python]") {
+  const TempDir folder;
+  std::filesystem::copy(exported("convnet", "model.pt2"), folder / "model.pt2");
+  run_ok({peer("python"), "-c", R"(
+import sys, zipfile
+with zipfile.ZipFile(sys.argv[1], "a", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+    archive.writestr(archive.namelist()[0].split("/")[0] + "/data/more", bytes(300 << 20))
+)",
+          folder / "model.pt2"});
+  CHECK_THROWS_MATCHES(CompiledModel(folder / "model.pt2", device()), FileError,
+                       Says({"unpacks to more than its limit"}));
+}
+
+const MainProgram dies_loaded("dies with a compiled model", [](int, char**, const Json& /*arguments*/) {
+  const auto model = load("convnet");
+  fmt::print("{}", read_file("/proc/self/maps"));
+  std::fflush(stdout);
+  return std::raise(SIGKILL);
+});
+
+TEST_CASE("the folders that a killed process has unpacked are cleared by the next start, and no others",
+          "[python]") {
+  const auto folders_in = [](const std::string& maps) {
+    std::set<std::filesystem::path> folders;
+    std::istringstream words(maps);
+    for (std::string word; words >> word;) {
+      if (const auto at = word.find("/data/aotinductor/"); at != word.npos)
+        folders.insert(word.substr(0, at));
+    }
+    REQUIRE(!folders.empty());
+    return folders;
+  };
+  const auto first = load("convnet");
+  const auto in_use = folders_in(read_file("/proc/self/maps"));
+  const auto left = folders_in(run(dies_loaded.command({})).output);
+  const auto second = load("convnet");
+  for (const auto& folder : left) CHECK(!std::filesystem::exists(folder));
+  for (const auto& folder : in_use) CHECK(std::filesystem::exists(folder));
+}
+
 TEST_CASE("weights go from a Hugging Face folder, and back with a tied one once", "[python]") {
   auto model = load("transformer");
   const auto digest = weights_digest(model);

@@ -141,7 +141,7 @@ def set_buffers(model, values):
 
 
 def mean_loss(model, loss, batch, autocast, step=0):
-    """With a step, also its backward. As in lockstep, the first micro-batch decides the new buffers."""
+    """With a step, also its backward. As in lockstep, the new buffers are the micro-batches' weighted mean."""
     before = buffers_of(model)
     sums, weights, buffers = [], [], []
     for index, micro_batch in enumerate(zip(*(each.split(MICRO_BATCH) for each in batch), strict=True)):
@@ -155,7 +155,9 @@ def mean_loss(model, loss, batch, autocast, step=0):
     total = sum(sums) / sum(weights)
     if step:
         total.backward()
-    set_buffers(model, buffers[0])
+    new = {name: sum(each[name] * weight for each, weight in zip(buffers, weights, strict=True)) for name in before}
+    mean = {name: each / sum(weights) for name, each in new.items() if each.is_floating_point()}
+    set_buffers(model, buffers[0] | mean)
     return total.item()
 
 

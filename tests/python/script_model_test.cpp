@@ -50,10 +50,11 @@ const RankProgram traced("script model: traced", [](Group& group, const Json& ar
   return Json(model.forward(torch::ones({2, 4}, group.device())).toTensor().numel());
 });
 
-TEST_CASE("what TorchScript cannot do is told", "[python]") {
+TEST_CASE("what TorchScript cannot do is refused", "[python]") {
   const TempDir results;
   for (const bool in_training : {true, false}) {
-    const auto output = run_ok(traced.command(1, {{"training", in_training}}, results.path()));
+    const auto [status, output] = run(traced.command(1, {{"training", in_training}}, results.path()));
+    CHECK(status == (in_training ? 1 : 0));
     CHECK(Says({"aten::dropout is fixed", "torch.jit.script"}).match(output) == in_training);
   }
   ScriptModel counting(exported("scripted", "counting.pt"));

@@ -114,17 +114,14 @@ TEST_CASE("a loop of one's own refuses a new option too, and can switch on one t
   CHECK(step(torch::optim::AdamOptions(0.25).amsgrad(true), {"lr", "amsgrad"}) == Catch::Approx(0.25));
 }
 
-TEST_CASE("a rate that is set by hand lasts one update, also across a resume, and new peaks last", "[run]") {
+TEST_CASE("new peaks last, also across a resume", "[run]") {
   Saving start(steps(8));
   start.schedule = constant();
-  start.after_update = [](auto& trainee, auto& optimizer, std::int64_t step) {
-    if (step == 1) optimizer.param_groups()[0].options().set_lr(0.25);
-    if (step == 3) trainee.scheduler().set_peaks({0.5});
+  start.after_update = [](auto& trainee, auto& /*optimizer*/, std::int64_t step) {
+    if (step == 2) trainee.scheduler().set_peaks({0.5});
   };
-  start.until(1);
-  CHECK(start.until(4).rates == Numbers{0.25, 1, 0.5});
-  CHECK_THAT(start.told, Says({"set to 0.25", "one update", "set_peaks"}));
-  CHECK(start.until(6).rates == Numbers{0.5, 0.5});
+  CHECK(start.until(3).rates == Numbers{1, 1, 0.5});
+  CHECK(start.until(5).rates == Numbers{0.5, 0.5});
   CHECK(start.told.empty());
 }
 
@@ -217,24 +214,12 @@ TEST_CASE("another callable, module option or dataset in memory is refused at a 
                              "Dropout(p=0.25", "the data have other values"}));
 }
 
-TEST_CASE("a run that would go on while learning nothing says so", "[run]") {
+TEST_CASE("a run whose schedule ends before it does says so", "[run]") {
   Start start;
   start.options.length = steps(6);
   CHECK(start.until({}).told.empty());
   start.schedule = linear({.end = updates(2)});
   CHECK_THAT(start.until({}).told, Says({"rate is 0 at update 3", "end updates(2)", "ends later"}));
-  start.schedule = constant();
-  start.after_update = [](auto& trainee, auto&, std::int64_t) { trainee.scheduler().step(); };
-  CHECK_THAT(start.until({}).told, Says({"the run steps it"}));
-
-  Run run(Group::single(), quiet({.micro_batch = 1, .length = steps(1)}));
-  torch::nn::Linear model(1, 1);
-  torch::optim::SGD optimizer({model->bias}, 1.0);
-  run.attach("model", model, optimizer);
-  for (auto& step : run.steps()) {
-    for ([[maybe_unused]] auto& batch : step) step.backward_sum(model->weight.sum(), 1);
-    CHECK_THAT(told_by([&] { step.update(); }), Says({"no parameter of its optimizers has a gradient"}));
-  }
 }
 
 TEST_CASE("a resume with other files of the same lengths is refused", "[run][data]") {

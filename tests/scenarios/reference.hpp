@@ -167,6 +167,18 @@ class Reference {
     return inputs;
   }
 
+  /// The sizes of a step's micro-batches.
+  std::vector<std::int64_t> cut(std::int64_t size) const {
+    const auto most = program_.micro_batch;
+    std::vector<std::int64_t> sizes(size / most, most);
+    if (size % most > 0) sizes.push_back(size % most);
+    if (sizes.size() > 1 && sizes.back() == 1 && most >= 3) {
+      sizes.back() = (most + 1) / 2;
+      sizes.end()[-2] = most + 1 - sizes.back();
+    }
+    return sizes;
+  }
+
   void take_step() {
     const auto event = program_.event(now_.at.steps + 1);
     const auto lr = rate();
@@ -174,8 +186,11 @@ class Reference {
     const auto size = std::ssize(inputs);
     if (event == Event::freeze || event == Event::thaw) now_.frozen = event == Event::freeze;
     if (event == Event::eval_mode || event == Event::train_mode) now_.training = event == Event::train_mode;
-    if (event == Event::leave_out_first)
-      inputs.erase(inputs.begin(), inputs.begin() + std::min(program_.micro_batch, size));
+    auto sizes = cut(program_.data == Data::parts ? program_.parts * program_.micro_batch : size);
+    if (event == Event::leave_out_first) {
+      inputs.erase(inputs.begin(), inputs.begin() + std::min(sizes.front(), size));
+      sizes.erase(sizes.begin());
+    }
     if (program_.data == Data::parts) inputs = roll_out(event == Event::leave_out_first);
 
     const bool requested = std::exchange(now_.skip_next, event == Event::skip_next) || event == Event::skip;
@@ -198,7 +213,10 @@ class Reference {
       }
       if (!now_.frozen) descend(now_.slope, slope_gradient, lr);
       descend(now_.bias, bias_gradient, lr);
-      if (event != Event::leave_out_first) now_.first = now_.first / 2 + inputs[0];
+      now_.first /= 2;
+      for (std::size_t start = 0; const auto count : sizes)
+        now_.first += inputs[std::exchange(start, start + count)] * static_cast<double>(count) /
+                      static_cast<double>(inputs.size());
       now_.samples_applied += size;
       if (now_.updates++ < program_.warmup) now_.samples_in_warmup = now_.samples_applied;
     }

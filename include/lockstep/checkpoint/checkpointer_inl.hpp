@@ -23,7 +23,7 @@ LOCKSTEP_INLINE void Checkpointer::add(const std::string& name, const ModelRef& 
 }
 
 LOCKSTEP_INLINE std::optional<std::int64_t> Checkpointer::resume(const RunSettings& settings) {
-  const auto resumed = checkpoints_->resume(settings);
+  const auto resumed = checkpoints_->resume([&](const RunSettings* /*stored*/) { return settings; });
   return resumed ? std::optional(resumed->step) : std::nullopt;
 }
 

@@ -30,6 +30,8 @@ LOCKSTEP_INLINE void save_safetensors(const Safetensors& contents, const std::fi
   const auto partial = detail::partial_path(target);
   try {
     detail::File file(partial, detail::File::Mode::write);
+    if (const auto old = fs::status(target, error); fs::exists(old))
+      fs::permissions(partial, old.permissions(), error);
     detail::stream_safetensors(contents, path.string(),
                                [&](const void* data, std::size_t size) { file.write_all(data, size); });
     file.sync();

@@ -63,6 +63,10 @@ inline NamedTensors read_sharded(const std::filesystem::path& index, IsWanted wa
   std::map<std::string, std::set<std::string>> by_file;
   for (const auto& [name, shard] : files.get_ref<const Json::object_t&>()) {
     require<FileError>(shard.is_string(), "load_weights: {} names no file for {}", who, name);
+    const auto place = std::filesystem::path(shard.get<std::string>()).lexically_normal();
+    require<FileError>(place.is_relative() && !place.empty() && *place.begin() != "..",
+                       "load_weights: {} puts {} in {}, outside its folder; name the files beside the index",
+                       who, name, place.string());
     tensors.try_emplace(name);
     if (wanted(name)) by_file[shard.get<std::string>()].insert(name);
   }
@@ -128,7 +132,8 @@ inline FoundWeights read_weights(const std::filesystem::path& path, const std::s
   if (!std::filesystem::is_directory(path, ignored))
     return {path.extension() == ".json" ? read_sharded(path, wanted) : read_wanted(path, wanted)};
   // A run may export into its own directory, whose checkpoints then still come first.
-  if (!has_manifest(path) && list_checkpoints(path).empty()) {
+  if (!std::filesystem::exists(path / tensors_file_name, ignored) &&
+      (has_manifest(path) || list_checkpoints(path).empty())) {
     for (const char* name :
          {"model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors"}) {
       if (std::filesystem::exists(std::filesystem::symlink_status(path / name, ignored)))
@@ -151,18 +156,30 @@ inline void export_module(const torch::nn::Module& module, const std::filesystem
 }
 
 /// The model's name for a saved tensor. Empty if the tensor is to be left out.
-inline std::string name_in_model(const std::string& saved, const LoadWeightsOptions& options) {
+inline std::string name_in_model(const std::string& saved, const LoadWeightsOptions& options,
+                                 const NamedTensors& own) {
   if (!saved.starts_with(options.prefix)) return {};
-  const auto name = saved.substr(options.prefix.size());
-  return options.rename ? options.rename(name) : name;
+  auto name = saved.substr(options.prefix.size());
+  if (options.rename) name = options.rename(name);
+  // Files that came from TensorFlow, such as BERT's, have these names for the weights of a norm.
+  const auto last = name.rfind('.') + 1;
+  const auto word = name.substr(last);
+  const auto modern = name.substr(0, last) + (word == "gamma" ? "weight" : word == "beta" ? "bias" : word);
+  return !own.contains(name) && own.contains(modern) ? modern : name;
+}
+
+inline void list_unloaded(const std::filesystem::path& path, const char* what,
+                          const std::vector<std::string>& names) {
+  if (!names.empty())
+    note("load_weights: {} {}: {}", path.string(), what, fmt::to_string(fmt::join(names, ", ")));
 }
 
 template <class Value>
 std::map<std::string, Value> renamed(const std::map<std::string, Value>& saved,
-                                     const LoadWeightsOptions& options) {
+                                     const LoadWeightsOptions& options, const NamedTensors& own) {
   std::map<std::string, Value> all;
   for (const auto& [old, value] : saved) {
-    const auto name = name_in_model(old, options);
+    const auto name = name_in_model(old, options, own);
     require(name.empty() || all.emplace(name, value).second,
             "load_weights: rename gives both {} and another tensor the name {}; return \"\" for one", old,
             name);
@@ -185,9 +202,9 @@ LOCKSTEP_INLINE LoadedWeights load_weights(const ModelRef& model, const std::fil
                                            const LoadWeightsOptions& options) {
   const auto own = detail::state_dict(*model);
   const auto found = detail::read_weights(path, options.model, [&](const std::string& saved) {
-    return own.contains(detail::name_in_model(saved, options));
+    return own.contains(detail::name_in_model(saved, options, own));
   });
-  const detail::OmittedWeights omitted(detail::renamed(found.omitted, options), *model);
+  const detail::OmittedWeights omitted(detail::renamed(found.omitted, options, own), *model);
   detail::require(
       omitted.other.empty() || options.allow_missing,
       "load_weights: {} was trained on other frozen weights ({}), and does not hold them; load that base "
@@ -195,7 +212,7 @@ LOCKSTEP_INLINE LoadedWeights load_weights(const ModelRef& model, const std::fil
       path.string(), detail::first_few(omitted.other));
   auto settled = detail::MirrorModule::notes_in(*model).not_persistent;
   settled.insert(omitted.same.begin(), omitted.same.end());
-  const detail::WeightMatch match(*model, detail::renamed(found.tensors, options), options.convert_dtype,
+  const detail::WeightMatch match(*model, detail::renamed(found.tensors, options, own), options.convert_dtype,
                                   settled);
   const auto problems = match.problems(options.allow_missing, options.allow_unexpected);
   detail::require(
@@ -207,6 +224,8 @@ LOCKSTEP_INLINE LoadedWeights load_weights(const ModelRef& model, const std::fil
                   "load_weights: {} has none of the model's weights, such as {}; check the prefix",
                   path.string(), detail::first_few(match.missing));
   match.apply();
+  detail::list_unloaded(path, "lacks these weights, which stay as they were", match.missing);
+  detail::list_unloaded(path, "has these tensors, which the model lacks", match.unexpected);
   return {match.missing, match.unexpected};
 }
 

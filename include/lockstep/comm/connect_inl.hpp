@@ -55,7 +55,8 @@ inline std::unique_ptr<Session> join_by_broadcast(const Membership& member, cons
   if (member.rank == 0) {
     try {
       const SigpipeBlock no_sigpipe;
-      Endpoint own{.host = loopback_address, .one_host = endpoint.one_host};
+      auto own = endpoint;
+      if (!address_to_serve(own)) own.host = loopback_address;
       store = open_store(own, /*serve=*/true, options.start_timeout);
       port_or_error = std::to_string(own.port);
     } catch (const std::exception& error) {

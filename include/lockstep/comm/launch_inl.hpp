@@ -1,5 +1,6 @@
 #pragma once
 
+#include <lockstep/comm/detail/command_line.hpp>
 #include <lockstep/comm/detail/environment.hpp>
 #include <lockstep/comm/detail/job_store.hpp>
 #include <lockstep/comm/detail/local_launcher.hpp>
@@ -11,6 +12,7 @@
 #include <lockstep/comm/options.hpp>
 #include <lockstep/core/detail/exit_status.hpp>
 #include <lockstep/core/detail/require.hpp>
+#include <lockstep/random/detail/generators.hpp>
 
 #include <c10/core/DeviceGuard.h>
 #include <fmt/format.h>
@@ -34,6 +36,7 @@ inline int run_on_device(Group group, const LaunchOptions& options, const RankBo
     on_device.reset_device(group.device());
     on_terminate.emplace(report);
   }
+  seed_unless_seeded();
   state_of(group).launch_thread = std::this_thread::get_id();
   int status = 0;
   try {
@@ -45,7 +48,8 @@ inline int run_on_device(Group group, const LaunchOptions& options, const RankBo
   return LostWork::is_reported() && (status == 0 || status == interrupted_status) ? EXIT_FAILURE : status;
 }
 
-inline int run_as_rank(const LaunchOptions& options, const Membership& member, const RankBody& body) {
+inline int run_as_rank(const LaunchOptions& options, const Membership& member,
+                       const std::vector<std::string>& arguments, const RankBody& body) {
   if (member.launcher != Launcher::local && member.rank == 0 && options.nproc > 1 &&
       options.nproc != member.size) {
     warn(
@@ -59,7 +63,9 @@ inline int run_as_rank(const LaunchOptions& options, const Membership& member, c
     session.abandon(fmt::format("rank {} failed: {}", member.rank, error));
   };
   try {
-    const int status = run_on_device(session.open_group(), options, body, report);
+    auto group = session.open_group();
+    if (member.launcher == Launcher::variables) require_same_arguments(group, arguments);
+    const int status = run_on_device(std::move(group), options, body, report);
     // A rank can be ended while it waits for the others, and what it has printed should not be lost.
     std::fflush(stdout);
     if (status == 0 || status == interrupted_status) {
@@ -77,7 +83,8 @@ LOCKSTEP_INLINE int launch_body(int argc, char** argv, const LaunchOptions& opti
   try {
     validate_launch(options);
     const auto member = find_membership(process_environment);
-    if (member && member->size > 1) return run_as_rank(options, *member, body);
+    if (member && member->size > 1)
+      return run_as_rank(options, *member, {argv + std::min(argc, 1), argv + argc}, body);
     if (options.nproc > 1) return LocalLauncher(argc, argv, options).wait();
     return run_on_device(Group::single(choose_device({options}, {})), options, body, print_failure);
   } catch (...) {

@@ -15,9 +15,11 @@ enum class Purpose : std::uint64_t {
   micro_batch = 4,  ///< (step, pass, micro-batch): dropout and other noise.
   evaluation = 5,   ///< (batch): noise during evaluation.
   user = 6,         ///< Yours: the library derives nothing from it.
-  part = 7,         ///< (name, index): the making of one of a run's parts.
+  part = 7,         ///< (name, index): the making of a part. (name, index, count): a visit to it.
   draw = 8,         ///< (position): which sample is drawn by weight.
-  rank = 9,         ///< (rank): the default generators of a rank that a checkpoint has none for.
+  rank = 9,         ///< (rank): the default generators, where only the rank is known.
+  load = 10,        ///< (position): what a dataset draws from the default generators for one sample.
+  stream = 11,      ///< (epoch, position), or (epoch) for its start: the same for a stream.
 };
 
 /// A seed for one piece of work. Parts are mixed, never added, so (seed 1, epoch 0) and (seed 0, epoch 1)

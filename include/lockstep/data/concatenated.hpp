@@ -42,6 +42,10 @@ class Concatenated {
     return all;
   }
 
+  void set_epoch(std::int64_t epoch) const {
+    for (auto& source : *sources_) detail::tell_epoch(source, epoch);
+  }
+
   auto get(std::int64_t index) const
     requires(by_items && !detail::GetsRandomItems<Source>)
   {

@@ -6,6 +6,7 @@
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/error.hpp>
 #include <lockstep/data/detail/block_cache.hpp>
+#include <lockstep/data/detail/data_digest.hpp>
 #include <lockstep/data/detail/file_selection.hpp>
 #include <lockstep/data/detail/hdf5.hpp>
 #include <lockstep/data/paths.hpp>
@@ -38,7 +39,9 @@ struct Hdf5ShardsOptions {
   std::vector<std::string> arrays{};
   std::vector<std::string> extensions{".h5", ".hdf5", ".hdf"};  ///< The files to take from a directory.
   BlockShuffle shuffle{};
-  std::int64_t cache_bytes = std::int64_t{256} << 20;  ///< Rows too large for it are read one at a time.
+  /// For all readers of the process together; the largest that is asked for counts. Rows too large for it are
+  /// read one at a time.
+  std::int64_t cache_bytes = detail::default_cache_bytes;
 };
 
 /// The rows of named arrays in HDF5 files. A sample is one row of each array. A file is open only while a
@@ -62,8 +65,10 @@ class Hdf5Shards {
 
     std::int64_t row_bytes = 0;
     for (const auto& [name, row] : allocate(1)) row_bytes += static_cast<std::int64_t>(row.nbytes());
-    const auto block_rows = std::min(options.shuffle.block_size, std::ranges::max(sizes));
-    cached_ = detail::fits_cache(row_bytes * block_rows, options.shuffle, options.cache_bytes);
+    const auto& shuffle = shards_.shuffle();
+    const auto block_bytes = row_bytes * std::min(shuffle.block_size, std::ranges::max(sizes));
+    if (block_bytes <= options.cache_bytes / 2 / shuffle.blocks)
+      cache_ = std::make_shared<detail::BlockCache<Batch>>(block_bytes, options.cache_bytes);
   }
 
   std::int64_t size() const { return shards_.total(); }
@@ -71,7 +76,7 @@ class Hdf5Shards {
 
   /// Each array by name: [indices, the rest of its shape].
   Batch get_batch(std::span<const std::int64_t> indices) const {
-    if (!cached_) return read_directly(indices);
+    if (!cache_) return read_directly(indices);
     auto batch = allocate(std::ssize(indices));
     std::int64_t filled = 0;
     for (const auto index : indices) {
@@ -233,8 +238,7 @@ class Hdf5Shards {
   std::vector<std::string> names_;
   std::map<std::string, Array> arrays_;
   Shards shards_;
-  bool cached_ = true;
-  std::shared_ptr<detail::BlockCache<Batch>> cache_ = std::make_shared<detail::BlockCache<Batch>>();
+  std::shared_ptr<detail::BlockCache<Batch>> cache_;  ///< Null if blocks are too large.
 };
 
 }  // namespace lockstep

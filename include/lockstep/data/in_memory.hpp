@@ -3,7 +3,7 @@
 #include <lockstep/core/detail/math.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/data/collate.hpp>
-#include <lockstep/data/detail/block_cache.hpp>
+#include <lockstep/data/detail/data_digest.hpp>
 #include <lockstep/model/detail/tensors.hpp>
 
 #include <ATen/core/Tensor.h>

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <lockstep/comm/group.hpp>
+#include <lockstep/core/detail/job_size.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/detail/traits.hpp>
 #include <lockstep/data/data_source.hpp>
@@ -77,12 +78,16 @@ class Loader {
     bool operator==(const State&) const = default;
   };
 
-  Loader(Source& source, const BatchOptions& options, const Group& group = Group::single())
-      : feed_(detail::any_source(source), group, options) {
-    state_.settings = fmt::format("seed: {}", options.seed);
+  Loader(Source& source, const BatchOptions& options, const Group& group)
+      : options_{options}, feed_(detail::any_source(source), group, options_) {
     if (detail::reads_files(source)) state_.data = feed_.summary().digest;
-    for (const auto& [name, value] : detail::settings_of(feed_.reader().identity()))
-      state_.settings += fmt::format("; {}: {}", name, value);
+    state_.settings = settings();
+  }
+
+  /// For a program of one process.
+  Loader(Source& source, const BatchOptions& options) : Loader(source, options, Group::single()) {
+    detail::require_stated({.is_stated = false}, "Loader",
+                           "give it the group, or Group::single() for one rank alone");
   }
 
   auto begin() {
@@ -98,6 +103,12 @@ class Loader {
   /// Between loops.
   void restore(const State& state) {
     detail::require_state_version("Loader", state.version, 2);
+    if (const bool coarse = detail::names_coarse_blocks(state.settings); coarse != options_.coarse_blocks) {
+      options_.coarse_blocks = coarse;
+      feed_.set_options(options_);
+      state_.settings = settings();
+      started_ = false;
+    }
     detail::require(
         state.settings == state_.settings,
         "Loader: the state was saved with ({}), but this loader has ({}); use the same data and options",
@@ -117,6 +128,13 @@ class Loader {
  private:
   friend detail::LoopIterator<Loader, Step>;
 
+  std::string settings() const {
+    auto text = fmt::format("seed: {}", options_.seed);
+    for (const auto& [name, value] : detail::settings_of(feed_.reader().identity()))
+      text += fmt::format("; {}: {}", name, value);
+    return text;
+  }
+
   Step* advance() {
     if (state_.progress.epoch != epoch_) return nullptr;
     const auto share = feed_.next();
@@ -127,6 +145,7 @@ class Loader {
   }
   void leave() noexcept { step_.leave(); }
 
+  detail::ReadOptions options_;
   detail::Feed feed_;
   State state_;
   bool started_ = false;

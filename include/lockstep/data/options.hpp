@@ -1,6 +1,7 @@
 #pragma once
 
 #include <lockstep/plan/batch_schedule.hpp>
+#include <lockstep/plan/lengths.hpp>
 #include <lockstep/plan/options.hpp>
 #include <lockstep/plan/progress.hpp>
 #include <lockstep/plan/sampling.hpp>
@@ -32,12 +33,13 @@ struct LoaderOptions {
   Imbalance imbalance = Imbalance::drain;  ///< For Reading::per_rank.
   Order order = Order::keyed;              ///< For a dataset that is read globally.
   Sampling sampling{};                     ///< For a dataset that is read globally.
+  SampleLengths lengths{};  ///< For a dataset that is read globally: each step is sorted by them.
 };
 
 /// The options of `Run` that decide the batches, with the same meanings.
 struct BatchOptions {
   std::uint64_t seed = 0;
-  BatchSchedule batch = 1;                    ///< Samples in a step, over all ranks.
+  BatchSchedule batch{};  ///< Samples in a step, over all ranks. Left out: one micro-batch.
   std::optional<std::int64_t> micro_batch{};  ///< Left out: the largest batch, shared evenly among the ranks.
   EpochEnd epoch_end = EpochEnd::short_step;
   std::optional<std::int64_t> max_steps_per_epoch{};

@@ -44,6 +44,8 @@ class Subset {
     return whole_->digest() + from_first();
   }
 
+  void set_epoch(std::int64_t epoch) const { detail::tell_epoch(*whole_, epoch); }
+
   auto get(std::int64_t index) const
     requires detail::GetsItems<Whole> && (!detail::GetsRandomItems<Whole>)
   {

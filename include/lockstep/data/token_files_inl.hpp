@@ -5,6 +5,7 @@
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/error.hpp>
 #include <lockstep/data/detail/block_cache.hpp>
+#include <lockstep/data/detail/data_digest.hpp>
 #include <lockstep/data/detail/file_selection.hpp>
 #include <lockstep/data/detail/npy.hpp>
 #include <lockstep/data/detail/token_formats.hpp>
@@ -26,13 +27,23 @@
 #include <vector>
 
 namespace lockstep {
+namespace detail {
+
+/// The system takes back a mapping's pages as it needs them, but allows a process only 65,530 mappings.
+inline constexpr std::int64_t bytes_for_mapping = default_cache_bytes / 16'384;
+
+}  // namespace detail
 
 LOCKSTEP_INLINE TokenFiles::TokenFiles(const Paths& paths, TokenFilesOptions options)
-    : options_(std::move(options)), cache_(std::make_shared<detail::BlockCache<Block>>()) {
+    : options_(std::move(options)),
+      cache_(std::make_shared<detail::BlockCache<Block>>(detail::bytes_for_mapping,
+                                                         detail::default_cache_bytes)) {
   const auto context = options_.context;
   detail::require(context >= 1, "TokenFiles: context is {}; give 1 or more", context);
   std::vector<std::int64_t> windows;
-  const detail::FileSelection selection(paths, options_.extensions);
+  detail::FileSelection selection(paths, options_.extensions);
+  if (std::ranges::any_of(selection.taken(), detail::has_megatron_index))
+    selection.leave_out_found(detail::is_megatron_cache);
   detail::DataDigest digest;
   for (const auto& path : selection.taken()) {
     const auto& file = files_.emplace_back(open(path, digest));
@@ -57,15 +68,12 @@ LOCKSTEP_INLINE at::Tensor TokenFiles::get_batch(std::span<const std::int64_t> i
 
 LOCKSTEP_INLINE TokenFiles::TokenFile TokenFiles::open(const std::filesystem::path& path,
                                                        detail::DataDigest& digest) const {
-  const auto head_of = [](const detail::File& file) {
-    return file.read_at(0, static_cast<std::size_t>(std::min(file.size(), detail::npy_header_limit)));
-  };
   const detail::File bytes(path);
-  const auto index_path = std::filesystem::path(path).replace_extension(".idx");
-  const auto index =
-      index_path != path && std::filesystem::exists(index_path) ? head_of(detail::File(index_path)) : "";
-  TokenFile file{path,
-                 detail::token_format(head_of(bytes), bytes.size(), options_.raw, path.string(), index)};
+  const auto head =
+      bytes.read_at(0, static_cast<std::size_t>(std::min(bytes.size(), detail::npy_header_limit)));
+  TokenFile file{path, detail::has_megatron_index(path) && !head.starts_with(detail::npy_magic)
+                           ? detail::megatron_token_format(bytes)
+                           : detail::token_format(head, bytes.size(), options_.raw, path.string())};
 
   const auto& format = file.format;
   if (format.count == 0) return file;

@@ -3,11 +3,13 @@
 
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/error.hpp>
+#include <lockstep/model/detail/tensors.hpp>
 #include <lockstep/plan/batch_schedule.hpp>
 #include <lockstep/plan/iterable_shard.hpp>
 #include <lockstep/plan/options.hpp>
 #include <lockstep/plan/sampler.hpp>
 #include <lockstep/random/seed.hpp>
+#include <type_traits>
 
 #include <ATen/core/Generator.h>
 #include <torch/data/dataloader.h>
@@ -37,6 +39,23 @@ struct SampleRequest : std::vector<std::size_t> {
   ShardBatch<std::int64_t> batch{};
 };
 
+/// False for a type of batch that this cannot empty.
+template <class Batch>
+bool make_empty(Batch& batch) {
+  if constexpr (instance_of<Batch, std::vector>) {
+    batch.clear();
+    return true;
+  } else if constexpr (ExampleLike<Batch>) {
+    if constexpr (std::same_as<typename Batch::DataType, at::Tensor> &&
+                  (std::same_as<typename Batch::TargetType, at::Tensor> ||
+                   std::is_void_v<typename Batch::TargetType>)) {
+      for_each_tensor(batch, [](at::Tensor& rows) { rows = rows.dim() > 0 ? rows.narrow(0, 0, 0) : rows; });
+      return true;
+    }
+  }
+  return false;
+}
+
 template <class D>
 using SeededBatch = std::vector<decltype(std::declval<D&>().get(0, std::declval<at::Generator&>()))>;
 
@@ -49,7 +68,8 @@ struct LoadedBatch {
 };
 
 /// A DistributedSampler for LibTorch's loader. Copies share one state, so the loader's cannot go stale.
-/// That loader cannot deliver an empty batch, so a replica with no micro-batch gets one sample of padding.
+/// That loader cannot deliver an empty batch, so it loads one sample of padding, which `epoch_of` takes out
+/// of a vector or an Example.
 class TorchSampler {
   struct Shared;
 
@@ -132,7 +152,8 @@ class TorchSampler {
 
     void arrive() {
       ended_ = inner_ == loader_->end();
-      ended_ ? shared_->finish_epoch() : shared_->deliver();
+      if (ended_) return shared_->finish_epoch();
+      if (shared_->deliver() && detail::make_empty(*inner_)) shared_->last.padding = 0;
     }
 
     std::shared_ptr<Shared> shared_;
@@ -173,20 +194,11 @@ class TorchSampler {
   struct Fetched {
     StepSize step;
     std::int64_t padding;
+    bool is_empty;
   };
 
   struct Shared {
     explicit Shared(const SamplerOptions& options) : ahead(options), done{.sampler = ahead.state()} {}
-
-    void require_nonempty_shares(std::int64_t batch) const {
-      const auto& options = ahead.options();
-      const auto replicas = options.layout.replicas();
-      detail::require(
-          options.sharding != Sharding::split_batches || options.micro_batch || batch >= replicas,
-          "TorchSampler: a batch of {0} leaves some of {1} replicas none, which LibTorch's loader "
-          "cannot deliver; give {1} or more, or set micro_batch",
-          batch, replicas);
-    }
 
     std::int64_t size_of_next(std::int64_t from_loader) const {
       if (schedule) return schedule->size_at(samples_ahead);
@@ -194,24 +206,24 @@ class TorchSampler {
       detail::require(own == 1 || own == from_loader,
                       "TorchSampler: batch_size is {} here and {} in the loader; set it in the loader alone",
                       own, from_loader);
-      require_nonempty_shares(from_loader);
+
       return from_loader;
     }
 
-    void deliver() {
+    /// True if the batch stands for an empty one.
+    bool deliver() {
       detail::require<UsageError>(!fetched.empty(),
                                   "TorchSampler: the loader has another sampler; make it with this one");
       last_step = fetched.front().step;
       last = {last_step.samples, fetched.front().padding};
+      const bool is_empty = fetched.front().is_empty;
       fetched.pop_front();
       done.sampler.position += last.samples;
       done.samples += last.samples;
+      return is_empty;
     }
 
     void finish_epoch() {
-      // The other replicas may have taken a last step that had nothing for this one.
-      const auto& options = ahead.options();
-      if (options.remainder == Remainder::uneven) done.samples += options.size - done.sampler.position;
       ++done.sampler.epoch;
       done.sampler.position = 0;
     }

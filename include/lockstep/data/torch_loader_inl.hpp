@@ -18,7 +18,6 @@ LOCKSTEP_INLINE TorchSampler::TorchSampler(SamplerOptions options, const BatchSc
   shared_ = std::make_shared<Shared>(options);
   shared_->schedule = batch;
   shared_->done.schedule = batch.describe();
-  for (const auto& stage : batch.stages()) shared_->require_nonempty_shares(stage.size);
 }
 
 LOCKSTEP_INLINE TorchSampler::State TorchSampler::state() const {
@@ -63,8 +62,9 @@ LOCKSTEP_INLINE std::optional<TorchSampler::BatchRequestType> TorchSampler::next
   if (!batch) return std::nullopt;
   const auto step = shared.ahead.last_step();
   shared.samples_ahead += step.samples;
-  if (batch->items.empty()) *batch = {.items = {0}, .padding = 1};
-  if (shared.in_epoch_loop) shared.fetched.push_back({step, batch->padding});
+  const bool is_empty = batch->items.empty();
+  if (is_empty) *batch = {.items = {0}, .padding = 1};
+  if (shared.in_epoch_loop) shared.fetched.push_back({step, batch->padding, is_empty});
   return BatchRequestType{{batch->items.begin(), batch->items.end()}, shared.ahead.options().seed, *batch};
 }
 

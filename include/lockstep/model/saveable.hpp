@@ -1,5 +1,6 @@
 #pragma once
 
+#include <torch/optim/schedulers/lr_scheduler.h>
 #include <lockstep/core/detail/traits.hpp>
 #include <lockstep/core/state.hpp>
 
@@ -63,6 +64,10 @@ concept SavedAsText = std::equality_comparable<T> && requires(T value, std::iost
   stream >> value;
 };
 
+/// One of LibTorch's schedulers, whose counter is its state.
+template <class T>
+concept SavedScheduler = std::derived_from<T, torch::optim::LRScheduler>;
+
 /// An element of a sorted container, with a key that can be assigned.
 template <class T>
 struct SortedElement {
@@ -96,7 +101,7 @@ consteval bool is_saveable() {
       return (is_saveable<std::tuple_element_t<I, T>>() && ...);
     }(std::make_index_sequence<std::tuple_size_v<T>>());
   } else {
-    return SavedAsText<T>;
+    return SavedAsText<T> || SavedScheduler<T>;
   }
 }
 
@@ -110,7 +115,8 @@ concept ComparesOnRestore =
 }  // namespace detail
 
 /// What a checkpoint can hold: a module, a tensor, a number, an enum, a string, a generator, a random engine
-/// or distribution, a Stateful object, a struct that HasFields, or an ordered standard container of those.
+/// or distribution, a LibTorch scheduler, a Stateful object, a struct that HasFields, or an ordered standard
+/// container of those.
 template <class T>
 concept Saveable = !std::is_const_v<T> && detail::is_saveable<T>();
 

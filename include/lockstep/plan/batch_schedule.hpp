@@ -47,6 +47,12 @@ class BatchSchedule {
  public:
   BatchSchedule(std::int64_t size) : BatchSchedule(std::vector<BatchStage>{{0, size}}, 1) {}
 
+  /// A batch that was left out of some options, where it stands for one micro-batch. Elsewhere it is 1.
+  BatchSchedule() : BatchSchedule(1) { is_given_ = false; }
+
+  /// This schedule, or `size` if it was left out.
+  BatchSchedule value_or(std::int64_t size) const { return is_given_ ? *this : size; }
+
   /// The last threshold reached applies. With `tokens_per_sample`, thresholds count tokens.
   static BatchSchedule thresholds(std::vector<BatchStage> stages,
                                   std::optional<std::int64_t> tokens_per_sample = {});
@@ -79,7 +85,7 @@ class BatchSchedule {
   /// Equal schedules give equal text. Up to eight stages it is what `parse` reads.
   std::string describe() const;
 
-  bool operator==(const BatchSchedule&) const = default;
+  bool operator==(const BatchSchedule& other) const { return stages_ == other.stages_; }
 
  private:
   BatchSchedule(std::vector<BatchStage> stages, std::int64_t tokens_per_sample);
@@ -87,6 +93,7 @@ class BatchSchedule {
   static std::int64_t global_size(double per_device, std::int64_t devices);
 
   std::vector<BatchStage> stages_;
+  bool is_given_ = true;
 };
 
 }  // namespace lockstep

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <lockstep/core/detail/job_size.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/detail/traits.hpp>
 #include <lockstep/core/error.hpp>
@@ -22,11 +23,11 @@
 namespace lockstep {
 
 struct ShardOptions {
-  std::int64_t batch_size = 1;  ///< For each device, unless batches are split.
-  Layout layout{};
-  bool drop_last = false;      ///< Leaves a short last step out, where it would be padded.
-  bool split_batches = false;  ///< `batch_size` is the global batch.
-  int devices = 1;             ///< The devices that this process feeds.
+  std::int64_t batch_size = 1;        ///< For each device, unless batches are split.
+  Layout layout{.is_stated = false};  ///< Required in a job of several ranks.
+  bool drop_last = false;             ///< Leaves a short last step out, where it would be padded.
+  bool split_batches = false;         ///< `batch_size` is the global batch.
+  int devices = 1;                    ///< The devices that this process feeds.
   /// The source holds only this replica's items. A source can say so itself, with `sharded()`.
   bool already_sharded = false;
   /// Ends each epoch after so many batches, which keeps sources that are already sharded in step.
@@ -92,6 +93,8 @@ class IterableDatasetShard {
                     options.max_steps_per_epoch.value_or(1));
     if (options.already_sharded || detail::source_is_sharded(held_->source)) {
       state_.sharded_among = options.layout.replicas();
+    } else {
+      detail::require_stated(options.layout, "IterableDatasetShard");
     }
   }
 

@@ -7,6 +7,7 @@
 #include <lockstep/core/layout.hpp>
 #include <lockstep/core/units.hpp>
 #include <lockstep/plan/step_plan.hpp>
+#include <vector>
 
 #include <cstdint>
 #include <optional>
@@ -28,14 +29,14 @@ struct MomentumRange {
 
 namespace detail {
 
-enum class LrKind { constant, polynomial, restarts, waves, inverse_sqrt, stable_decay, one_cycle };
+enum class LrKind { constant, polynomial, restarts, waves, inverse_sqrt, stable_decay, one_cycle, stairs };
 
 struct LrShape {
   const char* name = "";
   LrKind kind = LrKind::constant;
   Amount warmup = updates(0);
   std::optional<Amount> end{};
-  std::optional<Amount> decay_length{};  ///< The length of the decay, or its timescale.
+  std::optional<Amount> decay_length{};  ///< The length of the decay, its timescale, or that of a stair.
   double min_lr = 0;
   double min_factor = 0;
   double warmup_from = 0;
@@ -46,6 +47,8 @@ struct LrShape {
   std::int64_t model_size = 0;  ///< Above 0 for Noam.
   bool three_phase = false;
   std::optional<MomentumRange> momentum{};
+  double factor = 1;  ///< From one stair to the next.
+  std::vector<Amount> milestones{};
 };
 
 inline const LrShape& validated_shape(const LrShape& shape) {
@@ -58,7 +61,14 @@ inline const LrShape& validated_shape(const LrShape& shape) {
   const bool stable = shape.kind == LrKind::stable_decay;
   check("warmup", shape.warmup, true);
   if (shape.end) check("end", *shape.end, false);
-  if (shape.decay_length) check(stable ? "decay" : "timescale", *shape.decay_length, stable);
+  if (shape.decay_length)
+    check(stable                         ? "decay"
+          : shape.kind == LrKind::stairs ? "every"
+                                         : "timescale",
+          *shape.decay_length, stable);
+  for (const auto& milestone : shape.milestones) check("a milestone", milestone, true);
+  require(shape.factor > 0 && shape.factor <= 1, "{}: factor is {}; give more than 0, and 1 at most",
+          shape.name, shape.factor);
   require(shape.min_lr >= 0, "{}: min_lr is {}; give 0 or more", shape.name, shape.min_lr);
   require(shape.min_factor >= 0 && shape.min_factor <= 1, "{}: min_factor is {}; give 0 to 1", shape.name,
           shape.min_factor);
@@ -177,6 +187,24 @@ struct OneCycleOptions {
   std::optional<MomentumRange> momentum = MomentumRange{};  ///< None leaves momentum alone.
 };
 
+struct StepDecayOptions {
+  Amount warmup = updates(0);
+  Amount every = epochs(1);
+  double factor = 0.1;
+};
+
+struct MultiStepDecayOptions {
+  Amount warmup = updates(0);
+  std::vector<Amount> milestones{};
+  double factor = 0.1;
+};
+
+struct ExponentialDecayOptions {
+  Amount warmup = updates(0);
+  Amount every = epochs(1);
+  double factor = 0;  ///< Required.
+};
+
 LrSchedule constant(const ConstantOptions& options = {});
 
 LrSchedule linear(const LinearOptions& options = {});
@@ -194,6 +222,11 @@ LrSchedule warmup_stable_decay(const WarmupStableDecayOptions& options = {});
 
 /// As in PyTorch, the last update of the warmup uses the peak, and the last of all uses the final rate.
 LrSchedule one_cycle(const OneCycleOptions& options = {});
+
+/// PyTorch's StepLR, MultiStepLR and ExponentialLR. They count from the start of the run, warmup included.
+LrSchedule step_decay(const StepDecayOptions& options = {});
+LrSchedule multi_step_decay(const MultiStepDecayOptions& options);
+LrSchedule exponential_decay(const ExponentialDecayOptions& options);
 
 enum class Threshold { relative, absolute };
 

@@ -72,6 +72,31 @@ LOCKSTEP_INLINE LrSchedule warmup_stable_decay(const WarmupStableDecayOptions& o
   return LrSchedule(shape);
 }
 
+LOCKSTEP_INLINE LrSchedule step_decay(const StepDecayOptions& options) {
+  return LrSchedule({.name = "step_decay",
+                     .kind = detail::LrKind::stairs,
+                     .warmup = options.warmup,
+                     .decay_length = options.every,
+                     .factor = options.factor});
+}
+
+LOCKSTEP_INLINE LrSchedule multi_step_decay(const MultiStepDecayOptions& options) {
+  detail::require(!options.milestones.empty(), "multi_step_decay: there are no milestones; give 1 or more");
+  return LrSchedule({.name = "multi_step_decay",
+                     .kind = detail::LrKind::stairs,
+                     .warmup = options.warmup,
+                     .factor = options.factor,
+                     .milestones = options.milestones});
+}
+
+LOCKSTEP_INLINE LrSchedule exponential_decay(const ExponentialDecayOptions& options) {
+  return LrSchedule({.name = "exponential_decay",
+                     .kind = detail::LrKind::stairs,
+                     .warmup = options.warmup,
+                     .decay_length = options.every,
+                     .factor = options.factor});
+}
+
 LOCKSTEP_INLINE LrSchedule one_cycle(const OneCycleOptions& options) {
   detail::require_positive("one_cycle", "final_divisor", options.final_divisor);
   detail::require(options.start_divisor >= 1, "one_cycle: start_divisor is {}; give 1 or more",

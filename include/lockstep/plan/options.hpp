@@ -22,7 +22,7 @@ enum class Order {
 enum class Remainder {
   pad,     ///< The epoch's first samples are repeated to fill the gap.
   drop,    ///< The samples are left out.
-  uneven,  ///< Some replicas get fewer. For evaluation.
+  uneven,  ///< Some replicas get fewer, or an empty batch.
 };
 
 /// One replica's part of a step.
@@ -33,11 +33,13 @@ struct ShardBatch {
   std::int64_t first_position = 0;
   std::int64_t stride = 1;
   int devices = 1;
+  std::vector<std::int64_t> offsets{};  ///< Of each item from the first position, if the step was sorted.
 
   /// Where an item stands in the global order, the same on any layout. A key for `seed_worker`.
   std::int64_t position(std::size_t item) const {
     return static_cast<std::int64_t>(static_cast<std::uint64_t>(first_position) +
-                                     item * static_cast<std::uint64_t>(stride));
+                                     (offsets.empty() ? item * static_cast<std::uint64_t>(stride)
+                                                      : static_cast<std::uint64_t>(offsets[item])));
   }
 
   /// The items for one of this process's devices.

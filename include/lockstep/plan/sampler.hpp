@@ -4,6 +4,7 @@
 #include <lockstep/plan/detail/sample_order.hpp>
 #include <lockstep/plan/detail/shares.hpp>
 #include <lockstep/plan/detail/step_rule.hpp>
+#include <lockstep/plan/lengths.hpp>
 #include <lockstep/plan/options.hpp>
 #include <lockstep/plan/sampling.hpp>
 #include <lockstep/plan/shards.hpp>
@@ -28,10 +29,10 @@ enum class Sharding {
 
 struct SamplerOptions {
   std::int64_t size = 0;
-  Layout layout{};
+  Layout layout{.is_stated = false};  ///< Required in a job of several ranks.
   std::uint64_t seed = 0;
   bool shuffle = true;
-  Remainder remainder = Remainder::pad;
+  std::optional<Remainder> remainder{};  ///< Left out: `uneven`, or `pad` with `Order::pytorch`.
   Order order = Order::keyed;
   std::int64_t batch_size = 1;  ///< For each device, unless batches are split.
   Sharding sharding = Sharding::strided;
@@ -44,6 +45,7 @@ struct SamplerOptions {
   Sampling sampling{};
   /// With `micro_batch`: that of the `DataParallel`, since it decides which micro-batches a replica has.
   std::optional<int> max_ranks{};
+  SampleLengths lengths{};  ///< With `micro_batch`: each step is sorted by them.
 };
 
 /// A step over all replicas.
@@ -118,7 +120,8 @@ class DistributedSampler {
   Iterator begin();
   std::default_sentinel_t end() const { return {}; }
 
-  /// Nothing, once, at the end of each epoch. All replicas give the same `batch_size`; it may change by step.
+  /// Nothing, once, at the end of each epoch. All replicas get as many batches, though the last may be empty.
+  /// All give the same `batch_size`; it may change by step.
   std::optional<ShardBatch<std::int64_t>> next_batch(std::optional<std::int64_t> batch_size = {});
   /// The step that the latest batch is a part of.
   StepSize last_step() const { return last_step_; }
@@ -131,11 +134,16 @@ class DistributedSampler {
  private:
   static SamplerOptions checked(SamplerOptions options);
 
-  detail::Tail tail() const { return detail::tail_of(options_.remainder); }
+  detail::Tail tail() const { return detail::tail_of(*options_.remainder); }
   bool strided() const { return options_.sharding == Sharding::strided; }
 
   /// `left` is what remains of the epoch: a short last step is cut into micro-batches anew.
   detail::Round round_of(std::int64_t batch_size, std::int64_t left = 0) const;
+
+  detail::SampleOrder make_order() const;
+
+  /// Gives `batch` this replica's part of a step of `samples`, once that is sorted.
+  void sort_by_length(ShardBatch<std::int64_t>& batch, std::int64_t first, std::int64_t samples);
 
   std::string describe_order() const;
   std::string describe_round() const;
@@ -152,6 +160,7 @@ class DistributedSampler {
 
   SamplerOptions options_;
   detail::Round round_;
+  bool coarse_blocks_ = false;
   detail::SampleOrder order_;
   std::int64_t epoch_ = 0;
   std::int64_t position_ = 0;  // Where the present round begins.

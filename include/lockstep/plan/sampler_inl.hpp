@@ -1,5 +1,6 @@
 #pragma once
 
+#include <lockstep/core/detail/job_size.hpp>
 #include <lockstep/core/detail/math.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/error.hpp>
@@ -23,10 +24,13 @@
 namespace lockstep {
 
 LOCKSTEP_INLINE DistributedSampler::DistributedSampler(const SamplerOptions& options)
-    : options_(checked(options)),
-      round_(round_of(options.batch_size)),
-      order_(options_.size, options_.shards ? &*options_.shards : nullptr,
-             {options.seed, options.shuffle, options.order, options.sampling}) {}
+    : options_(checked(options)), round_(round_of(options.batch_size)), order_(make_order()) {}
+
+LOCKSTEP_INLINE detail::SampleOrder DistributedSampler::make_order() const {
+  return {options_.size,
+          options_.shards ? &*options_.shards : nullptr,
+          {options_.seed, options_.shuffle, options_.order, options_.sampling, coarse_blocks_}};
+}
 
 LOCKSTEP_INLINE std::int64_t DistributedSampler::size() const {
   const auto rest = options_.size % round_.size;
@@ -35,7 +39,9 @@ LOCKSTEP_INLINE std::int64_t DistributedSampler::size() const {
 }
 
 LOCKSTEP_INLINE std::int64_t DistributedSampler::batches() const {
-  if (strided()) return detail::divide_up(size(), options_.batch_size * options_.devices);
+  if (strided())
+    return detail::divide_up(round_.batches_in(options_.size, tail()),
+                             options_.batch_size * options_.devices);
   const auto rest = options_.size % round_.size;
   return options_.size / round_.size + round_of(options_.batch_size, rest).batches_in(rest, tail());
 }
@@ -64,7 +70,7 @@ LOCKSTEP_INLINE std::optional<ShardBatch<std::int64_t>> DistributedSampler::next
   }
   const auto rounds = strided() ? std::min(size * options_.devices, round.batches_in(left, tail())) : 1;
   const auto left_in_last = left - (rounds - 1) * round.size;
-  const auto count = strided() ? rounds : round.taken_share(left, tail()).size();
+  const auto count = (rounds - 1) + round.taken_share(left_in_last, tail()).size();
   const auto first = position_ + round.share.begin;
   // Unsigned, since the positions of a huge dataset wrap after a few epochs.
   const auto epoch_start = static_cast<std::uint64_t>(epoch_) * static_cast<std::uint64_t>(options_.size);
@@ -75,11 +81,25 @@ LOCKSTEP_INLINE std::optional<ShardBatch<std::int64_t>> DistributedSampler::next
       .stride = strided() ? round.size : 1,
       .devices = options_.devices};
   order_.fill(epoch_, first, batch.items, batch.stride);
+  if (options_.lengths) sort_by_length(batch, round.share.begin, std::min(round.size, left));
   position_ += rounds * round.size;
   last_step_ = {
       .samples = std::min(rounds * round.size, left),
       .micro_batches = options_.micro_batch ? detail::divide_up(round.size, *options_.micro_batch) : 0};
   return batch;
+}
+
+LOCKSTEP_INLINE void DistributedSampler::sort_by_length(ShardBatch<std::int64_t>& batch, std::int64_t first,
+                                                        std::int64_t samples) {
+  std::vector<std::int64_t> step(static_cast<std::size_t>(samples));
+  order_.fill(epoch_, position_, step);
+  const auto sorted = detail::order_by_length(step, options_.lengths, {samples, *options_.micro_batch});
+  for (auto slot = first; auto& item : batch.items) {
+    // Padding stays last.
+    const auto offset = slot < samples ? sorted[static_cast<std::size_t>(slot)] : slot;
+    if (slot++ < samples) item = step[static_cast<std::size_t>(offset)];
+    batch.offsets.push_back(offset - first);
+  }
 }
 
 LOCKSTEP_INLINE DistributedSampler::State DistributedSampler::state() const {
@@ -93,6 +113,12 @@ LOCKSTEP_INLINE DistributedSampler::State DistributedSampler::state() const {
 LOCKSTEP_INLINE void DistributedSampler::restore(const State& state) {
   using detail::require;
   detail::require_state_version("DistributedSampler", state.version, 1);
+  if (const bool coarse = detail::names_coarse_blocks(state.order); coarse != coarse_blocks_) {
+    auto other = *this;
+    other.coarse_blocks_ = coarse;
+    other.order_ = other.make_order();
+    if (other.describe_order() == state.order) *this = std::move(other);
+  }
   require(state.order == describe_order(),
           "DistributedSampler: the state is for {}, but this sampler has {}; use the same", state.order,
           describe_order());
@@ -108,6 +134,9 @@ LOCKSTEP_INLINE void DistributedSampler::restore(const State& state) {
 
 LOCKSTEP_INLINE SamplerOptions DistributedSampler::checked(SamplerOptions options) {
   using detail::require;
+  detail::require_stated(options.layout, "DistributedSampler");
+  if (!options.remainder)
+    options.remainder = options.order == Order::pytorch ? Remainder::pad : Remainder::uneven;
   if (const auto& shards = options.shards) {
     require(options.size == 0 || options.size == shards->total(),
             "DistributedSampler: size is {}, but the shards hold {}; leave size out", options.size,
@@ -125,6 +154,9 @@ LOCKSTEP_INLINE SamplerOptions DistributedSampler::checked(SamplerOptions option
             "Sharding::split_batches",
             *micro_batch);
   }
+  require_lengths_for(options.lengths, options.size, "DistributedSampler");
+  require(!options.lengths || options.micro_batch,
+          "DistributedSampler: lengths are given, which sort a step into micro-batches; set micro_batch");
   if (const auto& max_ranks = options.max_ranks) {
     require(*max_ranks >= 1, "DistributedSampler: max_ranks is {}; give 1 or more", *max_ranks);
     require(options.micro_batch.has_value(),
@@ -139,9 +171,8 @@ LOCKSTEP_INLINE detail::Round DistributedSampler::round_of(std::int64_t batch_si
                                         options_.sharding == Sharding::split_batches);
   if (options_.micro_batch) {
     const auto size = tail() == detail::Tail::shorten && left > 0 ? std::min(round.size, left) : round.size;
-    return {
-        size,
-        detail::replica_share(size, *options_.micro_batch, options_.layout, options_.max_ranks).own_samples};
+    return {size, detail::replica_share({size, *options_.micro_batch}, options_.layout, options_.max_ranks)
+                      .own_samples};
   }
   const auto replica = options_.layout.replica();
   return strided() ? detail::Round{options_.layout.replicas(), {replica, replica + 1}} : round;
@@ -152,10 +183,11 @@ LOCKSTEP_INLINE std::string DistributedSampler::describe_order() const {
     return fmt::format("{} samples from {}, {}", options_.size, order_.describe_sampling(),
                        options_.shuffle ? fmt::format("with seed {}", options_.seed) : "in sequence");
   if (!options_.shuffle) return fmt::format("{} samples in sequence", options_.size);
-  return fmt::format(
-      "{} samples in {} order with seed {}{}", options_.size,
-      options_.order == Order::keyed ? "keyed" : "pytorch", options_.seed,
-      order_.is_by_blocks() ? " and shards: " + detail::describe_shards(*options_.shards) : "");
+  return fmt::format("{} samples in {} order with seed {}{}", options_.size,
+                     options_.order == Order::keyed ? "keyed" : "pytorch", options_.seed,
+                     order_.is_by_blocks()
+                         ? " and shards: " + detail::describe_shards(*options_.shards, coarse_blocks_)
+                         : "");
 }
 
 LOCKSTEP_INLINE std::string DistributedSampler::describe_round() const {

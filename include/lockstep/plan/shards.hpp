@@ -16,12 +16,32 @@
 
 namespace lockstep {
 
-/// How a dataset of many files is shuffled. Each file is cut into blocks, the blocks are put in a random
-/// order, and the samples of `blocks` blocks at a time are mixed. So only that many files are in use.
+/// How a dataset of many files is shuffled. Each file is cut into blocks, and the samples of `blocks` blocks
+/// at a time are mixed. With both left out, 512 blocks of 32 are spread. With one given, the other is 512
+/// samples or 32 blocks.
 struct BlockShuffle {
-  std::int64_t block_size = 512;  ///< Samples.
-  std::int64_t blocks = 32;
+  std::int64_t block_size = 0;  ///< Samples.
+  std::int64_t blocks = 0;
+  /// Takes one block from each of `blocks` equal stretches of the dataset, so that sorted files mix well.
+  /// Otherwise they are drawn from anywhere.
+  bool spread = false;
 };
+
+namespace detail {
+
+/// The default of runs that were started before blocks were spread, and go on with it.
+inline constexpr BlockShuffle coarse_blocks{512, 32};
+
+inline BlockShuffle completed(BlockShuffle shuffle) {
+  require(shuffle.block_size >= 0 && shuffle.blocks >= 0,
+          "BlockShuffle: block_size is {} and blocks is {}; give 1 or more of each", shuffle.block_size,
+          shuffle.blocks);
+  if (shuffle.block_size == 0 && shuffle.blocks == 0) return {32, 512, true};
+  return {shuffle.block_size > 0 ? shuffle.block_size : coarse_blocks.block_size,
+          shuffle.blocks > 0 ? shuffle.blocks : coarse_blocks.blocks, shuffle.spread};
+}
+
+}  // namespace detail
 
 /// What is known of the files behind some shards. Each may be empty.
 struct ShardsOrigin {
@@ -41,10 +61,7 @@ class Shards {
   /// `sizes` are the samples in each shard; any may be 0.
   explicit Shards(const std::vector<std::int64_t>& sizes = {}, BlockShuffle shuffle = {},
                   ShardsOrigin origin = {})
-      : shuffle_(shuffle), origin_(std::move(origin)) {
-    detail::require(shuffle.block_size >= 1 && shuffle.blocks >= 1,
-                    "BlockShuffle: block_size is {} and blocks is {}; give 1 or more of each",
-                    shuffle.block_size, shuffle.blocks);
+      : shuffle_(detail::completed(shuffle)), origin_(std::move(origin)) {
     for (const auto size : sizes) {
       detail::require(size >= 0 && size <= std::numeric_limits<std::int64_t>::max() - total(),
                       "Shards: shard {} has size {}; give 0 or more, and less than 2^63 in all", count(),
@@ -89,13 +106,27 @@ inline std::vector<Range> filled_shards(const Shards& shards) {
   return ranges;
 }
 
-/// Equal for shards that are read in the same order.
-inline std::string describe_shards(const Shards& shards) {
+/// `coarse` is for a stored run.
+inline BlockShuffle shuffle_of(const Shards& shards, bool coarse) {
+  return coarse && shards.shuffle().spread ? coarse_blocks : shards.shuffle();
+}
+
+inline std::string describe_shuffle(const BlockShuffle& shuffle) {
+  return fmt::format("mixed {} {}blocks of {} at a time", shuffle.blocks, shuffle.spread ? "spread " : "",
+                     shuffle.block_size);
+}
+
+/// Equal for shards that are read in the same order. The text is stored, and never changes.
+inline std::string describe_shards(const Shards& shards, bool coarse = false) {
   const auto ranges = filled_shards(shards);
   std::uint64_t digest = 0;
   for (const auto& range : ranges) digest = absorb(digest, static_cast<std::uint64_t>(range.size()));
-  return fmt::format("{} with lengths {:016x}, mixed {} blocks of {} at a time", ranges.size(), digest,
-                     shards.shuffle().blocks, shards.shuffle().block_size);
+  return fmt::format("{} with lengths {:016x}, {}", ranges.size(), digest,
+                     describe_shuffle(shuffle_of(shards, coarse)));
+}
+
+inline bool names_coarse_blocks(const std::string& stored) {
+  return stored.find(describe_shuffle(coarse_blocks)) != std::string::npos;
 }
 
 }  // namespace detail

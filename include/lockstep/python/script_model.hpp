@@ -78,8 +78,10 @@ class ScriptModel : public detail::MirrorModule {
   c10::IValue call(const std::string& name, std::vector<c10::IValue> inputs) {
     const torch::jit::GraphOptimizerEnabledGuard unoptimised(false);
     const auto method = module_.get_method(name);
-    if (checked_modes_.emplace(name, is_training()).second)
-      detail::warn_of_traced_mode(method, is_training());
+    if (!checked_modes_.contains({name, is_training()})) {
+      detail::require_traced_mode(method, is_training());
+      checked_modes_.emplace(name, is_training());
+    }
     pass_on_modes();
     state_.lend_copies();
     auto result = method(std::move(inputs));

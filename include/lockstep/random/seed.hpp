@@ -2,6 +2,10 @@
 
 #include <ATen/core/Generator.h>
 #include <c10/core/Device.h>
+#include <array>
+#include <concepts>
+#include <optional>
+#include <random>
 
 #include <cstdint>
 #include <string>
@@ -14,6 +18,21 @@ void set_seed(std::uint64_t seed);
 
 /// The CPU generator of one sample, whichever thread loads it. The default generator is not touched.
 at::Generator seed_worker(std::uint64_t seed, std::int64_t position);
+
+namespace detail {
+
+std::array<std::uint32_t, 8> draw_seed_words(const std::optional<at::Generator>& generator);
+
+}  // namespace detail
+
+/// A standard engine that is seeded from `generator`, or else from the default one, and so by the sample,
+/// part or micro-batch for which that is keyed.
+template <std::constructible_from<std::seed_seq&> Engine = std::mt19937_64>
+Engine keyed_engine(const std::optional<at::Generator>& generator = {}) {
+  const auto words = detail::draw_seed_words(generator);
+  std::seed_seq sequence(words.begin(), words.end());
+  return Engine(sequence);
+}
 
 /// The default generators of the CPU and of one other device.
 struct GeneratorState {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ATen/ops/from_blob.h>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/detail/text.hpp>
 #include <lockstep/core/seed.hpp>
@@ -30,6 +31,12 @@ LOCKSTEP_INLINE at::Generator seed_worker(std::uint64_t seed, std::int64_t posit
 }
 
 namespace detail {
+
+LOCKSTEP_INLINE std::array<std::uint32_t, 8> draw_seed_words(const std::optional<at::Generator>& generator) {
+  std::array<std::uint32_t, 8> words{};
+  at::from_blob(words.data(), {std::ssize(words)}, at::kInt).random_(generator);
+  return words;
+}
 
 inline at::Tensor generator_bytes(at::Generator generator) {
   const std::scoped_lock lock(generator.mutex());

@@ -5,6 +5,7 @@
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/detail/text.hpp>
 #include <lockstep/core/error.hpp>
+#include <lockstep/report/detail/record_file.hpp>
 #include <lockstep/report/diff_runs.hpp>
 
 #include <fmt/format.h>
@@ -33,7 +34,7 @@ class FingerprintReader {
 
   void advance() {
     record_ = {};
-    for (std::string line; has_ended() && std::getline(lines_, line);) {
+    for (std::string line; has_ended() && read_record_line(lines_, line, path_);) {
       ++line_number_;
       const bool is_torn = lines_.eof() && line_number_ > 1 && parse_json(line).is_discarded();
       if (line.find_first_not_of(" \t\r") == std::string::npos || is_torn) continue;

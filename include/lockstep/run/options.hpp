@@ -38,8 +38,8 @@ struct StopOptions {
 
 struct RunOptions {
   std::uint64_t seed = 0;
-  /// Samples in a step, over all ranks: a number or a schedule.
-  BatchSchedule batch = 1;
+  /// Samples in a step, over all ranks: a number or a schedule. Left out: one micro-batch.
+  BatchSchedule batch{};
   /// Samples in one forward and backward. Required.
   std::int64_t micro_batch = 0;
   /// In steps, updates, samples, tokens or epochs. Left out, the run goes on until it is stopped.
@@ -64,7 +64,8 @@ struct RunOptions {
   std::int64_t check_replicas_every = 1000;
   /// The program's own settings, such as a model's number of heads, to be compared at a resume.
   RunSettings settings{};
-  /// Steps in a row that may add nothing to a length in updates or tokens before the run gives up. 0: any.
+  /// Steps in a row that may have no weight, or add nothing to a length in updates or tokens, before the run
+  /// gives up. 0: any.
   std::int64_t max_idle_steps = 1000;
   /// The most ranks that the run will use. Under full determinism it bounds the memory for gradients, and
   /// decides the bits.
@@ -85,17 +86,4 @@ enum class Ending {
   interrupted,  ///< By a signal or `stop.time_limit`. Under `launch`, the loop throws `Interrupted`.
 };
 
-namespace detail {
-
-inline BatchOptions batch_options_of(const RunOptions& options) {
-  return {.seed = options.seed,
-          .batch = options.batch,
-          .micro_batch = options.micro_batch,
-          .epoch_end = options.epoch_end,
-          .max_steps_per_epoch = options.max_steps_per_epoch,
-          .loader = options.loader,
-          .max_ranks = options.max_ranks};
-}
-
-}  // namespace detail
 }  // namespace lockstep

@@ -53,19 +53,24 @@ class Run {
   /// outlive the loop.
   template <Schedule S>
   ScheduledTrainee<S> attach(const std::string& name, const ModelRef& model, const Optimizers& optimizers,
-                             S schedule, const UpdateOptions& options = {}, SchedulerOptions scheduler = {}) {
-    scheduler.layout = loop_.group().layout();
-    std::shared_ptr<ProcessAwareScheduler<S>> made;
-    auto trained = add_trained(name, model, optimizers, options, [&] {
-      made = std::make_shared<ProcessAwareScheduler<S>>(optimizers, std::move(schedule), scheduler);
-      return std::shared_ptr<detail::Scheduler>(made, &made->core_);
-    });
-    return {std::move(trained), *made};
+                             S schedule, const UpdateOptions& options = {},
+                             const SchedulerOptions& scheduler = {}) {
+    return add_scheduled<S>(name, model, optimizers, detail::any_schedule(std::move(schedule)),
+                            detail::Pace::update, options, scheduler);
   }
 
-  /// At the optimizers' own rates throughout.
-  auto attach(const std::string& name, const ModelRef& model, const Optimizers& optimizers) {
-    return attach(name, model, optimizers, constant());
+  template <Schedule S>
+  ScheduledTrainee<S> attach(const std::string& name, const ModelRef& model, const Optimizers& optimizers,
+                             PacedSchedule<S> paced, const UpdateOptions& options = {}) {
+    return add_scheduled<S>(name, model, optimizers, detail::any_schedule(std::move(paced.schedule)),
+                            paced.pace, options, {});
+  }
+
+  /// With no schedule, the rates are the program's to set, and are saved as it has set them.
+  ScheduledTrainee<LrSchedule> attach(const std::string& name, const ModelRef& model,
+                                      const Optimizers& optimizers, const UpdateOptions& options = {}) {
+    return add_scheduled<LrSchedule>(name, model, optimizers, {.is_absent = true}, detail::Pace::update,
+                                     options, {});
   }
 
   /// Saves and restores `object` with the run. It must outlive the loop. If it differs between ranks,
@@ -90,9 +95,10 @@ class Run {
   template <std::invocable<std::int64_t> Make, Saveable Part = std::invoke_result_t<Make&, std::int64_t>>
   Parts<Part> add_parts(const std::string& name, std::int64_t count, Make&& make) {
     const auto own = std::make_shared<std::vector<Part>>();
-    const auto first = make_parts(name, count, own, [&](std::int64_t index) { own->push_back(make(index)); });
-    registry().add_parts(name, count, first, std::span(*own), detail::PartsOf::work);
-    return {count, first, loop_.group().size(), loop_.options().max_ranks, own};
+    const auto [first, keys] =
+        make_parts(name, count, own, [&](std::int64_t index) { own->push_back(make(index)); });
+    registry().add_parts(name, count, first, std::span(*own), detail::PartsOf::work, keys->draws());
+    return {count, first, loop_.group().size(), loop_.options().max_ranks, own, keys};
   }
 
   /// Saves and restores an object that each rank has for itself. The run then resumes only on as many ranks.
@@ -165,18 +171,34 @@ class Run {
   Ending ending() const { return loop_.ending(); }
 
  private:
+  template <Schedule S>
+  ScheduledTrainee<S> add_scheduled(const std::string& name, const ModelRef& model,
+                                    const Optimizers& optimizers, detail::AnySchedule schedule,
+                                    detail::Pace pace, const UpdateOptions& options,
+                                    SchedulerOptions scheduler) {
+    scheduler.layout = loop_.group().layout();
+    std::shared_ptr<ProcessAwareScheduler<S>> made;
+    auto trained = add_trained(name, model, optimizers, options, pace, [&] {
+      made.reset(new ProcessAwareScheduler<S>(detail::Scheduler(optimizers, std::move(schedule), scheduler)));
+      return std::shared_ptr<detail::Scheduler>(made, &made->core_);
+    });
+    return {std::move(trained), *made};
+  }
+
   /// Collective.
   std::shared_ptr<detail::TrainedModel> add_trained(
       const std::string& name, const ModelRef& model, const Optimizers& optimizers,
-      const UpdateOptions& options, c10::function_ref<std::shared_ptr<detail::Scheduler>()> make_scheduler);
+      const UpdateOptions& options, detail::Pace pace,
+      c10::function_ref<std::shared_ptr<detail::Scheduler>()> make_scheduler);
 
   /// Collective.
   void prepare_for_parts(const std::string& name, std::int64_t count);
 
-  /// Collective. Calls `make` for each index of this rank's share, and returns the first. Keeps `parts`
-  /// alive.
-  std::int64_t make_parts(const std::string& name, std::int64_t count, std::shared_ptr<void> parts,
-                          c10::function_ref<void(std::int64_t)> make);
+  /// Collective. Calls `make` for each index of this rank's share, and returns the first with their keys.
+  /// Keeps `parts` alive.
+  std::pair<std::int64_t, std::shared_ptr<detail::PartKeys>> make_parts(
+      const std::string& name, std::int64_t count, std::shared_ptr<void> parts,
+      c10::function_ref<void(std::int64_t)> make);
 
   void require_end_without_data() const;
   void require_not_started(std::string_view name) const;

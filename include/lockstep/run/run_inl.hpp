@@ -8,7 +8,6 @@
 #include <lockstep/model/optimizers.hpp>
 #include <lockstep/plan/detail/shares.hpp>
 #include <lockstep/random/detail/generators.hpp>
-#include <lockstep/random/seed.hpp>
 #include <lockstep/run/detail/saves.hpp>
 #include <lockstep/run/detail/settings.hpp>
 #include <lockstep/run/run.hpp>
@@ -23,7 +22,8 @@ namespace lockstep {
 
 LOCKSTEP_INLINE std::shared_ptr<detail::TrainedModel> Run::add_trained(
     const std::string& name, const ModelRef& model, const Optimizers& optimizers,
-    const UpdateOptions& options, c10::function_ref<std::shared_ptr<detail::Scheduler>()> make_scheduler) {
+    const UpdateOptions& options, detail::Pace pace,
+    c10::function_ref<std::shared_ptr<detail::Scheduler>()> make_scheduler) {
   require_not_started(name);
   for (const auto* suffix : {"", "/optimizer", "/update", "/scheduler"})
     registry().require_new_name(name + suffix);
@@ -31,7 +31,9 @@ LOCKSTEP_INLINE std::shared_ptr<detail::TrainedModel> Run::add_trained(
   detail::require_agreement(loop_.group(), settings);
 
   auto trained = loop_.trainer().add_trained(name, model, options, &optimizers, make_scheduler);
-  trained->scheduler().leave_length_to_run();
+  const auto& length = loop_.options().length;
+  trained->scheduler().follow_run(
+      pace, length && length->unit == Unit::updates && loop_.trainer().trained().size() == 1);
   loop_.saves().add_model(name, model, settings);
   registry().add_optimizers(name + "/optimizer", model, optimizers);
   registry().add(name + "/update", *trained);
@@ -55,24 +57,27 @@ LOCKSTEP_INLINE void Run::prepare_for_parts(const std::string& name, std::int64_
   loop_.trainer().state().note_parts();
 }
 
-LOCKSTEP_INLINE std::int64_t Run::make_parts(const std::string& name, std::int64_t count,
-                                             std::shared_ptr<void> parts,
-                                             c10::function_ref<void(std::int64_t)> make) {
+LOCKSTEP_INLINE std::pair<std::int64_t, std::shared_ptr<detail::PartKeys>> Run::make_parts(
+    const std::string& name, std::int64_t count, std::shared_ptr<void> parts,
+    c10::function_ref<void(std::int64_t)> make) {
   prepare_for_parts(name, count);
   const auto own =
       detail::StepChains(count, loop_.options().max_ranks).share(loop_.group().rank(), loop_.group().size());
-  const auto generators = generator_state(loop_.group().device());
-  const auto afterwards = c10::make_scope_exit([&] { restore_generator_state(generators); });
+  const auto name_key = detail::crc32c(name.data(), name.size());
+  detail::SavedGenerators generators(loop_.group().device());
+  const auto afterwards = c10::make_scope_exit([&] { generators.restore(); });
   detail::succeed_together(loop_.group(), [&] {
     for (auto index = own.begin; index < own.end; ++index) {
-      detail::rekey_default_generators(
-          derive_seed(loop_.options().seed, Purpose::part, detail::crc32c(name.data(), name.size()), index),
-          loop_.group().device());
+      detail::rekey_default_generators(derive_seed(loop_.options().seed, Purpose::part, name_key, index),
+                                       loop_.group().device());
       make(index);
     }
   });
-  parts_.push_back(std::move(parts));
-  return own.begin;
+  const auto keys = std::make_shared<detail::PartKeys>(
+      derive_seed(loop_.options().seed, Purpose::part, name_key), own.begin, own.size(),
+      loop_.group().device(), loop_.trainer().watch_state());
+  parts_.insert(parts_.end(), {std::move(parts), keys});
+  return {own.begin, keys};
 }
 
 LOCKSTEP_INLINE void Run::require_end_without_data() const {

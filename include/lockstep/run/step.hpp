@@ -212,7 +212,9 @@ class Steps {
   /// step is asked for. False if the run has ended.
   bool end_step() {
     if (has_ended_) return false;
-    return loop_.end_step() || (driven_ && next() != nullptr);
+    if (!loop_.end_step()) return driven_ && next() != nullptr;
+    loop_.key_between_steps();
+    return true;
   }
 
  private:
@@ -224,7 +226,7 @@ class Steps {
       : loop_(loop),
         source_(std::forward<Source>(source)),
         use_(loop.group(), source_, /*for_training=*/true),
-        feed_(detail::any_source(source_), loop.group(), detail::batch_options_of(loop.options())),
+        feed_(detail::any_source(source_), loop.group(), loop.read_options()),
         step_(loop, feed_) {
     loop.start(feed_);
     use_.begin();

@@ -7,6 +7,7 @@
 #include <lockstep/data/detail/reading.hpp>
 #include <lockstep/data/options.hpp>
 #include <lockstep/plan/progress.hpp>
+#include <lockstep/run/detail/loop.hpp>
 #include <lockstep/run/options.hpp>
 
 #include <cstdint>
@@ -25,7 +26,7 @@ std::vector<std::int64_t> step_indices(Source& dataset, const RunOptions& option
   detail::require(
       options.loader.reading == Reading::global,
       "step_indices: under Reading::per_rank a step depends on the layout; use step.indices() in the loop");
-  const auto batches = detail::batch_options_of(options);
+  const auto batches = detail::read_options_of_stored_run(options);
   detail::validate_batch_options(batches);
   const auto reader = detail::SourceOf<Source>(dataset).make_reader(Group::single(), batches);
   reader->start(detail::plan_of(batches, detail::sample_count(dataset), start).after_steps(number - 1));

@@ -3,7 +3,6 @@
 #include <lockstep/comm/group.hpp>
 #include <lockstep/model/model_ref.hpp>
 #include <lockstep/model/optimizers.hpp>
-#include <lockstep/random/seed.hpp>
 #include <lockstep/train/detail/control_message.hpp>
 #include <lockstep/train/loss_scaler.hpp>
 #include <lockstep/train/update.hpp>
@@ -23,7 +22,8 @@ struct DataParallelOptions {
   /// `enable_full_determinism` unless the program already has.
   bool full_determinism = false;
   /// Keys the default generators by step and micro-batch, as `Run` does, so that dropout does not depend on
-  /// the layout. Needs `begin_step`. Left out, the generators are not touched.
+  /// the layout. Needs `begin_step`. Left out, ranks that were seeded alike get generators that differ; under
+  /// full determinism, each step's key is drawn from the main rank's.
   std::optional<std::uint64_t> seed{};
   /// Gradients whose joint 2-norm is larger are scaled down to it.
   std::optional<double> max_grad_norm{};
@@ -40,10 +40,10 @@ struct DataParallelOptions {
   /// The most ranks that the run will use, as in RunOptions. A Loader or a DistributedSampler needs the same
   /// value.
   std::optional<int> max_ranks{};
-  /// Sharding and master weights are as in RunOptions and UpdateOptions. Both need the optimizers in the
-  /// constructor.
+  /// Sharding and master weights are as in RunOptions and UpdateOptions. Both apply to the optimizers that
+  /// the constructor is given.
   bool shard_optimizer = false;
-  bool master_weights = false;
+  bool master_weights = true;
 };
 
 namespace detail {
@@ -112,7 +112,7 @@ class DataParallel {
                const Optimizers* optimizers);
 
   UpdateResult end_step();
-  void warn_of_unkeyed_draws();
+
   void require_between_steps(std::string_view call) const;
   void open_step(std::int64_t steps_done, std::optional<std::int64_t> micro_batches);
 
@@ -128,8 +128,6 @@ class DataParallel {
   std::shared_ptr<detail::TrainedModel> model_;
   std::shared_ptr<detail::ParallelSettings> announced_;
   std::int64_t steps_here_ = 0;  ///< The steps that this object has reduced.
-  /// The default generators at the start of a step that has no seed, and so should draw nothing.
-  std::optional<GeneratorState> unkeyed_;
   bool warned_of_layout_ = false;
 };
 

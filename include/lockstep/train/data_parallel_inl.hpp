@@ -10,6 +10,7 @@
 #include <lockstep/model/model_ref.hpp>
 #include <lockstep/model/optimizers.hpp>
 #include <lockstep/plan/detail/shares.hpp>
+#include <lockstep/random/detail/generators.hpp>
 #include <lockstep/random/determinism.hpp>
 #include <lockstep/random/seed.hpp>
 #include <lockstep/train/autocast.hpp>
@@ -76,6 +77,14 @@ inline UpdateSettings update_settings_of(const DataParallelOptions& options) {
           .check_replicas_every = options.check_replicas_every};
 }
 
+/// Collective. Gives a rank that has the main rank's seed generators of its own, so that dropout differs
+/// between them.
+inline void separate_generators(const Group& group) {
+  const auto seed = default_generator(c10::kCPU).current_seed();
+  if (group.broadcast(seed) == seed && !group.is_main())
+    rekey_default_generators(derive_seed(draw_key(), Purpose::rank, group.rank()), group.device());
+}
+
 /// For a rank whose backward calls do not match its share.
 inline std::string_view max_ranks_hint(const DataParallelOptions& options) {
   return options.max_ranks ? ". A sampler or a Loader needs the same max_ranks" : "";
@@ -97,10 +106,9 @@ LOCKSTEP_INLINE DataParallel::DataParallel(const Group& group, const ModelRef& m
       options_(detail::agreed_on(group, options)),
       module_(model),
       trainer_(std::make_unique<detail::Trainer>(group, detail::update_settings_of(options))) {
-  detail::require(
-      optimizers != nullptr || (!options.shard_optimizer && !options.master_weights),
-      "DataParallel: {} is set, which needs the optimizers; give them to the constructor, and call update()",
-      options.shard_optimizer ? "shard_optimizer" : "master_weights");
+  detail::require(optimizers != nullptr || !options.shard_optimizer,
+                  "DataParallel: shard_optimizer is set, which needs the optimizers; give them to the "
+                  "constructor, and call update()");
   const UpdateOptions update{.max_grad_norm = options.max_grad_norm,
                              .max_non_finite = options.max_non_finite,
                              .loss_scaler = options.loss_scaler.value_or(LossScalerOptions{}),
@@ -108,9 +116,11 @@ LOCKSTEP_INLINE DataParallel::DataParallel(const Group& group, const ModelRef& m
   model_ = trainer_->add_trained("DataParallel", model, update, optimizers, nullptr);
   if (options.full_determinism && !at::globalContext().deterministicAlgorithms())
     enable_full_determinism({.fill_uninitialized_memory = false});
+  if (!options.seed && !options.full_determinism) detail::separate_generators(group);
   trainer_->enter_loop(nullptr);
   announced_ = std::make_shared<detail::ParallelSettings>(
-      detail::ParallelSettings{detail::deciding_settings(options), options.seed.has_value()});
+      detail::ParallelSettings{detail::deciding_settings(options), options.seed.has_value(),
+                               [this] { model_->buffers().note_start(); }});
   detail::WeakIndex<detail::ParallelSettings>::add(&*model, announced_);
   ++detail::state_of(group).data_parallels;
 }
@@ -131,10 +141,10 @@ LOCKSTEP_INLINE std::ranges::iota_view<std::int64_t, std::int64_t> DataParallel:
     detail::require_agreement(group_, {{"DataParallel: micro_batches", std::to_string(micro_batches)}});
   }
   model_->discard_gradients();
+  if (options_.full_determinism && !options_.seed)
+    trainer_->state().set_seed(group_.broadcast(detail::draw_key()));
   open_step(steps_done, micro_batches);
   const auto own = trainer_->state().info().own;
-  if (options_.full_determinism && !options_.seed && !warned_of_layout_ && own.contains(0))
-    unkeyed_ = generator_state(group_.device());
   return std::views::iota(own.begin, own.end);
 }
 
@@ -172,26 +182,15 @@ LOCKSTEP_INLINE UpdateResult DataParallel::end_step() {
       "that is to be left out a weight of 0, or call skip_update(){}",
       group_.rank(), step.own.size(), done, detail::max_ranks_hint(options_));
   model_->require_no_stray_gradient();
-  warn_of_unkeyed_draws();
   trainer_->end_pass();
   auto result = trainer_->update(*model_);
+  if (options_.full_determinism && !step.micro_batches && steps_here_ == 0)
+    detail::separate_generators(group_);
   if (detail::is_replica_check_due(options_.check_replicas_every, step.number, ++steps_here_)) {
-    detail::require_equal_replicas(
-        group_, module_,
-        ". All ranks must also take every step, at the same rate; a sampler with Remainder::uneven needs a "
-        "micro_batch for that");
+    detail::require_equal_replicas(group_, detail::unique_weights(*module_),
+                                   ". All ranks must also take every step, at the same rate");
   }
   return result;
-}
-
-LOCKSTEP_INLINE void DataParallel::warn_of_unkeyed_draws() {
-  const auto before = std::exchange(unkeyed_, std::nullopt);
-  if (!before || *before == generator_state(group_.device())) return;
-  warned_of_layout_ = true;
-  detail::warn(
-      "DataParallel: step {} drew random numbers, as dropout does, and those depend on the number of ranks; "
-      "set seed in its options",
-      trainer_->state().info().number);
 }
 
 LOCKSTEP_INLINE double DataParallel::loss_scale() const { return model_->loss_scale(); }
@@ -209,6 +208,7 @@ LOCKSTEP_INLINE DataParallel::State DataParallel::state() const {
 LOCKSTEP_INLINE void DataParallel::restore(const State& state) {
   require_between_steps("restore");
   model_->restore(state);
+  model_->buffers().note_start();
 }
 
 LOCKSTEP_INLINE void DataParallel::require_between_steps(std::string_view call) const {
@@ -248,6 +248,7 @@ LOCKSTEP_INLINE void DataParallel::open_uncounted_step() {
         "call begin_step(steps_done, micro_batches) for the same bits on any");
   }
   model_->discard_reduced_gradients();
+  trainer_->state().set_seed(std::nullopt);
   open_step(trainer_->state().info().number, std::nullopt);
 }
 

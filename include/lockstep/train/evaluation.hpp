@@ -67,7 +67,7 @@ class EvaluationPass {
   EvaluationPass(Group group, std::vector<ModelRef> models, const EvaluationOptions& options,
                  PrepareModels prepare);
   ~EvaluationPass();
-  BatchOptions batch_options() const;
+  ReadOptions batch_options() const;
   void begin();
 
   /// Loads this rank's next batch. False after the last.

@@ -15,8 +15,8 @@
 #include <lockstep/train/autocast.hpp>
 #include <lockstep/train/detail/control.hpp>
 #include <lockstep/train/detail/control_message.hpp>
-#include <lockstep/train/detail/model_buffers.hpp>
 #include <lockstep/train/detail/pass_results.hpp>
+#include <lockstep/train/detail/starting_buffers.hpp>
 #include <lockstep/train/evaluation.hpp>
 #include <lockstep/train/update.hpp>
 
@@ -45,7 +45,7 @@ class EvaluationScope {
     for (const auto& model : models) {
       modes_.emplace_back(&*model, model->is_training());
       for (const auto& part : model->modules(false)) modes_.emplace_back(part.get(), part->is_training());
-      buffers_.emplace_back(group, model, ModelBuffers::Use::evaluation).begin_pass();
+      buffers_.emplace_back(model, group.device(), /*check_values=*/false).note();
     }
     for (const auto& model : models) model->eval();
   }
@@ -61,12 +61,15 @@ class EvaluationScope {
   }
 
   void end_batch() {
-    for (auto& buffers : buffers_) buffers.end_micro_batch(false);
+    for (auto& buffers : buffers_) {
+      buffers.require_sound_forward();
+      buffers.put_back();
+    }
   }
 
  private:
   GeneratorState generators_;
-  std::vector<ModelBuffers> buffers_;
+  std::vector<StartingBuffers> buffers_;
   std::vector<std::pair<torch::nn::Module*, bool>> modes_;
   at::NoGradGuard no_grad_;
   Autocast autocast_;
@@ -87,11 +90,14 @@ LOCKSTEP_INLINE EvaluationPass::EvaluationPass(Group group, std::vector<ModelRef
 
 LOCKSTEP_INLINE EvaluationPass::~EvaluationPass() = default;
 
-LOCKSTEP_INLINE BatchOptions EvaluationPass::batch_options() const {
-  return {.seed = options_.seed.value_or(0),
-          .batch = *options_.micro_batch * group_.size(),
-          .micro_batch = options_.micro_batch,
-          .loader = {.workers = options_.workers, .shuffle = false}};
+LOCKSTEP_INLINE ReadOptions EvaluationPass::batch_options() const {
+  ReadOptions options(BatchOptions{.seed = options_.seed.value_or(0),
+                                   .batch = *options_.micro_batch * group_.size(),
+                                   .micro_batch = options_.micro_batch,
+                                   .loader = {.workers = options_.workers, .shuffle = false}});
+  options.lone_sample = LoneSample::keep;
+  options.tells_epochs = false;
+  return options;
 }
 
 LOCKSTEP_INLINE void EvaluationPass::begin() {

@@ -25,7 +25,7 @@ LOCKSTEP_INLINE std::uint64_t weights_digest(const torch::nn::Module& model) {
 LOCKSTEP_INLINE std::uint64_t weights_digest(const ModelRef& model) { return weights_digest(*model); }
 
 LOCKSTEP_INLINE void check_replicas(const Group& group, const ModelRef& model) {
-  detail::require_equal_replicas(group, model);
+  detail::require_equal_replicas(group, detail::unique_weights(*model));
 }
 
 }  // namespace lockstep

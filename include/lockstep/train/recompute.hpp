@@ -1,7 +1,10 @@
 #pragma once
 
+#include <algorithm>
+#include <iterator>
 #include <lockstep/model/detail/tensors.hpp>
 #include <lockstep/model/model_ref.hpp>
+#include <tuple>
 
 #include <ATen/core/Tensor.h>
 #include <c10/core/GradMode.h>
@@ -16,9 +19,27 @@
 namespace lockstep {
 namespace detail {
 
-/// Calls `forward`, and drops what autograd saves in it. Backward gets that from a call of `again`.
-void run_without_saving(const ModelRef& block, std::vector<at::Tensor> inputs, std::function<void()> again,
-                        c10::function_ref<void()> forward);
+using Outputs = std::vector<at::Tensor>;
+
+/// Calls `forward`, and drops what autograd saves in it. Backward gets that from a call of `again`, whose
+/// outputs must be the same.
+void run_without_saving(const ModelRef& block, std::vector<at::Tensor> inputs, std::function<Outputs()> again,
+                        c10::function_ref<Outputs()> forward);
+
+/// None for a struct, which need not list its members.
+template <class T>
+Outputs tensors_in(T& result) {
+  Outputs all;
+  if constexpr (std::same_as<T, at::Tensor>) {
+    all.push_back(result);
+  } else if constexpr (TupleLike<T>) {
+    std::apply([&](auto&... parts) { (std::ranges::copy(tensors_in(parts), std::back_inserter(all)), ...); },
+               result);
+  } else if constexpr (std::same_as<T, Outputs> || HasFields<T>) {
+    for_each_tensor(result, [&](const at::Tensor& tensor) { all.push_back(tensor); });
+  }
+  return all;
+}
 
 }  // namespace detail
 
@@ -33,8 +54,12 @@ auto recompute(const ModelRef& block, Function function, Inputs... inputs) {
   (detail::for_each_tensor(inputs, [&](const at::Tensor& tensor) { tensors.push_back(tensor); }), ...);
   std::optional<decltype(std::invoke(function, inputs...))> result;
   detail::run_without_saving(
-      block, std::move(tensors), [function, inputs...]() mutable { std::invoke(function, inputs...); },
-      [&] { result.emplace(std::invoke(function, inputs...)); });
+      block, std::move(tensors),
+      [function, inputs...]() mutable {
+        auto second = std::invoke(function, inputs...);
+        return detail::tensors_in(second);
+      },
+      [&] { return detail::tensors_in(result.emplace(std::invoke(function, inputs...))); });
   return *std::move(result);
 }
 

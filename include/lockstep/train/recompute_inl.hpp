@@ -1,10 +1,13 @@
 #pragma once
 
+#include <algorithm>
+#include <atomic>
+#include <bit>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/error.hpp>
 #include <lockstep/model/detail/tensors.hpp>
 #include <lockstep/random/detail/generators.hpp>
-#include <lockstep/train/detail/model_buffers.hpp>
+#include <lockstep/train/detail/buffer_kinds.hpp>
 #include <lockstep/train/recompute.hpp>
 
 #include <ATen/ThreadLocalState.h>
@@ -76,11 +79,49 @@ class SavingHooks {
   const SavingHooks* outer_ = nullptr;
 };
 
+/// A few values of each output of a call, by which to know that it was repeated.
+class OutputSample {
+ public:
+  /// Comparing makes the host wait for a device, so there it gets rare after the first calls.
+  void take(const Outputs& outputs) {
+    static std::atomic<std::uint64_t> calls = 0;
+    const auto call = ++calls;
+    for (const auto& output : outputs)
+      values_.push_back(output.defined() && (output.is_cpu() || call < 256 || std::has_single_bit(call))
+                            ? sample_of(output)
+                            : at::Tensor());
+  }
+
+  /// Kernels need not repeat their last bits.
+  void require_same(const Outputs& outputs) const {
+    for (std::size_t index = 0; index < std::min(values_.size(), outputs.size()); ++index) {
+      const auto& first = values_[index];
+      if (!first.defined()) continue;
+      const auto second = sample_of(outputs[index]);
+      const double tolerance = outputs[index].element_size() < 4 ? 2e-2 : 1e-4;
+      require<UsageError>(
+          second.sizes() == first.sizes() &&
+              !((second - first).norm() > tolerance * first.norm()).item<bool>(),
+          "recompute: the second call gave another output, so the gradients would be wrong; draw only from "
+          "the default generators, and give the function all else that changes as inputs");
+    }
+  }
+
+ private:
+  static at::Tensor sample_of(const at::Tensor& output) {
+    if (!output.is_floating_point() || output.layout() != at::kStrided) return {};
+    const auto flat = output.detach().reshape(-1);
+    return flat.slice(0, 0, flat.numel(), (flat.numel() / 1024) | 1).to(at::kFloat, false, /*copy=*/true);
+  }
+
+  Outputs values_;
+};
+
 /// The tensors that one call saved for backward, and all that it takes to make them again. The graph is that
 /// of the first call, so gradients are added in the same order as without.
 class Recomputation {
  public:
-  Recomputation(const ModelRef& block, std::vector<at::Tensor> inputs, std::function<void()> again)
+  Recomputation(const ModelRef& block, std::vector<at::Tensor> inputs, std::function<Outputs()> again)
       : again_(std::move(again)) {
     for (const auto& buffer : BufferKinds(block).changing)
       buffers_.emplace_back(buffer.tensor, buffer.tensor.detach().clone());
@@ -93,6 +134,8 @@ class Recomputation {
     for (const auto& device : devices)
       generators_.emplace_back(default_generator(device), default_generator(device).get_state());
   }
+
+  OutputSample outputs;
 
   void require_same_inputs() const {
     for (const auto& [input, version] : inputs_) {
@@ -180,14 +223,15 @@ class Recomputation {
       return std::make_unique<Kept>(count++ < saved_.size() ? &saved_[count - 1] : nullptr);
     };
     const SavingHooks hooks(keep_next);
-    again_();
+    const auto second = again_();
     require<UsageError>(count == saved_.size(),
                         "recompute: the first call saved {} tensors and the second {}; make both take the "
                         "same path, in the same mode",
                         saved_.size(), count);
+    outputs.require_same(second);
   }
 
-  std::function<void()> again_;
+  std::function<Outputs()> again_;
   at::ThreadLocalState thread_state_;
   std::vector<std::pair<at::Tensor, std::int64_t>> inputs_;  ///< With their versions.
   // With their states before the first call.
@@ -198,11 +242,12 @@ class Recomputation {
 };
 
 LOCKSTEP_INLINE void run_without_saving(const ModelRef& block, std::vector<at::Tensor> inputs,
-                                        std::function<void()> again, c10::function_ref<void()> forward) {
+                                        std::function<Outputs()> again,
+                                        c10::function_ref<Outputs()> forward) {
   const auto recomputation = std::make_shared<Recomputation>(block, std::move(inputs), std::move(again));
   const auto drop_next = [&] { return Recomputation::drop_next(recomputation); };
   const SavingHooks hooks(drop_next);
-  forward();
+  recomputation->outputs.take(forward());
   recomputation->require_same_inputs();
 }
 

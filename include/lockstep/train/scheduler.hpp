@@ -28,7 +28,7 @@ struct SchedulerState {
   int version = 3;
   detail::ClockState clock{};
   std::vector<double> peaks{};  ///< By parameter group.
-  /// The rates for the next update, if a LibTorch scheduler or the program itself has set them.
+  /// The rates for the next update, if a LibTorch scheduler or the program itself sets them.
   std::vector<double> rates{};
   std::int64_t torch_steps = 0;       ///< A LibTorch scheduler's own counter.
   std::vector<double> asked_peaks{};  ///< The peaks that the program started with.
@@ -48,6 +48,9 @@ struct SchedulerState {
     if (version < 3) return;
     field("factor", factor);
     field("length", length);
+    field("lead", clock.lead);
+    field("lead_at_warmup_end", clock.lead_at_warmup_end);
+    field("epochs", clock.epochs);
   }
 
   bool operator==(const SchedulerState&) const = default;
@@ -82,6 +85,7 @@ struct AnySchedule {
   std::optional<PlateauSchedule> plateau{};
   std::function<double(const ScheduleClock&)> callable{};
   std::shared_ptr<torch::optim::LRScheduler> torch{};
+  bool is_absent = false;  ///< True if the rates are the program's to set.
 };
 
 template <class S>
@@ -128,8 +132,23 @@ class Scheduler {
 
   void restore(const SchedulerState& state, ResumeChanges& changes);
 
-  /// For a Run, which compares its length itself.
-  void leave_length_to_run() { compares_length_ = false; }
+  /// Refuses rates that the program has set over the schedule's, and a LibTorch scheduler that it has
+  /// stepped.
+  void require_own_rates() const;
+
+  // For a Run. It compares its length itself, and its steps may have any number of updates.
+
+  void follow_run(Pace pace, bool updates_end_run) { clock_.follow_run(pace, updates_end_run); }
+  bool is_in_run() const { return clock_.is_in_run(); }
+  Pace pace() const { return clock_.pace(); }
+
+  /// Gives a further update of the step the same place in the run as the first.
+  void begin_update();
+
+  /// Counts the step's work once, unless all its updates were skipped.
+  void end_step(const AppliedWork& work);
+
+  void move_to(const Progress& progress);
 
  private:
   friend void restore_comparing(Scheduler& scheduler, const SchedulerState& state, ResumeChanges& changes) {
@@ -137,7 +156,7 @@ class Scheduler {
   }
 
   std::string describe() const;
-  bool is_first(bool& warned) const { return layout_.rank == 0 && !std::exchange(warned, true); }
+  void step_torch(std::int64_t ticks);
   /// Empty if the rates are those that the schedule set.
   std::vector<double> rates_set_by_hand() const;
   /// Does nothing unless there is one rate for each group.
@@ -155,8 +174,11 @@ class Scheduler {
   std::vector<double> asked_peaks_;
   std::vector<double> scheduled_;  ///< The rates that the schedule set last.
   double factor_ = 1;              ///< What a callable gave last.
-  bool compares_length_ = true;
-  bool warned_of_hand_ = false;
+  bool is_absent_;
+  unsigned torch_steps_ = 0;
+  /// In a Run: what the step under way has added to the clock, once it has had an applied update.
+  std::optional<AppliedWork> counted_in_step_;
+  bool skipped_in_step_ = false;
   bool warned_of_zero_ = false;
 };
 
@@ -167,6 +189,25 @@ class Scheduler {
 template <class S>
 concept Schedule = detail::BuiltInSchedule<S> || detail::TorchSchedule<S> || detail::CountSchedule<S> ||
                    detail::WorkSchedule<S>;
+
+/// What `per_step` and `per_epoch` return. Give it to `Run::attach`.
+template <Schedule S>
+struct PacedSchedule {
+  S schedule;
+  detail::Pace pace;
+};
+
+/// The schedule moves once with each step of the run, whatever becomes of the step's updates.
+template <Schedule S>
+PacedSchedule<S> per_step(S schedule) {
+  return {std::move(schedule), detail::Pace::step};
+}
+
+/// The schedule moves once with each epoch of the run, as LibTorch's schedulers are usually stepped.
+template <Schedule S>
+PacedSchedule<S> per_epoch(S schedule) {
+  return {std::move(schedule), detail::Pace::epoch};
+}
 
 /// Sets the optimizers' rates from the work that they have applied, however many processes did it.
 /// The rate that a parameter group has at construction is its peak.
@@ -183,6 +224,7 @@ class ProcessAwareScheduler {
 
   /// Call after the optimizer's step, with the work of all ranks together. Sets the rates for the next.
   void step(const AppliedWork& work = {.updates = 1}, WorkOutcome outcome = WorkOutcome::applied) {
+    require_outside_run("step");
     core_.step(work, outcome);
   }
 
@@ -225,11 +267,20 @@ class ProcessAwareScheduler {
   /// program that asks for other peaks, another schedule or a shorter run, unless "lr", "schedule" or
   /// "length" is named.
   void restore(const State& state, const std::vector<std::string>& allow_changes = {}) {
+    require_outside_run("restore");
     core_.restore(state, allow_changes);
   }
 
  private:
   friend class Run;
+
+  explicit ProcessAwareScheduler(detail::Scheduler core) : core_(std::move(core)) {}
+
+  void require_outside_run(const char* call) const {
+    detail::require<UsageError>(
+        !core_.is_in_run(), "ProcessAwareScheduler: the run moves this scheduler; remove the call of {}()",
+        call);
+  }
 
   friend void restore_comparing(ProcessAwareScheduler& scheduler, const State& state,
                                 detail::ResumeChanges& changes) {

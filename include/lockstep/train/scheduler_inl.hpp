@@ -2,6 +2,7 @@
 
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/detail/resume_changes.hpp>
+#include <lockstep/model/detail/torch_scheduler.hpp>
 #include <lockstep/plan/detail/schedule_clock.hpp>
 #include <lockstep/plan/step_plan.hpp>
 #include <lockstep/train/scheduler.hpp>
@@ -37,13 +38,6 @@ inline void set_momentum(torch::optim::OptimizerOptions& options, double momentu
   }
 }
 
-/// LibTorch's schedulers have no way to save or load their counter.
-struct TorchStepCount : torch::optim::LRScheduler {
-  static unsigned& of(torch::optim::LRScheduler& scheduler) {
-    return scheduler.*&TorchStepCount::step_count_;
-  }
-};
-
 inline constexpr std::string_view torch_schedule_prefix = "LibTorch's ";
 
 /// What a state of either version says of the scheduler that saved it.
@@ -68,7 +62,9 @@ LOCKSTEP_INLINE Scheduler::Scheduler(Optimizers optimizers, AnySchedule schedule
       torch_(std::move(schedule.torch)),
       layout_(options.layout),
       peaks_(rates()),
-      asked_peaks_(peaks_) {
+      asked_peaks_(peaks_),
+      is_absent_(schedule.is_absent),
+      torch_steps_(torch_ ? TorchStepCount::of(*torch_) : 0) {
   require(!peaks_.empty(), "ProcessAwareScheduler: the optimizer has no parameter group; add one");
   require(!torch_ || options.clock == LrClock::updates || options.clock == LrClock::per_process,
           "ProcessAwareScheduler: a LibTorch scheduler cannot count samples or tokens; use a callable");
@@ -87,20 +83,18 @@ LOCKSTEP_INLINE void Scheduler::set_extent(const RunExtent& extent) {
 }
 
 LOCKSTEP_INLINE void Scheduler::step(const AppliedWork& work, WorkOutcome outcome) {
+  if (outcome == WorkOutcome::applied) require_own_rates();
   const auto ticks = clock_.step(work, outcome);
-  if (ticks == 0) return;
+  if (outcome != WorkOutcome::applied) {
+    skipped_in_step_ = true;
+    return;
+  }
+  counted_in_step_ = work;
+  if (ticks == 0 || is_absent_) return;
   const auto used = rates();
-  if (!rates_set_by_hand().empty() && is_first(warned_of_hand_)) {
-    warn(
-        "ProcessAwareScheduler: the rate was set to {} where the schedule has {}, which lasts one update; "
-        "for a lasting change call set_peaks, and for a schedule of your own give a callable",
-        rates_text(used), rates_text(scheduled_));
-  }
-  if (torch_) {
-    for (std::int64_t tick = 0; tick < ticks; ++tick) torch_->step();
-  }
+  step_torch(ticks);
   apply();
-  if (all_zero(used) && all_zero(rates()) && is_first(warned_of_zero_)) {
+  if (all_zero(used) && all_zero(rates()) && layout_.rank == 0 && !std::exchange(warned_of_zero_, true)) {
     warn(
         "ProcessAwareScheduler: the rate is 0 at update {} and the next, so nothing is learned; the peak "
         "is {} and the schedule {}. Give a rate above 0, or a schedule that ends later",
@@ -108,15 +102,57 @@ LOCKSTEP_INLINE void Scheduler::step(const AppliedWork& work, WorkOutcome outcom
   }
 }
 
+LOCKSTEP_INLINE void Scheduler::require_own_rates() const {
+  require<UsageError>(!torch_ || TorchStepCount::of(*torch_) == torch_steps_,
+                      "ProcessAwareScheduler: the program has stepped the LibTorch scheduler, which this "
+                      "steps too; remove that call, and in a run wrap it in per_epoch to move once an epoch");
+  if (const auto by_hand = rates_set_by_hand(); !by_hand.empty()) {
+    fail<UsageError>(
+        "ProcessAwareScheduler: the rate was set to {} where the schedule has {}; call set_peaks to scale "
+        "the schedule, or leave the schedule out",
+        rates_text(by_hand), rates_text(scheduled_));
+  }
+}
+
+LOCKSTEP_INLINE void Scheduler::begin_update() {
+  require_own_rates();
+  if (!counted_in_step_ || counted_in_step_->updates == 0) return;
+  const auto counted = std::exchange(*counted_in_step_, {});
+  clock_.add_lead({-counted.updates, -counted.samples, -counted.tokens});
+  apply();
+}
+
+LOCKSTEP_INLINE void Scheduler::end_step(const AppliedWork& work) {
+  const auto counted = std::exchange(counted_in_step_, std::nullopt);
+  const bool only_skipped = std::exchange(skipped_in_step_, false) && !counted;
+  if (only_skipped || counted == work) return;
+  const auto [updates, samples, tokens] = counted.value_or(AppliedWork());
+  clock_.add_lead({work.updates - updates, work.samples - samples, work.tokens - tokens});
+  apply();
+}
+
+LOCKSTEP_INLINE void Scheduler::move_to(const Progress& progress) {
+  const bool is_new_epoch = progress.epoch != clock_.state().epochs;
+  const auto ticks = clock_.move_to(progress);
+  step_torch(ticks);
+  if (ticks != 0 || (is_new_epoch && clock_.counts(Unit::epochs))) apply();
+}
+
+LOCKSTEP_INLINE void Scheduler::step_torch(std::int64_t ticks) {
+  if (!torch_) return;
+  for (; ticks > 0; --ticks) torch_->step();
+  torch_steps_ = TorchStepCount::of(*torch_);
+}
+
 LOCKSTEP_INLINE void Scheduler::set_peaks(const std::vector<double>& peaks) {
   require(peaks.size() == peaks_.size() &&
               std::ranges::all_of(peaks, [](double peak) { return peak >= 0 && std::isfinite(peak); }),
           "ProcessAwareScheduler: the peaks are {}; give {}, one for each parameter group and none below 0",
           rates_text(peaks), peaks_.size());
-  if (torch_) {
+  if (torch_ || is_absent_) {
     auto scaled = rates();
     for (std::size_t i = 0; i < scaled.size() && i < peaks.size(); ++i)
-      scaled[i] = peaks_[i] > 0 ? scaled[i] * (peaks[i] / peaks_[i]) : peaks[i];
+      scaled[i] = peaks_[i] > 0 && scaled[i] != peaks_[i] ? scaled[i] * (peaks[i] / peaks_[i]) : peaks[i];
     set_rates(scaled);
   }
   peaks_ = peaks;
@@ -144,15 +180,12 @@ LOCKSTEP_INLINE std::vector<double> Scheduler::rates() const {
 LOCKSTEP_INLINE SchedulerState Scheduler::state() const {
   SchedulerState state{.clock = clock_.state(),
                        .peaks = peaks_,
-                       .rates = rates_set_by_hand(),
+                       .rates = torch_ || is_absent_ ? rates() : std::vector<double>(),
+                       .torch_steps = torch_steps_,
                        .asked_peaks = asked_peaks_,
                        .schedule = describe(),
                        .factor = factor_,
-                       .length = compares_length_ ? clock_.run_end() : 0};
-  if (torch_) {
-    state.rates = rates();
-    state.torch_steps = TorchStepCount::of(*torch_);
-  }
+                       .length = is_in_run() ? 0 : clock_.run_end()};
   return state;
 }
 
@@ -187,18 +220,21 @@ LOCKSTEP_INLINE void Scheduler::restore(const SchedulerState& state, ResumeChang
   clock_.restore(state.clock);
   if (state.peaks.size() == peaks_.size()) peaks_ = state.peaks;
   apply();
-  if (torch_) {
-    TorchStepCount::of(*torch_) = static_cast<unsigned>(from_torch ? state.torch_steps : state.clock.ticks);
-    if (!from_torch) set_rates(peaks_);
-  }
+  if (torch_)
+    torch_steps_ = TorchStepCount::of(*torch_) =
+        static_cast<unsigned>(from_torch ? state.torch_steps : state.clock.ticks);
+  if (torch_ || is_absent_) set_rates(peaks_);
 
+  // Before version 3, a run with no schedule had a constant one.
+  const bool had_none = is_absent_ && state.version < 3 && state.schedule == "constant()";
   const auto kind = [](bool is_torch) { return is_torch ? "one of LibTorch's" : "none of LibTorch's"; };
   const bool other_schedule = has_schedule
-                                  ? changes.compare("schedule", state.schedule, describe())
+                                  ? !had_none && changes.compare("schedule", state.schedule, describe())
                                   : changes.compare("schedule", kind(from_torch), kind(torch_ != nullptr));
   if (callable_ && !other_schedule && state.version >= 3) apply_factor(state.factor);
-  if (from_torch == (torch_ != nullptr)) set_rates(state.rates);
-  if (const auto end = clock_.run_end(); compares_length_ && !other_schedule && end > 0 && end < state.length)
+  if (!other_schedule || (from_torch && torch_)) set_rates(state.rates);
+  if (!scheduled_.empty()) scheduled_ = rates();
+  if (const auto end = clock_.run_end(); !is_in_run() && !other_schedule && end > 0 && end < state.length)
     changes.compare("length", fmt::to_string(state.length), fmt::to_string(end));
 
   for (const auto* optimizer : optimizers_) {
@@ -211,9 +247,13 @@ LOCKSTEP_INLINE void Scheduler::restore(const SchedulerState& state, ResumeChang
 
 /// A callable is known only by what it gives now.
 LOCKSTEP_INLINE std::string Scheduler::describe() const {
-  if (const auto* wrapped = torch_.get())
-    return std::string(torch_schedule_prefix) + c10::demangle(typeid(*wrapped).name());
-  return callable_ ? fmt::format("a callable that gives {}", callable_(clock_)) : clock_.describe();
+  if (is_absent_) return "none";
+  const auto* wrapped = torch_.get();
+  const auto text = wrapped != nullptr
+                        ? std::string(torch_schedule_prefix) + c10::demangle(typeid(*wrapped).name())
+                    : callable_ ? fmt::format("a callable that gives {}", callable_(clock_))
+                                : clock_.describe();
+  return pace() == Pace::update ? text : text + (pace() == Pace::step ? " per step" : " per epoch");
 }
 
 LOCKSTEP_INLINE std::vector<double> Scheduler::rates_set_by_hand() const {
@@ -236,7 +276,7 @@ LOCKSTEP_INLINE std::vector<torch::optim::OptimizerOptions*> Scheduler::groups()
 }
 
 LOCKSTEP_INLINE void Scheduler::apply() {
-  if (!torch_ && clock_.resolved()) apply_factor(callable_ ? callable_(clock_) : 1);
+  if (!torch_ && !is_absent_ && clock_.resolved()) apply_factor(callable_ ? callable_(clock_) : 1);
 }
 
 LOCKSTEP_INLINE void Scheduler::apply_factor(double factor) {

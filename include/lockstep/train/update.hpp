@@ -45,7 +45,7 @@ struct UpdateOptions {
   /// Used in fp16 only.
   LossScalerOptions loss_scaler{};
   /// The optimizers step fp32 copies of 16-bit parameters, so that small updates are not rounded away.
-  bool master_weights = false;
+  bool master_weights = true;
 };
 
 /// What the updates of one model remember from step to step.

@@ -107,7 +107,10 @@ class Checkpoints {
   /// Those given to `resume`, and the models' own.
   RunSettings settings() const;
 
-  std::optional<Resumed> resume(const RunSettings& settings, const Compare& compare = {});
+  /// `settings` gives the program's. It is shown the checkpoint's, if there is one, since a run keeps the
+  /// defaults that it was started with.
+  std::optional<Resumed> resume(c10::function_ref<RunSettings(const RunSettings*)> settings,
+                                const Compare& compare = {});
 
   /// Before the resume: the models have the newest checkpoint's state for as long as the result lives.
   std::shared_ptr<void> borrow_models();
@@ -190,15 +193,16 @@ inline RunSettings Checkpoints::settings() const {
   return all;
 }
 
-inline std::optional<Resumed> Checkpoints::resume(const RunSettings& settings, const Compare& compare) {
-  for (const auto& list : setting_lists) require_distinct_names(settings.*list.member);
+inline std::optional<Resumed> Checkpoints::resume(c10::function_ref<RunSettings(const RunSettings*)> settings,
+                                                  const Compare& compare) {
   const ActivityScope activity(group_, "resume");
   if (!objects_.is_sealed()) {
     objects_.note_start(objects_.all());
     objects_.add_implied_models();
   }
-  settings_ = settings;
   const auto opened = open_newest();
+  settings_ = settings(opened ? &opened->manifest.settings : nullptr);
+  for (const auto& list : setting_lists) require_distinct_names(settings_.*list.member);
   ResumeChanges changes(options_.allow_changes);
   check_names(opened ? &*opened : nullptr, changes);
   if (!opened) {
@@ -221,6 +225,9 @@ inline std::optional<Resumed> Checkpoints::resume(const RunSettings& settings, c
   restore.keep();
   objects_.seal();
   if (group_.is_main()) changes.report();
+  for (const auto* model : objects_.all<ModelEntry>()) {
+    for (const auto& [name, parallel] : model->trainers()) parallel.note_resume();
+  }
 
   bool has_unset = false;
   for (auto* model : objects_.all<ModelEntry>()) has_unset |= !model->options().find_unset().empty();

@@ -20,6 +20,7 @@
 #include <lockstep/random/seed.hpp>
 #include <lockstep/train/detail/model_optimizers.hpp>
 #include <lockstep/train/detail/update_settings.hpp>
+#include <span>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -85,8 +86,13 @@ class ObjectEntry final : public StateEntry {
 class PartsEntry final : public StateEntry {
  public:
   PartsEntry(std::string name, std::int64_t count, std::int64_t first, std::vector<StateAccess> own,
-             PartsOf kind)
-      : StateEntry(std::move(name)), count_(count), first_(first), own_(std::move(own)), kind_(kind) {}
+             PartsOf kind, std::span<std::int64_t> draws)
+      : StateEntry(std::move(name)),
+        count_(count),
+        first_(first),
+        own_(std::move(own)),
+        kind_(kind),
+        draws_(draws) {}
 
   bool is_distributed() override { return true; }
 
@@ -97,6 +103,9 @@ class PartsEntry final : public StateEntry {
       part.write(node);
       node.pack_if_large();
     }
+    for (auto index = first_; const auto draws : draws_) {
+      if (const auto field = draws_field(index++); draws > 0) writer.field(field).integer(draws);
+    }
   }
 
   void read_common(const JsonReader& reader) override {
@@ -105,15 +114,22 @@ class PartsEntry final : public StateEntry {
             count_, kind_ == PartsOf::ranks ? " (state that add_parts holds resumes on any number)" : "");
     for (auto index = first_; const auto& part : own_)
       part.read(reader.field(std::to_string(index++)).unpacked());
+    for (auto index = first_; auto& draws : draws_) {
+      const auto field = draws_field(index++);
+      const auto count = reader.has(field) ? reader.field(field).integer(0, max_count) : 0;
+      if (reader.applies()) draws = count;
+    }
   }
 
  private:
+  static std::string draws_field(std::int64_t index) { return std::to_string(index) + ".draws"; }
   const char* counted() const { return kind_ == PartsOf::ranks ? "ranks" : "parts"; }
 
   std::int64_t count_;
   std::int64_t first_;
   std::vector<StateAccess> own_;
   PartsOf kind_;
+  std::span<std::int64_t> draws_;
 };
 
 class ModelEntry final : public StateEntry {

@@ -38,13 +38,13 @@ class StateRegistry {
   virtual void add_optimizers(const std::string& name, const ModelRef& model,
                               const Optimizers& optimizers) = 0;
 
-  /// `own` are this rank's of `count` parts, from `first` on.
+  /// `own` are this rank's of `count` parts, from `first` on. `draws` is empty, or has a counter for each.
   template <class T>
   void add_parts(const std::string& name, std::int64_t count, std::int64_t first, std::span<T> own,
-                 PartsOf kind) {
+                 PartsOf kind, std::span<std::int64_t> draws = {}) {
     std::vector<StateAccess> parts;
     for (auto& part : own) parts.push_back(state_access(part));
-    add_part_list(name, count, first, std::move(parts), kind);
+    add_part_list(name, count, first, std::move(parts), kind, draws);
   }
 
   virtual void require_new_name(const std::string& name) const = 0;
@@ -52,7 +52,7 @@ class StateRegistry {
  private:
   virtual void add_object(const std::string& name, StateAccess object, bool restored_last) = 0;
   virtual void add_part_list(const std::string& name, std::int64_t count, std::int64_t first,
-                             std::vector<StateAccess> own, PartsOf kind) = 0;
+                             std::vector<StateAccess> own, PartsOf kind, std::span<std::int64_t> draws) = 0;
 };
 
 }  // namespace lockstep::detail

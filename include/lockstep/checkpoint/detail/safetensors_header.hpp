@@ -82,6 +82,16 @@ inline void lay_out(SafetensorsHeader& header, std::string_view who) {
   }
 }
 
+/// A parsed value takes ten times the memory of its text.
+inline void require_few_values(std::string_view json, std::string_view who) {
+  constexpr std::int64_t most = 4'000'000;
+  const auto values = std::ranges::count_if(
+      json, [](char letter) { return letter == ',' || letter == '[' || letter == '{'; });
+  require<FileError>(values <= most,
+                     "{}: its header has {} values, and the limit is {}, or some 400,000 tensors", who,
+                     values, most);
+}
+
 /// All that precedes the data: 8 bytes of length, then JSON padded to a multiple of 8.
 inline std::string encode_safetensors_header(const SafetensorsHeader& header, std::string_view who) {
   auto json = Json::object();
@@ -101,6 +111,7 @@ inline std::string encode_safetensors_header(const SafetensorsHeader& header, st
   auto text = json.dump();
   text.append((8 - text.size() % 8) % 8, ' ');
   require_json_size(text.size(), who);
+  require_few_values(text, who);
   const std::uint64_t length = text.size();
   return std::string(reinterpret_cast<const char*>(&length), 8) + text;
 }
@@ -136,7 +147,10 @@ inline TensorEntry parse_tensor_entry(const std::string& name, const Json& json,
   for (const auto& size : shape) entry.shape.push_back(json_count(size, who, "a tensor's size"));
   entry.begin = json_count(offsets.front(), who, "an offset");
   entry.end = json_count(offsets.back(), who, "an offset");
-  const auto bytes = checked_tensor_bytes(entry, who);
+  // A type that lockstep lacks is an error only if its tensor is read.
+  const auto bytes = safetensors_element_bytes(entry.dtype) > 0
+                         ? checked_tensor_bytes(entry, who)
+                         : std::max<std::int64_t>(entry.end - entry.begin, 0);
   require<FileError>(entry.end - entry.begin == bytes, "{}: '{}' needs {} bytes, but its offsets span {}",
                      who, name, bytes, entry.end - entry.begin);
   return entry;
@@ -146,7 +160,9 @@ inline TensorEntry parse_tensor_entry(const std::string& name, const Json& json,
 inline SafetensorsHeader parse_safetensors_header(std::string_view bytes, std::int64_t file_bytes,
                                                   std::string_view who) {
   const auto header_bytes = safetensors_header_bytes(bytes, file_bytes, who);
-  const auto json = parse_json_object(bytes.substr(8, header_bytes - 8), who);
+  const auto text = bytes.substr(8, header_bytes - 8);
+  require_few_values(text, who);
+  const auto json = parse_json_object(text, who);
   SafetensorsHeader header;
   for (const auto& [name, value] : json.get_ref<const Json::object_t&>()) {
     if (name != safetensors_metadata_key) {

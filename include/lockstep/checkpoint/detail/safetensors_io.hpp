@@ -101,6 +101,7 @@ Safetensors read_safetensors(const File& file, const Wanted& wanted) {
   Safetensors contents{.metadata = std::move(header.metadata)};
   for (const auto& entry : header.tensors) {
     if (!wanted(entry.name)) continue;
+    checked_tensor_bytes(entry, file.path().string());
     const auto& tensor = contents.tensors[entry.name] = allocate_entry(entry);
     file.read_at(std::ssize(bytes) + entry.begin, tensor.mutable_data_ptr(), tensor.nbytes());
     normalise_bools(tensor);

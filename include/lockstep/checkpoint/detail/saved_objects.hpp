@@ -195,8 +195,8 @@ class SavedObjects final : public StateRegistry {
   }
 
   void add_part_list(const std::string& name, std::int64_t count, std::int64_t first,
-                     std::vector<StateAccess> own, PartsOf kind) override {
-    add_entry(std::make_unique<PartsEntry>(name, count, first, std::move(own), kind));
+                     std::vector<StateAccess> own, PartsOf kind, std::span<std::int64_t> draws) override {
+    add_entry(std::make_unique<PartsEntry>(name, count, first, std::move(own), kind, draws));
   }
 
   void add_entry(std::unique_ptr<StateEntry> entry) {

@@ -7,6 +7,7 @@
 #include <lockstep/core/detail/file.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/error.hpp>
+#include <map>
 
 #include <fmt/format.h>
 
@@ -159,6 +160,13 @@ class CheckpointStore {
   }
 
  private:
+  /// A checkpoint that holds a file of the user's. The more there are, the more rarely each is looked at
+  /// again.
+  struct Pinned {
+    KnownCheckpoint checkpoint;
+    std::int64_t known_until;
+  };
+
   static constexpr std::string_view hidden_prefix = ".lockstep-partial-";
 
   /// Returns the absolute path, which survives a change of the working directory.
@@ -232,23 +240,34 @@ class CheckpointStore {
     if (!replaced && damaged_.empty() && std::ssize(folders) <= keep_)
       return;  // Spares reading the manifests.
     std::vector<KnownCheckpoint> sound;
-    std::vector<std::filesystem::path> unwanted;
+    std::vector<KnownCheckpoint> unwanted;
+    ++retentions_;
+    std::erase_if(pinned_, [&](const auto& each) { return each.second.known_until < retentions_; });
     for (const auto& folder : folders) {
       std::optional<KnownCheckpoint> checkpoint;
-      if (folder.step <= step) tidy([&] { checkpoint = describe_checkpoint(folder); });
+      if (const auto pinned = pinned_.find(folder.path); pinned != pinned_.end()) {
+        checkpoint = pinned->second.checkpoint;
+      } else if (folder.step <= step) {
+        tidy([&] { checkpoint = describe_checkpoint(folder); });
+      }
       if (!checkpoint) continue;
       if (damaged_.contains(folder.path) || (!sound.empty() && sound.back().step == folder.step)) {
-        unwanted.push_back(folder.path);
+        unwanted.push_back(std::move(*checkpoint));
       } else {
         sound.push_back(std::move(*checkpoint));
       }
     }
     const auto kept = steps_to_keep(sound, keep_, keep_best_);
     for (const auto& checkpoint : sound) {
-      if (!kept.contains(checkpoint.step)) unwanted.push_back(checkpoint.path);
+      if (!kept.contains(checkpoint.step)) unwanted.push_back(checkpoint);
     }
-    for (const auto& folder : unwanted) {
-      if (!holds_only_our_files(folder)) continue;
+    for (const auto& checkpoint : unwanted) {
+      const auto& folder = checkpoint.path;
+      if (pinned_.contains(folder)) continue;
+      if (!holds_only_our_files(folder)) {
+        pinned_.emplace(folder, Pinned{checkpoint, retentions_ + std::ssize(pinned_) / 8});
+        continue;
+      }
       rename(folder, hidden(folder));
       remove(hidden(folder));
     }
@@ -341,6 +360,8 @@ class CheckpointStore {
   int keep_;
   std::optional<Better> keep_best_;
   std::set<std::filesystem::path> damaged_;  ///< The checkpoints that a resume passed over.
+  std::map<std::filesystem::path, Pinned> pinned_;
+  std::int64_t retentions_ = 0;
 };
 
 }  // namespace lockstep::detail

@@ -1,6 +1,7 @@
 // Everything that names one of c10d's stores or backends, or differs between versions of LibTorch.
 #pragma once
 
+#include <algorithm>
 #include <lockstep/comm/detail/environment.hpp>
 #include <lockstep/comm/detail/sockets.hpp>
 #include <lockstep/core/detail/require.hpp>
@@ -38,14 +39,21 @@ using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
 using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 using GlooDevice = std::shared_ptr<gloo::transport::Device>;
 
+/// Nothing if this host knows its own name only as loopback, and so cannot tell where the others will call.
+inline std::optional<std::string> address_to_serve(const Endpoint& endpoint) {
+  if (endpoint.one_host) return loopback_address;
+  const auto address = own_address_towards(endpoint.host, std::max(endpoint.port, 1));
+  return address && !address->starts_with("127.") && address != "::1" ? address : std::nullopt;
+}
+
 /// Connects to the store at `endpoint`, after starting it if `serve`. Port 0 then becomes the one taken.
 inline StorePtr open_store(Endpoint& endpoint, bool serve, std::chrono::milliseconds timeout) {
   c10d::TCPStoreOptions options;
   options.isServer = serve;
   options.waitWorkers = false;
   options.timeout = timeout;
-  if (serve && endpoint.one_host) {
-    const auto socket = listen_on_loopback(endpoint.port);
+  if (const auto address = serve ? address_to_serve(endpoint) : std::nullopt) {
+    const auto socket = listen_on(*address, endpoint.port);
     options.masterListenFd = socket.descriptor;
     endpoint.port = socket.port;
   }

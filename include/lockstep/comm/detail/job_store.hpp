@@ -15,7 +15,6 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
-#include <cstdio>
 #include <functional>
 #include <optional>
 #include <random>
@@ -225,9 +224,6 @@ inline std::optional<std::string> list_missing_ranks(const JobStore& store, cons
                      list_by_rank(notes));
 }
 
-/// One write, so that the lines of several ranks do not interleave.
-inline void print_failure(std::string_view text) {
-  std::fputs(fmt::format("lockstep: {}\n", text).c_str(), stderr);
-}
+inline void print_failure(std::string_view text) { note("{}", text); }
 
 }  // namespace lockstep::detail

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <unistd.h>
 #include <lockstep/comm/detail/backend_channel.hpp>
 #include <lockstep/comm/detail/c10d.hpp>
 #include <lockstep/comm/detail/channel.hpp>
@@ -12,9 +13,12 @@
 #include <lockstep/comm/detail/watchdog.hpp>
 #include <lockstep/comm/group.hpp>
 #include <lockstep/comm/options.hpp>
+#include <lockstep/core/detail/job_size.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/error.hpp>
 #include <lockstep/model/detail/device.hpp>
+#include <random>
+#include <set>
 
 #include <ATen/Parallel.h>
 #include <ATen/ops/zeros.h>
@@ -141,6 +145,7 @@ class Session {
   Session& operator=(const Session&) = delete;
 
   ~Session() {
+    joined_job_size = 0;
     if (!nccl_backends_.empty() && !closed_nccl_ && options_.may_exit) skip_static_destructors();
     watchdog_->release(!finished_);
     for (const auto& channel : channels_) channel->close();
@@ -151,6 +156,8 @@ class Session {
     auto group = make_group(state_);
     const ActivityScope scope(group, "launch");
     const auto affinities = group.all_gather(own_affinity());
+    require_own_processes(group);
+    joined_job_size = group.size();
     member_ = with_local_ranks(member_, affinities);
     state_->local_rank = *member_.local_rank;
     state_->local_size = *member_.local_size;
@@ -203,6 +210,16 @@ class Session {
   void abandon(const std::string& failure) { watchdog_->report(failure); }
 
  private:
+  /// Collective. Threads share the default generators, so their random numbers would depend on timing.
+  static void require_own_processes(const Group& group) {
+    static const auto image = std::random_device()();
+    const auto processes =
+        group.all_gather(fmt::format("{} {} {}", own_affinity().host.data(), ::getpid(), image));
+    require<UsageError>(std::set(processes.begin(), processes.end()).size() == processes.size(),
+                        "connect: two ranks are threads of one process, and would mix their random numbers; "
+                        "give each rank a process");
+  }
+
   /// Longer than the watchdog's, which can say who is missing.
   std::chrono::milliseconds backend_timeout() const {
     return std::max({options_.timeout, options_.start_timeout, options_.main_first_timeout}) +

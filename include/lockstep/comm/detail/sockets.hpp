@@ -24,25 +24,31 @@ struct ListeningSocket {
   int port = 0;
 };
 
-/// Left to itself, c10d's store listens on every interface. Port 0 takes a free one.
-inline ListeningSocket listen_on_loopback(int port) {
-  const int descriptor = ::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
-  sockaddr_in address{};
-  address.sin_family = AF_INET;
-  address.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
-  address.sin_port = htons(static_cast<std::uint16_t>(port));
-  auto* generic = reinterpret_cast<sockaddr*>(&address);
-  socklen_t length = sizeof(address);
+/// Left to itself, c10d's store listens on every interface. `address` is numeric. Port 0 takes a free one.
+inline ListeningSocket listen_on(const std::string& address, int port) {
+  addrinfo hints{};
+  hints.ai_flags = AI_NUMERICHOST;
+  hints.ai_socktype = SOCK_STREAM;
+  addrinfo* found = nullptr;
+  require<GroupError>(::getaddrinfo(address.c_str(), std::to_string(port).c_str(), &hints, &found) == 0,
+                      "cannot listen on {}: it is no address", address);
+  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, ::freeaddrinfo);
+  const int descriptor = ::socket(found->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  // The port has the same place in both families.
+  sockaddr_in6 bound{};
+  socklen_t length = sizeof(bound);
   const int on = 1;
   if (descriptor < 0 || ::setsockopt(descriptor, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on)) != 0 ||
-      ::bind(descriptor, generic, length) != 0 || ::listen(descriptor, SOMAXCONN) != 0 ||
-      ::getsockname(descriptor, generic, &length) != 0) {
+      ::bind(descriptor, found->ai_addr, found->ai_addrlen) != 0 || ::listen(descriptor, SOMAXCONN) != 0 ||
+      ::getsockname(descriptor, reinterpret_cast<sockaddr*>(&bound), &length) != 0) {
     const auto reason = std::generic_category().message(errno);
     ::close(descriptor);
-    fail<GroupError>("cannot listen on loopback port {}: {}", port, reason);
+    fail<GroupError>("cannot listen on port {} of {}: {}", port, address, reason);
   }
-  return {descriptor, ntohs(address.sin_port)};
+  return {descriptor, ntohs(bound.sin6_port)};
 }
+
+inline ListeningSocket listen_on_loopback(int port) { return listen_on("127.0.0.1", port); }
 
 /// This host's own address on its route to `host`. Sends nothing there.
 inline std::optional<std::string> own_address_towards(const std::string& host, int port) {

@@ -39,8 +39,9 @@ class SystemError : public FileError {
 
 /// Throws "cannot <action> <path>: <reason>".
 [[noreturn]] inline void fail_on_file(std::string_view action, const std::filesystem::path& path, int code) {
-  throw SystemError(
-      fmt::format("cannot {} {}: {}", action, path.string(), std::generic_category().message(code)), code);
+  throw SystemError(fmt::format("cannot {} {}: {}", action, printable(path.string()),
+                                std::generic_category().message(code)),
+                    code);
 }
 
 /// An open file. Every failure is a FileError that names the path. Several threads may read at once.

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <cstddef>
 #include <lockstep/core/error.hpp>
 #include <lockstep/core/layout.hpp>
+#include <string>
 
 #include <fmt/format.h>
 
@@ -29,9 +31,24 @@ constexpr fmt::string_view pattern_of(const Format& format) {
   }
 }
 
+/// Spells out control characters, which names from files could otherwise send to a terminal.
+inline std::string printable(std::string_view text) {
+  std::string shown;
+  for (std::size_t at = 0; at < text.size(); ++at) {
+    const auto byte = static_cast<unsigned char>(text[at]);
+    const bool is_c1 = byte == 0xC2 && at + 1 < text.size() && (text[at + 1] & 0xE0) == 0x80;
+    if (is_c1 || byte == 0x7F || (byte < ' ' && byte != '\n' && byte != '\t')) {
+      shown += fmt::format("\\x{:02x}", is_c1 ? static_cast<unsigned char>(text[++at]) : byte);
+    } else {
+      shown += text[at];
+    }
+  }
+  return shown;
+}
+
 template <std::derived_from<Error> Kind>
 [[noreturn, gnu::cold, gnu::noinline]] void throw_formatted(fmt::string_view format, fmt::format_args args) {
-  throw Kind(fmt::vformat(format, args));
+  throw Kind(printable(fmt::vformat(format, args)));
 }
 
 template <std::derived_from<Error> Kind = OptionError, class... Args>
@@ -45,19 +62,18 @@ void require(bool condition, fmt::format_string<const Args&...> format, const Ar
   if (!condition) throw_formatted<Kind>(pattern_of(format), fmt::make_format_args(args...));
 }
 
-/// One write, so that the lines of several ranks do not interleave.
-template <class... Args>
-void warn(fmt::format_string<const Args&...> format, const Args&... args) {
-  const auto line =
-      "lockstep: warning: " + fmt::vformat(pattern_of(format), fmt::make_format_args(args...)) + "\n";
-  std::fputs(line.c_str(), stderr);
-}
-
-/// For what the user should know, though nothing is wrong.
+/// For what the user should know, though nothing is wrong. One write, so that the lines of several ranks do
+/// not interleave.
 template <class... Args>
 void note(fmt::format_string<const Args&...> format, const Args&... args) {
-  const auto line = "lockstep: " + fmt::vformat(pattern_of(format), fmt::make_format_args(args...)) + "\n";
-  std::fputs(line.c_str(), stderr);
+  const auto text = fmt::vformat(pattern_of(format), fmt::make_format_args(args...));
+  std::fputs(("lockstep: " + printable(text) + "\n").c_str(), stderr);
+}
+
+/// For a run that is still right.
+template <class... Args>
+void warn(fmt::format_string<const Args&...> format, const Args&... args) {
+  note("warning: {}", fmt::vformat(pattern_of(format), fmt::make_format_args(args...)));
 }
 
 inline void validate(const Layout& layout, std::string_view who) {

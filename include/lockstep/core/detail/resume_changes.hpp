@@ -23,7 +23,7 @@ namespace lockstep::detail {
 inline constexpr std::string_view change_names[] = {
     "lr", "schedule", "length", "batch", "micro_batch", "data", "seed", "precision", "full_determinism",
     "epoch_end", "max_steps_per_epoch", "tokens_per_sample", "max_ranks", "pass_over", "sampling", "shuffle",
-    "order", "ranks", "imbalance", "max_grad_norm", "max_non_finite", "loss_scaler", "master_weights", "module",
+    "order", "lengths", "ranks", "imbalance", "max_grad_norm", "max_non_finite", "loss_scaler", "master_weights", "module",
     "frozen", "summed", "weight_decay", "momentum", "dampening", "nesterov", "beta1", "beta2", "eps", "amsgrad",
     "alpha", "centered", "lr_decay", "initial_accumulator_value"};
 // clang-format on

@@ -1,33 +1,93 @@
 #pragma once
 
-#include <lockstep/core/detail/crc32c.hpp>
 #include <lockstep/core/detail/math.hpp>
 #include <lockstep/plan/shards.hpp>
 
-#include <fmt/format.h>
-
 #include <algorithm>
-#include <cstddef>
 #include <cstdint>
-#include <map>
+#include <list>
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <string>
+#include <set>
+#include <unordered_map>
 
 namespace lockstep::detail {
 
-/// True if blocks of this size may be cached. From larger blocks, readers read only the samples that are
-/// asked for.
-inline bool fits_cache(std::int64_t block_bytes, const BlockShuffle& shuffle, std::int64_t cache_bytes) {
-  return block_bytes <= cache_bytes / 2 / shuffle.blocks;
-}
+inline constexpr std::int64_t default_cache_bytes = std::int64_t{256} << 20;
 
-/// The blocks of a reader's files that are in memory: those being mixed, and as many again, since workers
-/// move on to the next ones at different moments. Safe for several threads.
-template <class Block>
-class BlockCache {
+/// The blocks of one reader that are in memory, whatever their type: those being mixed, and as many again,
+/// since workers move on to the next ones at different moments. All readers of the process keep within one
+/// bound, at the cost of the one that holds most.
+class CachedBlocks {
  public:
+  /// Each block counts as `block_bytes`.
+  CachedBlocks(std::int64_t block_bytes, std::int64_t bytes_of_all)
+      : block_bytes_(block_bytes), bytes_of_all_(bytes_of_all) {
+    const std::scoped_lock lock(shared().mutex);
+    shared().caches.insert(this);
+  }
+  CachedBlocks(const CachedBlocks&) = delete;
+  CachedBlocks& operator=(const CachedBlocks&) = delete;
+  ~CachedBlocks() {
+    const std::scoped_lock lock(shared().mutex);
+    shared().bytes -= bytes();
+    shared().caches.erase(this);
+  }
+
+ protected:
+  template <class Entry>
+  std::shared_ptr<Entry> entry_for(std::int64_t first_index, std::int64_t blocks_mixed) {
+    auto& all = shared();
+    const std::scoped_lock lock(all.mutex);
+    if (const auto found = places_.find(first_index); found != places_.end()) {
+      by_use_.splice(by_use_.end(), by_use_, found->second);
+      return std::static_pointer_cast<Entry>(by_use_.back().second);
+    }
+    const auto entry = std::make_shared<Entry>();
+    places_[first_index] = by_use_.emplace(by_use_.end(), first_index, entry);
+    all.bytes += block_bytes_;
+    if (std::ssize(by_use_) - blocks_mixed > blocks_mixed) drop_oldest();
+    std::int64_t bound = 0;
+    for (const auto* cache : all.caches) bound = std::max(bound, cache->bytes_of_all_);
+    while (all.bytes > bound)
+      (*std::ranges::max_element(all.caches, {}, &CachedBlocks::bytes))->drop_oldest();
+    return entry;
+  }
+
+ private:
+  struct Shared {
+    std::mutex mutex;
+    std::set<CachedBlocks*> caches;
+    std::int64_t bytes = 0;
+  };
+  using Entries = std::list<std::pair<std::int64_t, std::shared_ptr<void>>>;
+
+  static Shared& shared() {
+    static Shared all;
+    return all;
+  }
+
+  std::int64_t bytes() const { return std::ssize(by_use_) * block_bytes_; }
+
+  void drop_oldest() {
+    places_.erase(by_use_.front().first);
+    by_use_.pop_front();
+    shared().bytes -= block_bytes_;
+  }
+
+  std::int64_t block_bytes_;
+  std::int64_t bytes_of_all_;
+  Entries by_use_;
+  std::unordered_map<std::int64_t, Entries::iterator> places_;
+};
+
+/// Safe for several threads.
+template <class Block>
+class BlockCache : CachedBlocks {
+ public:
+  using CachedBlocks::CachedBlocks;
+
   struct Found {
     std::shared_ptr<const Block> block;
     std::int64_t row = 0;  ///< Within the block.
@@ -39,7 +99,7 @@ class BlockCache {
   Found find(const Shards& shards, std::int64_t index, const Load& load) {
     const auto [shard, row] = shards.locate(index);
     const auto offset = row % shards.shuffle().block_size;
-    const auto entry = entry_for(index - offset, shards.shuffle().blocks);
+    const auto entry = entry_for<Entry>(index - offset, shards.shuffle().blocks);
 
     const std::lock_guard lock(entry->mutex);
     if (!entry->block) {
@@ -54,39 +114,7 @@ class BlockCache {
   struct Entry {
     std::mutex mutex;
     std::optional<Block> block;
-    std::int64_t last_use = 0;
   };
-
-  std::shared_ptr<Entry> entry_for(std::int64_t first_index, std::int64_t blocks_mixed) {
-    const std::lock_guard lock(mutex_);
-    auto& entry = entries_[first_index];
-    if (!entry) entry = std::make_shared<Entry>();
-    entry->last_use = ++uses_;
-    if (std::ssize(entries_) - blocks_mixed > blocks_mixed) {
-      entries_.erase(std::min_element(entries_.begin(), entries_.end(), [](const auto& a, const auto& b) {
-        return a.second->last_use < b.second->last_use;
-      }));
-    }
-    return entry;
-  }
-
-  std::mutex mutex_;
-  std::map<std::int64_t, std::shared_ptr<Entry>> entries_;
-  std::int64_t uses_ = 0;
-};
-
-/// A digest of pieces of data, in their order. It is stored in checkpoints, and never changes.
-class DataDigest {
- public:
-  void add(std::int64_t count) { digest_ = absorb(digest_, static_cast<std::uint64_t>(count)); }
-  void add(const void* data, std::size_t size) {
-    digest_ = absorb(absorb(digest_, size), crc32c(data, size));
-  }
-
-  std::string text() const { return fmt::format("{:016x}", digest_); }
-
- private:
-  std::uint64_t digest_ = 0;
 };
 
 }  // namespace lockstep::detail

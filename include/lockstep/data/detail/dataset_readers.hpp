@@ -13,11 +13,11 @@
 namespace lockstep::detail {
 
 /// For a run with no data: the indices are the positions.
-std::unique_ptr<StepReader> make_position_reader(const Layout& layout, const BatchOptions& options);
+std::unique_ptr<StepReader> make_position_reader(const Layout& layout, const ReadOptions& options);
 std::unique_ptr<StepReader> make_dataset_reader(std::int64_t size, const Layout& layout,
-                                                const BatchOptions& options);
+                                                const ReadOptions& options);
 std::unique_ptr<StepReader> make_shards_reader(std::int64_t size, const Shards& shards, const Layout& layout,
-                                               const BatchOptions& options);
+                                               const ReadOptions& options);
 
 }  // namespace lockstep::detail
 

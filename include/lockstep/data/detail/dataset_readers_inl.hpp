@@ -32,21 +32,24 @@ class IndexReader : public StepReader {
  public:
   /// `shards` is null for a dataset that has none.
   IndexReader(std::optional<std::int64_t> size, const Shards* shards, const Layout& layout,
-              const BatchOptions& options)
+              const ReadOptions& options)
       : size_(size), layout_(layout), options_(options), plan_(plan_of(options, size)) {
     if (!size) {
       require_keyed_order(options, "absent");
       return;
     }
     const OrderOptions order{options.seed, options.loader.shuffle, options.loader.order,
-                             options.loader.sampling};
+                             options.loader.sampling, options.coarse_blocks};
     require_order_fits("Loader", *size, order);
+    require_lengths_for(options.loader.lengths, *size, "Loader");
     order_.emplace(*size, shards, order);
     identity_.shape = {SourceShape::Kind::dataset, size};
     identity_.shuffling.emplace_back("shuffle", order.shuffle ? "on" : "off");
-    if (order_->is_by_blocks()) identity_.shuffling.emplace_back("shards", describe_shards(*shards));
+    if (order_->is_by_blocks())
+      identity_.shuffling.emplace_back("shards", describe_shards(*shards, options.coarse_blocks));
     if (order_->is_drawn()) identity_.shuffling.emplace_back("sampling", order_->describe_sampling());
     if (order_->is_pytorch()) identity_.shuffling.emplace_back("order", "pytorch");
+    if (options.loader.lengths) identity_.shuffling.emplace_back("lengths", "given");
   }
 
   OrderIdentity identity() const override { return identity_; }
@@ -67,14 +70,26 @@ class IndexReader : public StepReader {
     progress_ = planned.after;
     auto [step, own] = cut_step(planned, options_, layout_);
     step.left_unused = planned.after.position - planned.before.position - planned.size;
-    const auto first = planned.before.position + own.begin;
-    std::vector<std::int64_t> indices(static_cast<std::size_t>(own.size()));
     // Samples that an epoch leaves out would upset the shares.
-    fill(order_ && order_->is_drawn() ? planned.before.samples + own.begin : first, indices);
-    return ReadStep{step, std::move(indices), {options_.seed, first}};
+    const auto start = order_ && order_->is_drawn() ? planned.before.samples : planned.before.position;
+    ReadStep read{step,
+                  std::vector<std::int64_t>(static_cast<std::size_t>(own.size())),
+                  {options_.seed, planned.before.position + own.begin}};
+    options_.loader.lengths ? fill_sorted(start, own, read) : fill(start + own.begin, read.indices);
+    return read;
   }
 
  private:
+  void fill_sorted(std::int64_t start, Range own, ReadStep& read) {
+    std::vector<std::int64_t> all(static_cast<std::size_t>(read.step.plan.size));
+    fill(start, all);
+    const auto offsets = order_by_length(all, options_.loader.lengths, read.step.cut);
+    for (auto offset = offsets.begin() + own.begin; auto& index : read.indices) {
+      index = all[static_cast<std::size_t>(*offset)];
+      read.positions.push_back(read.step.plan.before.position + *offset++);
+    }
+  }
+
   void fill(std::int64_t position, std::span<std::int64_t> out) {
     if (!size_) return std::iota(out.begin(), out.end(), position);
     while (!out.empty()) {  // A carried step spans epochs.
@@ -88,7 +103,7 @@ class IndexReader : public StepReader {
 
   std::optional<std::int64_t> size_;
   Layout layout_;
-  BatchOptions options_;
+  ReadOptions options_;
   StepPlan plan_;
   OrderIdentity identity_;
   std::optional<SampleOrder> order_;
@@ -122,12 +137,12 @@ inline std::vector<RankFiles> balance_shards(const Shards& shards, int ranks) {
 /// this needs no collective.
 class RankFilesReader : public StepReader {
  public:
-  RankFilesReader(const Shards& shards, const Layout& layout, const BatchOptions& options)
+  RankFilesReader(const Shards& shards, const Layout& layout, const ReadOptions& options)
       : layout_(layout), options_(options), total_(shards.total()) {
     identity_.shape = {SourceShape::Kind::dataset, total_, per_rank_shape(options, layout)};
     require(total_ >= 1, "Loader: the dataset has no samples; give it some");
     identity_.shuffling = {{"shuffle", options.loader.shuffle ? "on" : "off"},
-                           {"shards", describe_shards(shards)}};
+                           {"shards", describe_shards(shards, options.coarse_blocks)}};
     auto loads = balance_shards(shards, layout.replicas());
     std::vector<std::int64_t> ends;  // The position at which each rank has run out.
     for (const auto& load : loads) {
@@ -146,7 +161,8 @@ class RankFilesReader : public StepReader {
           lengths_.back(), lengths_.front());
     }
     const auto seed = derive_seed(options.seed, Purpose::shuffle, layout.replica(), layout.replicas());
-    order_.emplace(std::move(loads[static_cast<std::size_t>(layout.replica())].shards), shards.shuffle(),
+    order_.emplace(std::move(loads[static_cast<std::size_t>(layout.replica())].shards),
+                   shuffle_of(shards, options.coarse_blocks),
                    OrderOptions{.seed = seed, .shuffle = options.loader.shuffle});
   }
 
@@ -181,7 +197,7 @@ class RankFilesReader : public StepReader {
     const auto first = taken(before.position, layout_.replica());
     const auto own = taken(before.position + slots, layout_.replica()) - first;
 
-    auto step = cut_round_robin_step(planned, slots, own, micro_batch_of(options_, layout_), layout_);
+    auto step = cut_round_robin_step(planned, slots, own, options_, layout_);
     if (planned.ends_epoch()) step.left_unused = total_ - samples_before(before.position + slots);
     std::vector<std::int64_t> indices(static_cast<std::size_t>(own));
     order_->fill(before.epoch, first, indices);
@@ -237,7 +253,7 @@ class RankFilesReader : public StepReader {
   }
 
   Layout layout_;
-  BatchOptions options_;
+  ReadOptions options_;
   OrderIdentity identity_;
   std::int64_t total_;
   std::vector<std::int64_t> lengths_;
@@ -248,12 +264,12 @@ class RankFilesReader : public StepReader {
 };
 
 LOCKSTEP_INLINE std::unique_ptr<StepReader> make_position_reader(const Layout& layout,
-                                                                 const BatchOptions& options) {
+                                                                 const ReadOptions& options) {
   return std::make_unique<IndexReader>(std::nullopt, nullptr, layout, options);
 }
 
 LOCKSTEP_INLINE std::unique_ptr<StepReader> make_dataset_reader(std::int64_t size, const Layout& layout,
-                                                                const BatchOptions& options) {
+                                                                const ReadOptions& options) {
   require(options.loader.reading != Reading::per_rank,
           "Loader: Reading::per_rank shares out files; give the dataset a shards(), or use Reading::global");
   return std::make_unique<IndexReader>(size, nullptr, layout, options);
@@ -261,7 +277,7 @@ LOCKSTEP_INLINE std::unique_ptr<StepReader> make_dataset_reader(std::int64_t siz
 
 LOCKSTEP_INLINE std::unique_ptr<StepReader> make_shards_reader(std::int64_t size, const Shards& shards,
                                                                const Layout& layout,
-                                                               const BatchOptions& options) {
+                                                               const ReadOptions& options) {
   require(shards.total() == size,
           "Loader: the dataset's size() is {}, but its shards hold {}; make them agree", size,
           shards.total());

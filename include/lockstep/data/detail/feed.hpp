@@ -21,16 +21,20 @@
 namespace lockstep::detail {
 
 /// This rank's micro-batches, step after step, loaded ahead and moved to the device. `Run`, `Loader` and
-/// `Evaluation` take their data through this alone.
+/// `Evaluation` take their data through this alone. Nothing is loaded ahead across the end of an epoch, at
+/// which the program may change its data.
 class Feed {
  public:
-  Feed(std::unique_ptr<AnySource> source, const Group& group, const BatchOptions& options);
+  Feed(std::unique_ptr<AnySource> source, const Group& group, const ReadOptions& options);
   Feed(const Feed&) = delete;
   Feed& operator=(const Feed&) = delete;
   ~Feed();
 
   const StepReader& reader() const { return *reader_; }
   DataSummary summary() const { return source_->summary(); }
+
+  /// Before `start`: reads with other options.
+  void set_options(const ReadOptions& options);
 
   /// Nothing is known unless the source is a dataset in memory.
   DataContents contents_in_memory() const;
@@ -40,7 +44,7 @@ class Feed {
 
   /// Before `start`. The contents of evenly spaced samples. Nothing is known if fetching them again gives
   /// others.
-  DataContents fetch_contents() const;
+  DataContents fetch_contents();
 
   /// Begins to read after `progress`, which is all the state there is: nothing that was read ahead counts.
   /// Nothing is loaded for the steps whose numbers are in `unwanted`.
@@ -72,17 +76,24 @@ class Feed {
   struct Job;
   struct Pipeline;
 
-  void start_queue();
-  DataContents fetch_contents_once() const;
-  Range part_of(const ReadStep& read, std::int64_t k) const;
+  class LoadScope;
+
+  void start_queue(std::int64_t epoch);
+  void start_workers();
+  DataContents fetch_contents_once();
   bool is_wanted(const ReadStep& read) const;
 
   std::unique_ptr<AnySource> source_;
-  c10::Device device_;
-  BatchOptions options_;
-  std::int64_t micro_batch_;
+  Group group_;
+  ReadOptions options_;
   std::unique_ptr<StepReader> reader_;
   std::vector<Range> unwanted_;
+  bool is_started_ = false;
+  std::optional<std::int64_t> next_epoch_;  ///< Set while reading waits at the end of an epoch.
+  /// Workers start after the first load, unless the source has seeded the default generator, which the loop
+  /// uses too.
+  bool has_loaded_ = false;
+  bool source_seeds_ = false;
   std::shared_ptr<const ReadStep> current_;
   std::int64_t jobs_left_ = 0;  ///< The current step's jobs that are still to come from the queue.
   std::unique_ptr<AnyBatch> loaded_;

@@ -9,6 +9,7 @@
 #include <lockstep/data/detail/transfer.hpp>
 #include <lockstep/plan/progress.hpp>
 #include <lockstep/random/detail/generators.hpp>
+#include <lockstep/random/detail/keyed_draws.hpp>
 #include <lockstep/random/seed.hpp>
 
 #include <ATen/Parallel.h>
@@ -23,20 +24,6 @@
 #include <utility>
 
 namespace lockstep::detail {
-
-/// Gives a load the same thread state on a worker as on the loop's thread, whatever scope the loop is in.
-class LoadScope {
- public:
-  explicit LoadScope(const Transfer& transfer) : stream_guard_(transfer.on_source_stream()) {
-    at::internal::lazy_init_num_threads();
-  }
-
- private:
-  c10::InferenceMode no_inference_{false};
-  c10::NoGradGuard no_gradients_;
-  c10::impl::ExcludeDispatchKeyGuard no_autocast_{c10::autocast_dispatch_keyset};
-  c10::OptionalStreamGuard stream_guard_;
-};
 
 /// Throws the very object that the dataset threw. The samples are added to its message, or are printed if
 /// its type leaves no way to do that.
@@ -72,11 +59,7 @@ struct Feed::Job {
     return std::max<std::int64_t>(step.step.local_micro_batches, 1);
   }
 
-  InTransit run(const Feed& feed, const Transfer& transfer) const {
-    if (!feed.is_wanted(*read)) return {};
-    const LoadScope scope(transfer);
-    return transfer.send(feed.source_->load(*read, feed.part_of(*read, k)));
-  }
+  InTransit run(Feed& feed) const;
 };
 
 struct Feed::Pipeline {
@@ -86,14 +69,48 @@ struct Feed::Pipeline {
   std::optional<Prefetcher<Job, InTransit>> queue;
 };
 
-LOCKSTEP_INLINE Feed::Feed(std::unique_ptr<AnySource> source, const Group& group, const BatchOptions& options)
-    : source_(std::move(source)),
-      device_(group.device()),
-      options_(source_->fitted(options)),
-      micro_batch_(micro_batch_of(options_, group.layout())),
-      pipeline_(std::make_unique<Pipeline>(group.device(), options_.loader.workers > 0)) {
+/// Gives the source the same thread state on a worker as on the loop's thread, whatever scope the loop is in.
+class Feed::LoadScope {
+ public:
+  explicit LoadScope(Feed& feed)
+      : feed_(feed),
+        stream_guard_(feed.pipeline_->transfer.on_source_stream()),
+        draws_(!feed.has_loaded_ || feed.source_seeds_) {
+    at::internal::lazy_init_num_threads();
+  }
+  LoadScope(const LoadScope&) = delete;
+  LoadScope& operator=(const LoadScope&) = delete;
+  ~LoadScope() {
+    if (draws_.was_reseeded()) feed_.source_seeds_ = true;
+  }
+
+ private:
+  Feed& feed_;
+  c10::InferenceMode no_inference_{false};
+  c10::NoGradGuard no_gradients_;
+  c10::impl::ExcludeDispatchKeyGuard no_autocast_{c10::autocast_dispatch_keyset};
+  c10::OptionalStreamGuard stream_guard_;
+  KeyedDraws draws_;
+};
+
+LOCKSTEP_INLINE InTransit Feed::Job::run(Feed& feed) const {
+  if (!feed.is_wanted(*read)) return {};
+  const LoadScope scope(feed);
+  return feed.pipeline_->transfer.send(feed.source_->load(*read, read->step.samples_of(k)));
+}
+
+LOCKSTEP_INLINE Feed::Feed(std::unique_ptr<AnySource> source, const Group& group, const ReadOptions& options)
+    : source_(std::move(source)), group_(group) {
+  set_options(options);
+  pipeline_ = std::make_unique<Pipeline>(group.device(), options_.loader.workers > 0);
+}
+
+LOCKSTEP_INLINE void Feed::set_options(const ReadOptions& options) {
+  if (pipeline_) stop();
+  options_ = source_->fitted(options);
   validate_batch_options(options_);
-  reader_ = source_->make_reader(group, options_);
+  options_.batch = options_.batch.value_or(options_.micro_batch.value_or(1));
+  reader_ = source_->make_reader(group_, options_);
 }
 
 LOCKSTEP_INLINE Feed::~Feed() { stop(); }
@@ -108,16 +125,17 @@ LOCKSTEP_INLINE bool Feed::can_fetch_contents() const {
   return source_->samples_to_compare() > 0 && summary().digest.empty();
 }
 
-LOCKSTEP_INLINE DataContents Feed::fetch_contents() const {
+LOCKSTEP_INLINE DataContents Feed::fetch_contents() {
   const auto contents = fetch_contents_once();
   return contents.checksum == fetch_contents_once().checksum ? contents : DataContents();
 }
 
-LOCKSTEP_INLINE DataContents Feed::fetch_contents_once() const {
-  const LoadScope scope(pipeline_->transfer);
-  const auto generators = generator_state(device_);
+LOCKSTEP_INLINE DataContents Feed::fetch_contents_once() {
+  const auto generators = generator_state(group_.device());
   const auto afterwards = c10::make_scope_exit([&] { restore_generator_state(generators); });
-  rekey_default_generators(0, device_);
+  const LoadScope scope(*this);
+  next_draw_key = 0;
+  source_->set_epoch(0);
   const auto size = reader_->identity().shape.size.value_or(0);
   const auto count = std::min(size, source_->samples_to_compare());
   ContentsDigest digest;
@@ -135,11 +153,15 @@ LOCKSTEP_INLINE void Feed::start(const Progress& progress, std::vector<Range> un
   stop();
   unwanted_ = std::move(unwanted);
   current_.reset();
-  reader_->start(progress);
-  start_queue();
+  {
+    const LoadScope scope(*this);
+    reader_->start(progress);
+  }
+  start_queue(progress.epoch);
 }
 
 LOCKSTEP_INLINE void Feed::stop() {
+  is_started_ = false;
   if (!pipeline_->queue) return;
   pipeline_->queue.reset();
   jobs_left_ = 0;
@@ -147,8 +169,16 @@ LOCKSTEP_INLINE void Feed::stop() {
 }
 
 LOCKSTEP_INLINE std::optional<StepShare> Feed::next() {
+  require<UsageError>(is_started_, "Feed: next() comes before start(); call start() first");
+  if (next_epoch_) {
+    stop();
+    {
+      const LoadScope scope(*this);
+      reader_->reopen();
+    }
+    start_queue(*next_epoch_);
+  }
   auto& queue = pipeline_->queue;
-  require<UsageError>(queue.has_value(), "Feed: next() comes before start(); call start() first");
   for (; jobs_left_ > 0; --jobs_left_) queue->drop();
   const auto* job = queue->front();
   current_ = job != nullptr ? job->read : nullptr;
@@ -160,9 +190,12 @@ LOCKSTEP_INLINE std::optional<StepShare> Feed::next() {
   if (agreement == StepAgreement::ended) return std::nullopt;
   if (agreement == StepAgreement::reopen) {
     stop();
-    reader_->reopen(step);
-    start_queue();
+    is_started_ = true;
+    const LoadScope scope(*this);
+    reader_->close(step);
   }
+  if (agreement == StepAgreement::reopen || current_->step.plan.ends_epoch())
+    next_epoch_ = step.plan.after.epoch;
   return step;
 }
 
@@ -174,11 +207,15 @@ LOCKSTEP_INLINE AnyBatch& Feed::load(std::int64_t k) {
   auto& [transfer, queue] = *pipeline_;
   try {
     if (k < count - jobs_left_) {
-      loaded_ = transfer.receive(Job{current_, k}.run(*this, transfer));
+      loaded_ = transfer.receive(Job{current_, k}.run(*this));
     } else {
       for (; k > count - jobs_left_; --jobs_left_) queue->drop();
       --jobs_left_;
       loaded_ = transfer.receive(queue->take());
+      if (!has_loaded_) {
+        has_loaded_ = true;
+        start_workers();
+      }
     }
   } catch (const SampleFailure& failure) {
     rethrow_with_samples(failure);
@@ -187,28 +224,36 @@ LOCKSTEP_INLINE AnyBatch& Feed::load(std::int64_t k) {
 }
 
 LOCKSTEP_INLINE std::vector<std::int64_t> Feed::indices(std::int64_t k) const {
-  return source_->indices(*current_, part_of(*current_, k));
+  return source_->indices(*current_, current_->step.samples_of(k));
 }
 
-LOCKSTEP_INLINE void Feed::start_queue() {
-  const auto& transfer = pipeline_->transfer;
-  auto next_job = [this, &transfer, job = Job()]() mutable -> std::optional<Job> {
+LOCKSTEP_INLINE void Feed::start_queue(std::int64_t epoch) {
+  pipeline_->transfer.follow_current_stream();
+  if (options_.tells_epochs) {
+    const LoadScope scope(*this);
+    next_draw_key = derive_seed(options_.seed, Purpose::stream, epoch);
+    source_->set_epoch(epoch);
+  }
+  auto next_job = [this, job = Job()]() mutable -> std::optional<Job> {
     if (job.read && ++job.k < Job::count_in(*job.read)) return job;
-    const LoadScope scope(transfer);
+    if (job.read && job.read->step.plan.ends_epoch()) return std::nullopt;
+    const LoadScope scope(*this);
     auto read = reader_->read();
     if (!read) return std::nullopt;
     return job = {std::make_shared<const ReadStep>(std::move(*read))};
   };
-  transfer.follow_current_stream();
   const auto& loader = options_.loader;
   pipeline_->queue.emplace(
-      loader.workers, static_cast<std::size_t>(loader.workers) * static_cast<std::size_t>(loader.prefetch),
-      std::move(next_job), [this, &transfer](const Job& job) { return job.run(*this, transfer); },
-      [&transfer] { transfer.bind_worker(); });
+      0, static_cast<std::size_t>(loader.workers) * static_cast<std::size_t>(loader.prefetch),
+      std::move(next_job), [this](const Job& job) { return job.run(*this); });
+  if (has_loaded_) start_workers();
+  next_epoch_.reset();
+  is_started_ = true;
 }
 
-LOCKSTEP_INLINE Range Feed::part_of(const ReadStep& read, std::int64_t k) const {
-  return {k * micro_batch_, std::min((k + 1) * micro_batch_, std::ssize(read.indices))};
+LOCKSTEP_INLINE void Feed::start_workers() {
+  if (!source_seeds_)
+    pipeline_->queue->add_workers(options_.loader.workers, [this] { pipeline_->transfer.bind_worker(); });
 }
 
 LOCKSTEP_INLINE bool Feed::is_wanted(const ReadStep& read) const {

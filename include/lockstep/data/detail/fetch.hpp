@@ -1,9 +1,11 @@
 #pragma once
 
+#include <lockstep/core/detail/draw_key.hpp>
 #include <lockstep/core/detail/math.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/detail/text.hpp>
 #include <lockstep/core/detail/traits.hpp>
+#include <lockstep/core/seed.hpp>
 #include <lockstep/data/collate.hpp>
 #include <lockstep/data/dataset.hpp>
 #include <lockstep/data/detail/step_reader.hpp>
@@ -43,7 +45,21 @@ std::int64_t sample_count(T& dataset) {
   return *size;
 }
 
-inline at::Generator generator_for(SampleKeys keys) { return seed_worker(keys.seed, keys.first_position); }
+inline at::Generator generator_for(SampleKeys keys) { return seed_worker(keys.seed, keys.position()); }
+
+inline void key_draws_for(SampleKeys keys) {
+  next_draw_key = derive_seed(keys.seed, Purpose::load, keys.position());
+}
+
+/// Calls `set_epoch` on a dataset that has one, or on the one that LibTorch's `map` has wrapped.
+template <class T>
+void tell_epoch(T& dataset, std::int64_t epoch) {
+  if constexpr (requires { dataset.set_epoch(epoch); }) {
+    dataset.set_epoch(epoch);
+  } else if constexpr (GetsTorchBatches<T> && requires { dataset.dataset(); }) {
+    tell_epoch(const_cast<std::remove_cvref_t<decltype(dataset.dataset())>&>(dataset.dataset()), epoch);
+  }
+}
 
 template <class Source, class Item>
 auto collate_for(Source& source, std::vector<Item>&& items) {
@@ -118,6 +134,7 @@ template <Dataset T>
 auto fetch(T& dataset, Indices indices, SampleKeys keys) {
   if constexpr (GetsRandomBatches<T> || (!GetsRandomItems<T> && (GetsBatches<T> || !GetsItems<T>))) {
     try {
+      key_draws_for(keys);
       return get_whole_batch(dataset, indices, keys);
     } catch (...) {
       throw SampleFailure{std::current_exception(), name_samples(failing_samples(dataset, indices, keys))};
@@ -126,7 +143,10 @@ auto fetch(T& dataset, Indices indices, SampleKeys keys) {
     const auto* index = indices.data();
     return collate_each(
         dataset, std::ssize(indices),
-        [&](std::int64_t i) { return get_item(dataset, index[i], keys.from(i)); },
+        [&](std::int64_t i) {
+          key_draws_for(keys.from(i));
+          return get_item(dataset, index[i], keys.from(i));
+        },
         [&](std::int64_t begin, std::int64_t end) { return name_samples({index + begin, index + end}); });
   }
 }

@@ -125,6 +125,15 @@ class FileSelection {
 
   const std::vector<std::filesystem::path>& taken() const { return taken_; }
 
+  /// Leaves out some of the files that were found, but none that was named outright.
+  void leave_out_found(bool (*is_unwanted)(const std::filesystem::path&)) {
+    std::erase_if(taken_, [&](const std::filesystem::path& path) {
+      if (!is_unwanted(path) || std::ranges::count(places_, path.string()) > 0) return false;
+      left_out_.push_back(path);
+      return true;
+    });
+  }
+
   /// The paths as they were given.
   std::string places() const { return first_few(places_); }
 

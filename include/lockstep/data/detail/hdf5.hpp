@@ -163,8 +163,10 @@ inline void require_stored(const HighFive::DataSet& array, int depth = 0) {
   const auto name = array.getPath().substr(1);
   const auto file = array.getFile().getName();
   if (H5Pget_layout(list) != H5D_VIRTUAL) {
-    if (array.getStorageSize() == 0 && array.getElementCount() > 0)
-      warn("{}: array '{}' was never written, so it holds only its fill value", file, name);
+    require<FileError>(array.getStorageSize() > 0 || array.getElementCount() == 0,
+                       "array '{}' of {} was never written, and holds only its fill value; write it, or "
+                       "leave it out of `arrays`",
+                       name, file);
     return;
   }
   require<FileError>(depth < deepest, "array '{}' is virtual, and is its own source; write it again", name);

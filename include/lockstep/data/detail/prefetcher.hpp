@@ -34,12 +34,7 @@ class Prefetcher {
       const std::function<void()>& on_start = [] {})
       : capacity_(capacity), next_job_(std::move(next_job)), run_job_(std::move(run_job)) {
     try {
-      for (int i = 0; i < workers; ++i) {
-        threads_.emplace_back([this, on_start] {
-          on_start();
-          work();
-        });
-      }
+      add_workers(workers, on_start);
     } catch (...) {
       stop();
       throw;
@@ -49,6 +44,16 @@ class Prefetcher {
   Prefetcher& operator=(const Prefetcher&) = delete;
   /// Waits for the calls in progress, and starts no others.
   ~Prefetcher() { stop(); }
+
+  /// Call it when no job waits.
+  void add_workers(int workers, const std::function<void()>& on_start) {
+    for (int i = 0; i < workers; ++i) {
+      threads_.emplace_back([this, on_start] {
+        on_start();
+        work();
+      });
+    }
+  }
 
   /// The oldest job, or null after the last. Valid until take() or drop().
   const Job* front() {

@@ -30,7 +30,7 @@ class RankStreamReader : public StepReader {
   static constexpr bool can_restart = ShuffledStream<S>::can_restart;
 
  public:
-  RankStreamReader(S& source, const Group& group, const BatchOptions& options)
+  RankStreamReader(S& source, const Group& group, const ReadOptions& options)
       : group_(group),
         layout_(group.layout()),
         options_(options),
@@ -64,8 +64,7 @@ class RankStreamReader : public StepReader {
     std::vector<Item> items;
     stream_.take(own_slots(planned.after.position) - own_slots(planned.before.position), items);
     read.exhausted = stream_.look_ahead(1) == 0;
-    read.step = cut_round_robin_step(planned, planned.size, std::ssize(items),
-                                     micro_batch_of(options_, layout_), layout_);
+    read.step = cut_round_robin_step(planned, planned.size, std::ssize(items), options_, layout_);
     set_items(read, std::move(items));
     return read;
   }
@@ -97,9 +96,12 @@ class RankStreamReader : public StepReader {
     return ran_out_ || (step.plan.ends_epoch() && can_restart) ? StepAgreement::reopen : StepAgreement::go_on;
   }
 
-  void reopen(StepShare& step) override {
+  void close(StepShare& step) override {
     if (ran_out_ && options_.loader.imbalance == Imbalance::stop_early)
       step.left_unused = group_.all_reduce(stream_.count_to_end() - own_consumed_);
+  }
+
+  void reopen() override {
     if constexpr (can_restart) start(progress_);
   }
 
@@ -129,7 +131,7 @@ class RankStreamReader : public StepReader {
 
   Group group_;
   Layout layout_;
-  BatchOptions options_;
+  ReadOptions options_;
   OrderIdentity identity_;
   ShuffledStream<S> stream_;
   StepPlan full_steps_{{.batch = options_.batch}};

@@ -22,7 +22,7 @@
 
 namespace lockstep::detail {
 
-inline void validate_batch_options(const BatchOptions& options) {
+inline void validate_batch_options(const ReadOptions& options) {
   const auto& loader = options.loader;
   require(options.micro_batch.value_or(1) >= 1, "Loader: micro_batch is {}; give 1 or more",
           options.micro_batch.value_or(1));
@@ -37,7 +37,11 @@ inline void validate_batch_options(const BatchOptions& options) {
 }
 
 /// For the sources that only the keyed order can shuffle.
-inline void require_keyed_order(const BatchOptions& options, std::string_view source) {
+inline void require_keyed_order(const ReadOptions& options, std::string_view source) {
+  require(!options.loader.lengths,
+          "LoaderOptions: lengths are set, which sort the steps of a whole dataset, but the source is {}; "
+          "leave them out",
+          source);
   require(options.loader.order == Order::keyed,
           "LoaderOptions: order is Order::pytorch, which shuffles a whole dataset, but the source is {}; use "
           "Order::keyed",
@@ -48,12 +52,12 @@ inline void require_keyed_order(const BatchOptions& options, std::string_view so
       source);
 }
 
-inline std::int64_t micro_batch_of(const BatchOptions& options, const Layout& layout) {
+inline std::int64_t micro_batch_of(const ReadOptions& options, const Layout& layout) {
   return options.micro_batch ? *options.micro_batch
                              : divide_up(options.batch.largest_size(), layout.replicas());
 }
 
-inline StepPlan plan_of(const BatchOptions& options, std::optional<std::int64_t> dataset_size,
+inline StepPlan plan_of(const ReadOptions& options, std::optional<std::int64_t> dataset_size,
                         const Progress& start = {}) {
   return StepPlan({.dataset_size = dataset_size,
                    .batch = options.batch,
@@ -63,7 +67,7 @@ inline StepPlan plan_of(const BatchOptions& options, std::optional<std::int64_t>
 }
 
 /// The rule for a source that all ranks read in one order.
-inline StepRule global_rule(const BatchOptions& options) {
+inline StepRule global_rule(const ReadOptions& options) {
   return {options.batch, tail_of(options.epoch_end), options.max_steps_per_epoch};
 }
 
@@ -80,15 +84,17 @@ inline Progress fit_to_epoch(const StepRule& rule, const Progress& progress, std
 }
 
 /// A step cut into micro-batches, and which of its samples are this rank's.
-inline std::pair<StepShare, Range> cut_step(const PlannedStep& plan, const BatchOptions& options,
+inline std::pair<StepShare, Range> cut_step(const PlannedStep& plan, const ReadOptions& options,
                                             const Layout& layout) {
-  const auto [count, own, samples] =
-      replica_share(plan.size, micro_batch_of(options, layout), layout, options.max_ranks);
+  const MicroBatches cut(plan.size, micro_batch_of(options, layout), options.lone_sample);
+  const auto [count, own, samples] = replica_share(cut, layout, options.max_ranks);
   return {{.plan = plan,
            .micro_batches = count,
            .own = own,
            .local_micro_batches = own.size(),
-           .local_samples = samples.size()},
+           .local_samples = samples.size(),
+           .cut = cut,
+           .first_in_cut = own.begin},
           samples};
 }
 
@@ -96,7 +102,7 @@ inline std::pair<StepShare, Range> cut_step(const PlannedStep& plan, const Batch
 // round-robin. A rank that has run out leaves its slots empty. The position counts slots, empty ones too, so
 // every rank can work out from it how far it has read.
 
-inline StepRule per_rank_rule(const BatchOptions& options) {
+inline StepRule per_rank_rule(const ReadOptions& options) {
   return {options.batch, Tail::pad, options.max_steps_per_epoch};
 }
 
@@ -112,13 +118,16 @@ constexpr std::int64_t slots_of_rank(std::int64_t position, std::int64_t rank, s
 
 /// A step of `slots` in which this rank has `own` samples. All ranks are given as many micro-batches.
 inline StepShare cut_round_robin_step(const PlannedStep& plan, std::int64_t slots, std::int64_t own,
-                                      std::int64_t micro_batch, const Layout& layout) {
+                                      const ReadOptions& options, const Layout& layout) {
+  const auto micro_batch = micro_batch_of(options, layout);
+  const MicroBatches cut(own, micro_batch, options.lone_sample);
   const auto count = divide_up(divide_up(slots, layout.replicas()), micro_batch) * layout.replicas();
   return {.plan = plan,
           .micro_batches = count,
           .own = share_of(count, layout.replica(), layout.replicas()),
-          .local_micro_batches = divide_up(own, micro_batch),
-          .local_samples = own};
+          .local_micro_batches = cut.count(),
+          .local_samples = own,
+          .cut = cut};
 }
 
 inline SampleKeys per_rank_keys(std::uint64_t seed, const Progress& before, const Layout& layout) {
@@ -126,7 +135,7 @@ inline SampleKeys per_rank_keys(std::uint64_t seed, const Progress& before, cons
           slots_of_rank(before.position, layout.replica(), layout.replicas())};
 }
 
-inline SourceShape::PerRank per_rank_shape(const BatchOptions& options, const Layout& layout) {
+inline SourceShape::PerRank per_rank_shape(const ReadOptions& options, const Layout& layout) {
   require_keyed_order(options, "read by each rank on its own");
   require(options.max_ranks.value_or(0) % layout.replicas() == 0,
           "Loader: max_ranks is {}, but {} ranks each read their own data; give a multiple of that",

@@ -53,12 +53,15 @@ class AnySource {
   virtual ~AnySource() = default;
 
   /// The options that this source is read with, given the program's.
-  virtual BatchOptions fitted(BatchOptions options) const { return options; }
+  virtual ReadOptions fitted(ReadOptions options) const { return options; }
 
-  virtual std::unique_ptr<StepReader> make_reader(const Group& group, const BatchOptions& options) = 0;
+  virtual std::unique_ptr<StepReader> make_reader(const Group& group, const ReadOptions& options) = 0;
 
   /// Loads `part` of the samples of `read`, on any thread. Throws SampleFailure.
   virtual std::unique_ptr<AnyBatch> load(const ReadStep& read, Range part) = 0;
+
+  /// For a dataset. A stream is told by its reader.
+  virtual void set_epoch(std::int64_t /*epoch*/) {}
 
   virtual DataSummary summary() const { return {}; }
 
@@ -91,7 +94,7 @@ class SourceOf<NoData> : public AnySource {
 
   explicit SourceOf(NoData /*source*/ = {}) {}
 
-  std::unique_ptr<StepReader> make_reader(const Group& group, const BatchOptions& options) override {
+  std::unique_ptr<StepReader> make_reader(const Group& group, const ReadOptions& options) override {
     return make_position_reader(group.layout(), options);
   }
 
@@ -107,7 +110,7 @@ class SourceOf<Source> final : public AnySource {
 
   explicit SourceOf(Source& dataset) : dataset_(dataset) {}
 
-  std::unique_ptr<StepReader> make_reader(const Group& group, const BatchOptions& options) override {
+  std::unique_ptr<StepReader> make_reader(const Group& group, const ReadOptions& options) override {
     require(
         !source_is_sharded(dataset_),
         "Loader: the dataset is already sharded, and would be split again; give every rank the whole of it");
@@ -123,7 +126,16 @@ class SourceOf<Source> final : public AnySource {
   std::unique_ptr<AnyBatch> load(const ReadStep& read, Range part) override {
     const auto* indices = read.indices.data();
     return std::make_unique<HeldBatch<Batch>>(
-        fetch(dataset_, {indices + part.begin, indices + part.end}, read.keys.from(part.begin)));
+        fetch(dataset_, {indices + part.begin, indices + part.end}, read.keys_from(part.begin)));
+  }
+
+  void set_epoch(std::int64_t epoch) override {
+    const auto size = sample_count(dataset_);
+    tell_epoch(dataset_, epoch);
+    require(
+        sample_count(dataset_) == size,
+        "Loader: set_epoch({}) took the dataset from {} samples to {}; keep its size, or make it a stream",
+        epoch, size, sample_count(dataset_));
   }
 
   DataSummary summary() const override { return summarise(dataset_); }
@@ -146,6 +158,7 @@ template <class Stream, class Item>
 auto prepare_items(Stream& stream, const std::vector<Item>& items, Range part, SampleKeys keys) {
   const auto prepare = [&](std::int64_t i) {
     const Item& item = items[static_cast<std::size_t>(part.begin + i)];
+    key_draws_for(keys.from(i));
     if constexpr (requires(at::Generator& generator) { stream.prepare(item, generator); }) {
       auto generator = generator_for(keys.from(i));
       return stream.prepare(item, generator);
@@ -172,7 +185,7 @@ class SourceOf<Source> final : public AnySource {
 
   explicit SourceOf(Source& stream) : stream_(stream) {}
 
-  std::unique_ptr<StepReader> make_reader(const Group& group, const BatchOptions& options) override {
+  std::unique_ptr<StepReader> make_reader(const Group& group, const ReadOptions& options) override {
     if (options.loader.reading == Reading::per_rank || source_is_sharded(stream_))
       return std::make_unique<RankStreamReader<Source>>(stream_, group, options);
     return std::make_unique<StreamReader<Source>>(stream_, group.layout(), options);

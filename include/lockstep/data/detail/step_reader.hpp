@@ -4,8 +4,10 @@
 #include <lockstep/core/detail/text.hpp>
 #include <lockstep/core/units.hpp>
 #include <lockstep/data/options.hpp>
+#include <lockstep/plan/detail/micro_batches.hpp>
 #include <lockstep/plan/progress.hpp>
 #include <lockstep/plan/step_plan.hpp>
+#include <utility>
 
 #include <cstdint>
 #include <memory>
@@ -16,6 +18,15 @@
 
 namespace lockstep::detail {
 
+/// How a source is read: the program's options, and what lockstep adds to them.
+struct ReadOptions : BatchOptions {
+  ReadOptions(BatchOptions options = {}) : BatchOptions(std::move(options)) {}
+
+  LoneSample lone_sample = LoneSample::share;
+  bool tells_epochs = true;    ///< False for an evaluation, whose dataset may be the training's.
+  bool coarse_blocks = false;  ///< See `shuffle_of`.
+};
+
 /// A step, and this rank's part in it.
 struct StepShare {
   PlannedStep plan{};              ///< The plan's size counts the real samples of all ranks.
@@ -25,14 +36,26 @@ struct StepShare {
   std::int64_t local_micro_batches = 0;
   std::int64_t local_samples = 0;
   std::int64_t left_unused = 0;  ///< Samples that the epoch leaves, if it ends here and they are known.
+  MicroBatches cut{};            ///< Of the step, or of this rank's samples if it reads its own.
+  std::int64_t first_in_cut = 0;
+
+  /// Which of this rank's samples its k-th micro-batch has.
+  Range samples_of(std::int64_t k) const {
+    const auto before = cut.samples_of({first_in_cut, first_in_cut + k}).size();
+    return {before, cut.samples_of({first_in_cut, first_in_cut + k + 1}).size()};
+  }
 };
 
-/// The key of the generators of consecutive samples.
+/// The keys of the generators of some samples.
 struct SampleKeys {
   std::uint64_t seed = 0;
   std::int64_t first_position = 0;
+  const std::int64_t* positions = nullptr;  ///< Null if they are consecutive.
 
-  SampleKeys from(std::int64_t sample) const { return {seed, first_position + sample}; }
+  std::int64_t position() const { return positions != nullptr ? *positions : first_position; }
+  SampleKeys from(std::int64_t sample) const {
+    return {seed, first_position + sample, positions != nullptr ? positions + sample : nullptr};
+  }
 };
 
 /// This rank's part of a step, before loading.
@@ -40,8 +63,14 @@ struct ReadStep {
   StepShare step{};
   std::vector<std::int64_t> indices{};  ///< Into a dataset, or positions in a stream.
   SampleKeys keys{};
-  std::shared_ptr<const void> items{};  ///< From a stream: a vector of its items, one for each index.
-  bool exhausted = false;               ///< True if this rank's own stream has nothing after these samples.
+  std::shared_ptr<const void> items{};    ///< From a stream: a vector of its items, one for each index.
+  bool exhausted = false;                 ///< True if this rank's own stream has nothing after these samples.
+  std::vector<std::int64_t> positions{};  ///< Set if the step was sorted.
+
+  SampleKeys keys_from(std::int64_t sample) const {
+    return SampleKeys{keys.seed, keys.first_position, positions.empty() ? nullptr : positions.data()}.from(
+        sample);
+  }
 };
 
 /// The properties of a source that decide where its steps and epochs begin.
@@ -107,7 +136,7 @@ inline SourceShape parse_source_shape(const NamedTexts& settings) {
 
 enum class StepAgreement {
   go_on,
-  reopen,  ///< What was read beyond this step must be discarded. Reading stops, and reopen() is called.
+  reopen,  ///< What was read beyond this step must be discarded. Reading stops until the next step.
   ended,   ///< There is no such step.
 };
 
@@ -134,7 +163,11 @@ class StepReader {
   /// On the loop's thread, for readers that need a collective to know a step. Completes `step`.
   virtual StepAgreement agree(const ReadStep& /*read*/, StepShare& /*step*/) { return StepAgreement::go_on; }
 
-  virtual void reopen(StepShare& /*step*/) {}
+  /// After `StepAgreement::reopen`, once reading has stopped. Completes `step`.
+  virtual void close(StepShare& /*step*/) {}
+
+  /// Before reading goes on in a later epoch.
+  virtual void reopen() {}
 };
 
 }  // namespace lockstep::detail

@@ -38,7 +38,7 @@ class ShuffledStream {
 
   /// A buffer of 0 keeps the order.
   ShuffledStream(S& source, std::int64_t buffer_size, std::uint64_t seed)
-      : source_(source), buffer_size_(buffer_size), seed_(seed) {}
+      : source_(source, seed), buffer_size_(buffer_size), seed_(seed) {}
 
   std::optional<std::int64_t> size() const { return source_.size(); }
 
@@ -155,7 +155,7 @@ class StreamReader : public StepReader {
   static constexpr bool can_restart = ShuffledStream<S>::can_restart;
 
  public:
-  StreamReader(S& source, const Layout& layout, const BatchOptions& options)
+  StreamReader(S& source, const Layout& layout, const ReadOptions& options)
       : stream_(source, shuffle_buffer_size(options.loader), options.seed),
         size_(stream_.size()),
         layout_(layout),
@@ -245,7 +245,7 @@ class StreamReader : public StepReader {
   ShuffledStream<S> stream_;
   std::optional<std::int64_t> size_;
   Layout layout_;
-  BatchOptions options_;
+  ReadOptions options_;
   Progress progress_;
   std::int64_t open_epoch_ = 0;
 };

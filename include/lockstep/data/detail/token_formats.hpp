@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <lockstep/core/detail/file.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/detail/utf8.hpp>
@@ -173,37 +174,66 @@ inline std::optional<TokenFormat> llmc_token_format(std::string_view head, std::
   return TokenFormat{.offset = header_size, .count = words[2], .width = width};
 }
 
-inline constexpr std::size_t megatron_index_head = 18;
+inline std::filesystem::path megatron_index_of(std::filesystem::path path) {
+  return path.replace_extension(".idx");
+}
 
-/// Megatron's .idx file begins with a signature, a 64-bit version and a code for the type in its .bin file.
-inline std::optional<TokenFormat> megatron_token_format(std::string_view index, std::int64_t file_size,
-                                                        std::string_view name) {
-  if (!index.starts_with(megatron_magic) || index.size() < megatron_index_head) return std::nullopt;
+inline bool has_megatron_index(const std::filesystem::path& path) {
+  if (megatron_index_of(path) == path || !std::filesystem::exists(megatron_index_of(path))) return false;
+  const File index(megatron_index_of(path));
+  return index.size() >= std::ssize(megatron_magic) &&
+         index.read_at(0, megatron_magic.size()) == megatron_magic;
+}
+
+/// Megatron keeps its sample orders beside the tokens, as arrays of integers.
+inline bool is_megatron_cache(const std::filesystem::path& path) {
+  return path.native().ends_with("_idx.npy") || path.native().ends_with("_index.npy");
+}
+
+/// The .idx file has a signature, a 64-bit version, a code for the type, and the counts of sequences and, but
+/// in fairseq's, of documents. Then come each sequence's 32-bit length and each one's 64-bit offset.
+inline TokenFormat megatron_token_format(const File& tokens) {
+  const File index(megatron_index_of(tokens.path()));
+  const auto name = tokens.path().string();
+  const auto number_at = [&](std::int64_t offset, std::int64_t width) {
+    std::int64_t number = 0;
+    decode_tokens({.width = width}, index.read_at(offset, static_cast<std::size_t>(width)).data(),
+                  {&number, 1});
+    return number;
+  };
   // By code. 6 and 7 are floating-point types; 9 and 10 are fairseq's.
   constexpr std::array<std::int64_t, 11> widths{0, 1, 1, 2, 4, 8, 0, 0, 2, 4, 8};
-  const std::size_t code = static_cast<unsigned char>(index[megatron_index_head - 1]);
-  const auto width = code < widths.size() ? widths[code] : 0;
+  const auto code = number_at(17, 1);
+  const auto width = code < std::ssize(widths) ? widths[static_cast<std::size_t>(code)] : 0;
   require<FileError>(width > 0,
                      "{}: its .idx file gives the type code {}, but tokens are integers; leave the file out",
                      name, code);
-  require<FileError>(file_size % width == 0,
-                     "{}: {} bytes are not a whole number of the {}-bit tokens that its .idx file names; the "
-                     "file is cut short",
-                     name, file_size, 8 * width);
-  return TokenFormat{.count = file_size / width, .width = width, .is_signed = code >= 2 && code <= 5};
+  // Only the type is needed, so an index that is cut short says nothing of the length.
+  auto sequences = index.size() >= 26 ? number_at(18, 8) : 0;
+  const auto has_sequences_after = [&](std::int64_t header) {
+    return sequences <= (index.size() - header) / 12;
+  };
+  const bool is_fairseqs =
+      has_sequences_after(26) && index.size() == 26 + 12 * std::max<std::int64_t>(sequences, 0);
+  if (!is_fairseqs && !has_sequences_after(34)) sequences = 0;
+  const std::int64_t lengths = is_fairseqs ? 26 : 34;
+  const auto last_offset = sequences > 0 ? number_at(lengths + 12 * sequences - 8, 8) : 0;
+  const auto last_bytes = sequences > 0 ? number_at(lengths + 4 * sequences - 4, 4) * width : 0;
+  require<FileError>(tokens.size() % width == 0 && last_offset <= tokens.size() - last_bytes,
+                     "{}: it has {} bytes, but its .idx file has {}-bit tokens up to {} bytes after byte {}; "
+                     "the file is cut short",
+                     name, tokens.size(), 8 * width, last_bytes, last_offset);
+  return {.count = tokens.size() / width, .width = width, .is_signed = code >= 2 && code <= 5};
 }
 
-/// `head` is the file's first bytes, up to npy_header_limit, and `index` those of an .idx file beside it.
+/// `head` is the file's first bytes, up to npy_header_limit. A file named .npy may have no header, as OLMo's.
 inline TokenFormat token_format(std::string_view head, std::int64_t file_size, std::optional<RawTokens> raw,
-                                const std::string& name, std::string_view index = {}) {
+                                const std::string& name) {
   if (head.empty()) return {};
   if (head.starts_with(npy_magic)) return npy_token_format(head, file_size, name);
-  require<FileError>(!has_extension(name, {".npy"}),
-                     "{}, byte 0: NumPy's signature is missing; if these are raw tokens, name the file .bin",
-                     name);
   if (const auto format = llmc_token_format(head, file_size, name)) return *format;
   const auto width = static_cast<std::int64_t>(raw.value_or(RawTokens::uint16));
-  if (const auto format = megatron_token_format(index, file_size, name)) return *format;
+
   require_no_other_format(head, width, name);
   require<FileError>(file_size % width == 0,
                      "{}: {} bytes are not a whole number of {}-bit tokens; the file is cut short, or `raw` "

@@ -5,6 +5,7 @@
 #include <lockstep/core/detail/traits.hpp>
 #include <lockstep/core/state.hpp>
 #include <lockstep/model/detail/state_nodes.hpp>
+#include <lockstep/model/detail/torch_scheduler.hpp>
 #include <lockstep/model/saveable.hpp>
 
 #include <ATen/core/Generator.h>
@@ -175,6 +176,8 @@ void write_state(const StateWriter& writer, T& value) {
     text.imbue(std::locale::classic());
     text << value;
     writer.text(text.str());
+  } else if constexpr (SavedScheduler<T>) {
+    write_state(writer, TorchStepCount::of(value));
   }
 }
 
@@ -323,6 +326,8 @@ void read_state(const StateReader& reader, T& value) {
     std::apply([&](auto&... element) { (read_state(*reader.enter_item(i++), element), ...); }, value);
   } else if constexpr (SavedAsText<T>) {
     read_text(reader, value);
+  } else if constexpr (SavedScheduler<T>) {
+    read_state(reader, TorchStepCount::of(value));
   }
 }
 

@@ -3,6 +3,7 @@
 #include <lockstep/core/detail/math.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/layout.hpp>
+#include <lockstep/plan/detail/micro_batches.hpp>
 #include <lockstep/plan/detail/step_rule.hpp>
 
 #include <algorithm>
@@ -119,10 +120,8 @@ struct Round {
     return {std::min(share.begin, taken), std::min(share.end, taken)};
   }
 
-  /// A whole round is a batch even for a replica whose share is empty.
-  bool has_batch(std::int64_t left, Tail tail) const {
-    return step_size(tail, size, left) == size || taken_share(left, tail).size() > 0;
-  }
+  /// A round is a batch even for a replica whose share is empty, so all replicas have as many.
+  bool has_batch(std::int64_t left, Tail tail) const { return step_size(tail, size, left) > 0; }
 
   /// How many of the taken positions lie past the epoch's end.
   std::int64_t padding(std::int64_t left, Tail tail) const {
@@ -146,11 +145,10 @@ struct ReplicaShare {
   Range own_samples{};
 };
 
-inline ReplicaShare replica_share(std::int64_t size, std::int64_t micro_batch, const Layout& layout,
+inline ReplicaShare replica_share(const MicroBatches& cut, const Layout& layout,
                                   std::optional<int> max_ranks) {
-  const auto count = divide_up(size, micro_batch);
-  const auto own = StepChains(count, max_ranks).share(layout.replica(), layout.replicas());
-  return {count, own, {std::min(own.begin * micro_batch, size), std::min(own.end * micro_batch, size)}};
+  const auto own = StepChains(cut.count(), max_ranks).share(layout.replica(), layout.replicas());
+  return {cut.count(), own, cut.samples_of(own)};
 }
 
 /// `batch_size` is for one device, or for all replicas together if `split`.

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <lockstep/core/detail/draw_key.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/error.hpp>
+#include <lockstep/core/seed.hpp>
 #include <lockstep/plan/options.hpp>
 
 #include <algorithm>
@@ -44,7 +46,8 @@ class SourceReader {
   using Item = SourceItem<S>;
   static constexpr bool can_restart = has_reset || has_set_epoch || Traits::multi_pass;
 
-  explicit SourceReader(S& source) : source_(&source) {}
+  /// `seed` keys what the source draws from the default generators.
+  explicit SourceReader(S& source, std::uint64_t seed = 0) : source_(&source), seed_(seed) {}
 
   /// Items taken or skipped since the start of the epoch.
   std::int64_t position() const { return position_; }
@@ -54,6 +57,7 @@ class SourceReader {
   void restart(std::int64_t epoch) {
     require<UsageError>(can_restart || (position_ == 0 && !ended_),
                         "lockstep: the stream cannot be read again for epoch {}; give it a reset()", epoch);
+    next_draw_key = epoch_key_ = derive_seed(seed_, Purpose::stream, can_restart ? epoch : 0);
     if constexpr (has_set_epoch) source_->set_epoch(epoch);
     if constexpr (has_reset) source_->reset();
     if constexpr (can_restart) iterator_.reset();
@@ -64,7 +68,7 @@ class SourceReader {
   std::optional<Item> next() {
     if (ended_) return std::nullopt;
     if constexpr (NextSource<S>) {
-      if (auto item = source_->next()) {
+      if (auto item = take_next()) {
         ++position_;
         return std::optional<Item>(std::in_place, std::move(*item));
       }
@@ -95,15 +99,23 @@ class SourceReader {
       source_->skip(available);
       position_ += available;
     } else {
-      while (position_ - start < count && source_->next()) ++position_;
+      while (position_ - start < count && take_next()) ++position_;
     }
     ended_ = position_ - start < count;
     return position_ - start;
   }
 
  private:
+  void key_draws() const { next_draw_key = absorb(epoch_key_, static_cast<std::uint64_t>(position_)); }
+
+  auto take_next() {
+    key_draws();
+    return source_->next();
+  }
+
   /// Moves onto the next item of a range. The iterator rests on the last one taken, so nothing is read early.
   bool step() {
+    key_draws();
     if (iterator_) {
       ++*iterator_;
     } else {
@@ -132,6 +144,8 @@ class SourceReader {
   }
 
   S* source_;
+  std::uint64_t seed_;
+  std::uint64_t epoch_key_ = 0;
   std::optional<typename Traits::Iterator> iterator_;
   std::int64_t position_ = 0;
   bool ended_ = false;

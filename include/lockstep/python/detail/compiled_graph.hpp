@@ -5,6 +5,7 @@
 #include <lockstep/core/error.hpp>
 #include <lockstep/model/detail/device.hpp>
 #include <lockstep/python/detail/package.hpp>
+#include <lockstep/python/detail/unpacked_folder.hpp>
 
 #include <ATen/core/Tensor.h>
 #include <c10/core/DeviceGuard.h>
@@ -136,6 +137,7 @@ class CompiledGraph {
     try {
       // Any other runner waits for a GPU between calls.
       loader_.emplace(package.path(), name, /*run_single_threaded=*/true, 1, device_.index());
+      folder_.claim();
     } catch (const std::exception& error) {
       fail<FileError>("CompiledModel: LibTorch cannot load the code in {}, which it unpacks into /tmp: {}",
                       package.path(), message_of(error));
@@ -166,6 +168,7 @@ class CompiledGraph {
   c10::Device device_;
   InputRules rules_;
   std::mutex mutex_;
+  UnpackedFolder folder_;
   std::optional<torch::inductor::AOTIModelPackageLoader> loader_;
 };
 

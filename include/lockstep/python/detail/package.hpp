@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <lockstep/core/detail/crc32c.hpp>
 #include <lockstep/core/detail/file.hpp>
 #include <lockstep/core/detail/json.hpp>
@@ -53,6 +54,7 @@ class Package {
         "CompiledModel: {} was not written by lockstep_export.export; export the model with that, "
         "or load a TorchScript file with ScriptModel",
         path_);
+    require_modest_size(bytes);
     checksums_ = parse_json_object(read(checksums_record), path_);
     description_ = parse_json_object(read_checked("extra/lockstep.json"), path_);
     require<FileError>(
@@ -84,6 +86,19 @@ class Package {
 
   [[noreturn]] void fail_as_damaged(std::string_view record) const {
     fail<FileError>("CompiledModel: {} is damaged in {}; copy or export it again", path_, record);
+  }
+
+  /// The exporter compresses nothing.
+  void require_modest_size(std::int64_t file_bytes) {
+    const auto limit = 16 * static_cast<std::size_t>(file_bytes) + (std::size_t{64} << 20);
+    std::size_t total = 0;
+    for (const auto& name : archive_->getAllRecords()) {
+      reading(name, [&] { total += std::min(archive_->getRecordSize(name), limit + 1); });
+      require<FileError>(total <= limit,
+                         "CompiledModel: {} unpacks to more than its limit of {} bytes, 16 times its size "
+                         "and 64 MiB; export it again",
+                         path_, limit);
+    }
   }
 
   void reading(const std::string& name, c10::function_ref<void()> read) const {

@@ -92,7 +92,7 @@ class ScriptState {
 };
 
 /// Tracing makes a constant of the mode that dropout and batch norm take.
-inline void warn_of_traced_mode(const torch::jit::Method& method, bool training) {
+inline void require_traced_mode(const torch::jit::Method& method, bool training) {
   const auto graph = method.graph()->copy();
   torch::jit::Inline(*graph);
   std::string fixed;
@@ -104,11 +104,10 @@ inline void warn_of_traced_mode(const torch::jit::Method& method, bool training)
       if (index && torch::jit::constant_as<bool>(node->input(*index)) == !training) fixed = schema->name();
     }
   }
-  if (fixed.empty()) return;
-  warn(
-      "ScriptModel: {} runs in {} mode, but its {} is fixed in the other, as torch.jit.trace does; use "
-      "torch.jit.script, or lockstep_export",
-      method.name(), training ? "train()" : "eval()", fixed);
+  require<UsageError>(fixed.empty(),
+                      "ScriptModel: {} runs in {} mode, but its {} is fixed in the other, as torch.jit.trace "
+                      "does; put the model in that mode, or use torch.jit.script or lockstep_export",
+                      method.name(), training ? "train()" : "eval()", fixed);
 }
 
 }  // namespace lockstep::detail

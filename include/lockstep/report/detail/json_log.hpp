@@ -107,7 +107,7 @@ inline std::optional<std::int64_t> scan_json_log(std::istream& bytes, std::int64
   if (bytes.peek() != '{') return std::nullopt;  // Before reading a huge file that has no line break.
   std::int64_t kept = 0;
   bool keeping = true;
-  for (std::string line; std::getline(bytes, line);) {
+  for (std::string line; read_record_line(bytes, line, "Reporter");) {
     offset += std::ssize(line) + 1;
     if (line.find_first_not_of(" \t\r") == std::string::npos) continue;
     // A crash leaves the last line unfinished, and a power cut can leave zeros for what was not synced.

@@ -66,7 +66,7 @@ inline void reclaim_log(const std::filesystem::path& given, const LastReport& re
                             [&](const std::filesystem::path& file) -> std::int64_t {
                               std::ifstream lines(file);
                               std::int64_t count = 1;
-                              for (std::string line; std::getline(lines, line); ++count) {
+                              for (std::string line; read_record_line(lines, line, file.string()); ++count) {
                                 if (line.find(opening) != line.npos)
                                   return line.find(mark) != line.npos ? count : 0;
                               }

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <array>
 #include <lockstep/core/detail/file.hpp>
+#include <lockstep/core/detail/json.hpp>
 #include <lockstep/core/detail/math.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/error.hpp>
@@ -78,6 +80,20 @@ inline std::filesystem::path unused_name(const std::filesystem::path& path) {
   for (int number = 1;; ++number) {
     std::filesystem::path name = path.string() + std::to_string(number);
     if (!std::filesystem::exists(name, error)) return name;
+  }
+}
+
+/// As `std::getline`, but refuses a line that is longer than any record, before it is read whole.
+inline bool read_record_line(std::istream& bytes, std::string& line, std::string_view who) {
+  line.clear();
+  for (std::array<char, 4096> piece;; bytes.clear()) {
+    bytes.getline(piece.data(), piece.size());
+    line.append(piece.data(), static_cast<std::size_t>(bytes.gcount() - (bytes.good() ? 1 : 0)));
+    require<FileError>(std::ssize(line) <= max_json_bytes,
+                       "{}: a line is longer than the limit of {} bytes; check the file", who,
+                       max_json_bytes);
+    if (bytes.rdstate() != std::ios::failbit || bytes.gcount() == 0)
+      return !bytes.bad() && (bytes.good() || !line.empty());
   }
 }
 

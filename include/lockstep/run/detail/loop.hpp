@@ -26,6 +26,9 @@ class RunReports;
 class RunSaves;
 class TrainedModel;
 
+/// How a run with these options reads, given any checkpoint in its directory.
+ReadOptions read_options_of_stored_run(const RunOptions& run);
+
 /// What a Run does around its Trainer: the resume, each step's record, checkpoints and the decision to end.
 class RunLoop {
  public:
@@ -45,7 +48,9 @@ class RunLoop {
   const StepShare& share() const { return share_; }
 
   /// Collective. The first call restores the newest checkpoint.
-  void start(const Feed& feed);
+  void start(Feed& feed);
+
+  ReadOptions read_options() const;
 
   /// Starts `feed` where the run stands.
   void start_reading(Feed& feed) const;
@@ -63,6 +68,9 @@ class RunLoop {
   /// Collective. Ends the step that is under way, if any. False at the end of the run.
   bool end_step();
 
+  /// Gives the code between steps generators that a resume gives it too.
+  void key_between_steps() const;
+
   /// Collective. Ends the step that is under way, if any, and begins the feed's next. False at the end.
   bool next_step();
 
@@ -79,7 +87,10 @@ class RunLoop {
   void print(std::string_view line);
 
  private:
-  void restore(const Feed& feed);
+  void restore(Feed& feed);
+
+  /// A stored run goes on with the defaults that it was started with.
+  void keep_defaults(const RunSettings& stored, Feed& feed);
 
   /// Collective. Readies this rank's requests for an update to carry.
   void before_update();
@@ -120,7 +131,8 @@ class RunLoop {
   void save_now();
 
   const Group group_;
-  const RunOptions options_;
+  RunOptions options_;
+  bool coarse_blocks_ = false;
   Trainer trainer_;
   RunState state_;
   std::unique_ptr<InterruptWatch> interrupts_;
@@ -136,6 +148,7 @@ class RunLoop {
   int exceptions_at_entry_ = 0;
   std::int64_t steps_here_ = 0;      ///< The steps that this process has taken.
   std::int64_t length_before_ = 0;   ///< How much of its length the run had before this step.
+  std::int64_t updates_before_ = 0;  ///< The first model's, before this step.
   std::int64_t periods_before_ = 0;  ///< Whole periods of `checkpoints.every` before this step.
   bool warned_of_no_directory_ = false;
   bool has_rehearsed_ = false;
@@ -144,6 +157,7 @@ class RunLoop {
   double seconds_in_loops_ = 0;
   double seconds_saving_ = 0;
   std::optional<Stopwatch> loop_time_;
+  std::shared_ptr<void> generators_claim_;  ///< Held in a loop.
 };
 
 }  // namespace lockstep::detail

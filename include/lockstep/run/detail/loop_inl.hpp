@@ -64,10 +64,16 @@ LOCKSTEP_INLINE RunLoop::RunLoop(const Group& group, const RunOptions& options)
   } else if (options.threads) {
     at::set_num_threads(*options.threads);
   }
-  if (group.is_main() && drew_before_seeding()) {
+  if (group.all_reduce(drew_before_seeding(), Reduce::max)) {
+    constexpr const char* remedy = "make them after the Run, or call set_seed first";
+    require<UsageError>(group.size() == 1,
+                        "Run: random numbers were drawn before any seed was set, so data made from them "
+                        "differ between the ranks; {}",
+                        remedy);
     warn(
-        "Run: random numbers were drawn before any seed was set, so a model or data made from them differ "
-        "at every start; make them after the Run, or call set_seed first");
+        "Run: random numbers were drawn before any seed was set, so a model or data made from them differ at "
+        "every start; {}",
+        remedy);
   }
   set_seed(options.seed);
   saves_->objects().add("run", state_);
@@ -75,7 +81,7 @@ LOCKSTEP_INLINE RunLoop::RunLoop(const Group& group, const RunOptions& options)
 
 LOCKSTEP_INLINE RunLoop::~RunLoop() = default;
 
-LOCKSTEP_INLINE void RunLoop::start(const Feed& feed) {
+LOCKSTEP_INLINE void RunLoop::start(Feed& feed) {
   trainer_.state().require_outside_loop();
   const auto order = feed.reader().identity();
   if (order_) {
@@ -94,13 +100,49 @@ LOCKSTEP_INLINE void RunLoop::start(const Feed& feed) {
   require_agreement(group_, agreed);
   if (group_.is_main() && !data.files.empty()) note("{}", data.files);
   restore(feed);
-  order_ = order;
+  order_ = feed.reader().identity();
   if (saves_->enabled()) host_loop_ = std::make_unique<HostLoopWatch>(group_, saves_->objects());
   if (!saves_->saved_step()) return;
+  if (state_.progress.steps > 0) key_between_steps();
   print(fmt::format("resumed after step {}", *saves_->saved_step()));
   if (reason_to_end() != Ending::finished) return;
   ending_ = Ending::finished;
   print("the run had finished; give a greater length to go on");
+}
+
+LOCKSTEP_INLINE ReadOptions RunLoop::read_options() const {
+  const bool has_batch_norm = std::ranges::any_of(trainer_.models(), [](const auto& named) {
+    const auto buffers = named.second->named_buffers().keys();
+    return std::ranges::any_of(buffers,
+                               [](const std::string& name) { return name.ends_with("running_mean"); });
+  });
+  ReadOptions options = batch_options_of(options_);
+  if (has_batch_norm) options.lone_sample = LoneSample::merge;
+  options.coarse_blocks = coarse_blocks_;
+  return options;
+}
+
+LOCKSTEP_INLINE void RunLoop::keep_defaults(const RunSettings& stored, Feed& feed) {
+  auto options = read_options();
+  if (!take_stored_defaults(stored, options)) return;
+  options_.batch = options.batch;
+  coarse_blocks_ = options.coarse_blocks;
+  feed.set_options(options);
+}
+
+LOCKSTEP_INLINE ReadOptions read_options_of_stored_run(const RunOptions& run) {
+  ReadOptions options = batch_options_of(run);
+  if (const auto& directory = run.checkpoints.directory; !directory.empty()) {
+    if (const auto folders = checkpoint_folders(directory); !folders.empty())
+      take_stored_defaults(read_manifest(folders.front()).settings, options);
+  }
+  options.batch = options.batch.value_or(run.micro_batch);
+  return options;
+}
+
+LOCKSTEP_INLINE void RunLoop::key_between_steps() const {
+  rekey_default_generators(derive_seed(options_.seed, Purpose::step, state_.progress.steps, -1),
+                           group_.device());
 }
 
 LOCKSTEP_INLINE void RunLoop::start_reading(Feed& feed) const {
@@ -118,6 +160,7 @@ LOCKSTEP_INLINE std::shared_ptr<void> RunLoop::borrow_models() {
 LOCKSTEP_INLINE void RunLoop::enter_loop(Feed& feed) {
   trainer_.state().require_outside_loop();
   trainer_.state().require_not_broken();
+  generators_claim_ = claim_default_generators("Run");
   interrupts_->enter_loop();
   follows_pause_ = group_.all_reduce(state_of(group_).must_pause.load(), Reduce::max);
   trainer_.enter_loop(&feed);
@@ -178,6 +221,7 @@ LOCKSTEP_INLINE void RunLoop::begin_step(const StepShare& share) {
   share_ = share;
   record_ = {.global_batch = share.plan.size, .epoch = share.plan.before.epoch};
   last_skip_ = Skip::none;
+  updates_before_ = measure(Unit::updates);
   StepInfo step{.number = share.plan.after.steps,
                 .micro_batches = share.micro_batches,
                 .own = {share.own.begin, share.own.begin + share.local_micro_batches},
@@ -233,6 +277,7 @@ LOCKSTEP_INLINE void RunLoop::pass_over(const PlannedStep& step) {
 LOCKSTEP_INLINE void RunLoop::advance(const PlannedStep& step, std::int64_t tokens) {
   state_.progress = step.after;
   state_.tokens += tokens;
+  for (const auto& model : trainer_.trained()) model->scheduler().move_to(state_.progress);
   if (const auto& every = options_.checkpoints.every;
       every && measure(every->unit) / every->count > periods_before_)
     saves_->set_due();
@@ -241,10 +286,15 @@ LOCKSTEP_INLINE void RunLoop::advance(const PlannedStep& step, std::int64_t toke
 LOCKSTEP_INLINE void RunLoop::leave_loop() noexcept {
   const auto& step = trainer_.state();
   const bool by_exception = std::uncaught_exceptions() > exceptions_at_entry_;
-  if (step.in_step() && step.updates() > 0 && step.phase() != Phase::in_optimizer && !by_exception)
-    count_step();
+  try {
+    if (step.in_step() && step.updates() > 0 && step.phase() != Phase::in_optimizer && !by_exception)
+      count_step();
+  } catch (const std::exception& error) {
+    saves_->report_lost(state_.progress.steps, error.what());
+  }
   trainer_.leave_loop();
   loop_time_.reset();
+  generators_claim_.reset();
   try {
     saves_->objects().note_modes();
     if (!by_exception && ending_ == Ending::none && saves_->has_unsaved(state_.progress.steps)) save_now();
@@ -276,24 +326,30 @@ LOCKSTEP_INLINE void RunLoop::finish() {
 
 LOCKSTEP_INLINE void RunLoop::print(std::string_view line) { reports_->print(line); }
 
-LOCKSTEP_INLINE void RunLoop::restore(const Feed& feed) {
-  const auto& reader = feed.reader();
+LOCKSTEP_INLINE void RunLoop::restore(Feed& feed) {
   const auto set_extent = [&] {
-    auto extent = extent_of(options_, state_, reader);
-    for (const auto& model : trainer_.trained()) model->scheduler().set_extent(extent);
+    auto extent = extent_of(options_, state_, feed.reader());
+    for (const auto& model : trainer_.trained()) {
+      auto& scheduler = model->scheduler();
+      scheduler.set_extent(scheduler.pace() == Pace::epoch ? in_epochs(extent, options_.length) : extent);
+    }
     return extent;
   };
   set_extent();
   const auto length = text_of(options_.length);
   const bool finished = !state_.finished_at_length.empty();
-  const auto order = reader.identity();
-  const auto saved = saves_->resume(feed, state_);
+  const auto saved = saves_->resume(feed, state_, [&](const RunSettings& stored) {
+    keep_defaults(stored, feed);
+    set_extent();
+  });
+  const auto& reader = feed.reader();
   if (state_.version < 3) state_.counts_tokens = state_.tokens != state_.progress.samples;
   state_.version = RunState().version;
   if (state_.finished_at_length != length) state_.finished_at_length = finished ? length : "";
   if (state_.skip_requested) trainer_.request_skip();
-  if (saved && saved->steps != step_settings_of(options_, order.shape))
+  if (saved && saved->steps != step_settings_of(options_, reader.identity().shape))
     replan(state_, saved->steps.source, reader);
+  for (const auto& model : trainer_.trained()) model->scheduler().move_to(state_.progress);
   state_.is_branch |= saves_->has_branched();
   reports_->open(
       options_, state_.progress.steps,
@@ -348,6 +404,12 @@ LOCKSTEP_INLINE std::int64_t RunLoop::measure(Unit unit) const {
 
 LOCKSTEP_INLINE void RunLoop::count_step() {
   trainer_.state().end_step();
+  // With a length in updates, the first model's are the run's measure.
+  const bool in_updates = options_.length && options_.length->unit == Unit::updates;
+  const auto ticks = in_updates ? std::max<std::int64_t>(measure(Unit::updates) - updates_before_, 1) : 1;
+  for (const auto& model : trainer_.trained())
+    model->scheduler().end_step(
+        {model == trainer_.trained().front() ? 1 : ticks, share_.plan.size, record_.tokens});
   advance(share_.plan, record_.tokens);
   state_.counts_tokens |= record_.tokens != 0 && record_.tokens != share_.plan.size;
   ++steps_here_;
@@ -379,6 +441,10 @@ LOCKSTEP_INLINE Ending RunLoop::reason_to_end() const {
 }
 
 LOCKSTEP_INLINE void RunLoop::end(Ending reason) {
+  for (const auto& model : trainer_.trained()) {
+    if (reason == Ending::finished && model->scheduler().applied().updates == 0)
+      model->skips().require_weight();
+  }
   if (saves_->has_unsaved(state_.progress.steps)) {
     save();
   } else {

@@ -3,6 +3,7 @@
 #include <lockstep/comm/detail/collectives.hpp>
 #include <lockstep/comm/detail/signals.hpp>
 #include <lockstep/comm/group.hpp>
+#include <lockstep/core/detail/math.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/detail/text.hpp>
 #include <lockstep/core/error.hpp>
@@ -105,8 +106,9 @@ inline void record_update(StepRecord& record, Trainer& trainer, const TrainedMod
   if (!result.applied()) trainer.log(several ? model.name() + "/skipped" : "skipped", 1);
 }
 
-/// Adds how far each source of a mixture has come.
+/// Adds how far each source of a mixture has come: now and then, if there are many.
 inline void record_sources(StepRecord& record, const Mixture& mixture) {
+  if (record.step % divide_up(std::ssize(mixture.sources()), 16) != 0) return;
   const auto counts = mixture.counts(record.samples);
   for (std::size_t source = 0; source < counts.size(); ++source) {
     const auto& [name, size, weight] = mixture.sources()[source];

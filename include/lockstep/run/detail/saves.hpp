@@ -50,22 +50,19 @@ class RunSaves {
     append(model_settings_, settings);
   }
 
-  /// Collective. Restores the newest checkpoint, if there is one, and returns its settings.
-  std::optional<SavedSettings> resume(const Feed& feed, RunState& state) {
+  /// Collective. Restores the newest checkpoint, if there is one, and returns its settings. `keep_defaults`
+  /// is shown them first.
+  std::optional<SavedSettings> resume(Feed& feed, RunState& state,
+                                      c10::function_ref<void(const RunSettings&)> keep_defaults) {
+    require_same_program();
     const auto contents = shared_contents(feed);
     const auto data = feed.summary();
-    auto settings = options_.settings;
-    const bool own_data =
-        find_text(settings.match_if_saved, "data") || find_text(settings.may_change, "data");
-    if (!data.digest.empty() && !own_data && !contents.is_known())
-      settings.match_if_saved.emplace_back("data", data.digest);
-    append(settings.must_match, deciding_settings(options_));
-    append(settings.must_match, settings_of(feed.reader().identity()));
-    append(settings.affect_bits, rounding_settings(group_.device()));
-    append(settings.match_if_saved, {{"full_determinism", fmt::to_string(options_.full_determinism)}});
-    append(settings.match_if_saved, model_settings_);
-    append(settings.may_change,
-           {{"length", text_of(options_.length)}, {"pass_over", text_of(options_.pass_over)}});
+    const auto& own = options_.settings;
+    const bool own_data = find_text(own.match_if_saved, "data") || find_text(own.may_change, "data");
+    const auto settings = [&](const RunSettings* stored) {
+      if (stored != nullptr) keep_defaults(*stored);
+      return settings_for(feed.reader(), own_data || contents.is_known() ? "" : data.digest);
+    };
 
     SavedSettings saved;
     const auto resumed = checkpoints_.resume(settings, [&](const Resumed& from, ResumeChanges& changes) {
@@ -165,15 +162,42 @@ class RunSaves {
     to.insert(to.end(), more.begin(), more.end());
   }
 
+  RunSettings settings_for(const StepReader& reader, const std::string& digest) const {
+    auto settings = options_.settings;
+    if (!digest.empty()) settings.match_if_saved.emplace_back("data", digest);
+    append(settings.must_match, deciding_settings(options_));
+    append(settings.must_match, settings_of(reader.identity()));
+    append(settings.affect_bits, rounding_settings(group_.device()));
+    append(settings.match_if_saved, {{"full_determinism", fmt::to_string(options_.full_determinism)}});
+    append(settings.match_if_saved, model_settings_);
+    append(settings.may_change,
+           {{"length", text_of(options_.length)}, {"pass_over", text_of(options_.pass_over)}});
+    return settings;
+  }
+
+  /// Collective. What must not change at a resume must not differ between ranks either.
+  void require_same_program() {
+    auto all = options_.settings.must_match;
+    append(all, options_.settings.match_if_saved);
+    for (const auto* model : objects().all<ModelEntry>()) append(all, model->settings());
+    require_agreement(group_, all);
+  }
+
   /// Collective. The main rank's. Fetching samples leaves the saved objects as they were, though the
   /// dataset's own random engine may be one.
-  DataContents shared_contents(const Feed& feed) {
+  DataContents shared_contents(Feed& feed) {
     DataContents contents;
-    if (!checkpoints_.may_resume()) return contents;
+    if (!checkpoints_.may_resume() && group_.size() == 1) return contents;
+    succeed_together(group_, [&] { contents = feed.contents_in_memory(); });
+    const auto mains = group_.broadcast(contents);
     succeed_together(group_, [&] {
-      if (!group_.is_main()) return;
-      contents = feed.contents_in_memory();
-      if (contents.is_known() || !feed.can_fetch_contents()) return;
+      require(contents.checksum == mains.checksum || contents.differs_only_by_rounding(mains),
+              "Run: rank {} has other data than rank 0; give every rank the whole dataset, and make random "
+              "data after the Run",
+              group_.rank());
+      if (!group_.is_main() || contents.is_known() || !checkpoints_.may_resume() ||
+          !feed.can_fetch_contents())
+        return;
       const auto added = objects().all<ObjectEntry>();
       const auto before = objects().checksum_of_objects();
       Restore restore(objects());

@@ -46,7 +46,7 @@ inline std::string text_of(const std::vector<StepRange>& ranges) {
 /// What decides which samples a step has and what is computed from them.
 inline NamedTexts deciding_settings(const RunOptions& options) {
   NamedTexts settings{{"seed", fmt::to_string(options.seed)},
-                      {"batch", options.batch.describe()},
+                      {"batch", options.batch.value_or(options.micro_batch).describe()},
                       {"micro_batch", fmt::to_string(options.micro_batch)},
                       {"tokens_per_sample", text_of(options.tokens_per_sample)},
                       {"epoch_end", epoch_end_names[static_cast<std::size_t>(options.epoch_end)]},
@@ -111,7 +111,18 @@ inline UpdateSettings update_settings_of(const RunOptions& options) {
           .max_ranks = options.max_ranks,
           .shard_optimizer = options.shard_optimizer,
           .check_replicas_every = options.check_replicas_every,
-          .fingerprints = !options.fingerprints.empty()};
+          .fingerprints = !options.fingerprints.empty(),
+          .max_idle_steps = options.max_idle_steps};
+}
+
+inline BatchOptions batch_options_of(const RunOptions& options) {
+  return {.seed = options.seed,
+          .batch = options.batch,
+          .micro_batch = options.micro_batch,
+          .epoch_end = options.epoch_end,
+          .max_steps_per_epoch = options.max_steps_per_epoch,
+          .loader = options.loader,
+          .max_ranks = options.max_ranks};
 }
 
 inline void require_count(std::string_view name, const std::optional<std::int64_t>& value) {
@@ -169,8 +180,8 @@ struct StepSettings {
 };
 
 inline StepSettings step_settings_of(const RunOptions& options, const SourceShape& source) {
-  return {options.batch.describe(), options.epoch_end, options.max_steps_per_epoch, options.tokens_per_sample,
-          source};
+  return {options.batch.value_or(options.micro_batch).describe(), options.epoch_end,
+          options.max_steps_per_epoch, options.tokens_per_sample, source};
 }
 
 /// What a run needs to know of a checkpoint's settings. Nothing else reads their text, but to compare or show
@@ -202,6 +213,15 @@ inline SavedSettings parse_saved_settings(const RunSettings& stored) {
     }
   }
   return saved;
+}
+
+/// Gives the options that the program has left out the defaults that a stored run was started with. False if
+/// it has none of the earlier ones.
+inline bool take_stored_defaults(const RunSettings& stored, ReadOptions& options) {
+  const bool had_batch_of_1 = find_text(stored.must_match, "batch") == "1";
+  if (had_batch_of_1) options.batch = options.batch.value_or(1);
+  options.coarse_blocks = names_coarse_blocks(find_text(stored.must_match, "shards").value_or(""));
+  return had_batch_of_1 || options.coarse_blocks;
 }
 
 /// Fits a resumed run's position to its steps, after a change of the settings that decide them.
@@ -237,6 +257,14 @@ inline RunExtent extent_of(const RunOptions& options, const RunState& state, con
   }
   extent.by_samples = length.unit != Unit::steps && length.unit != Unit::updates;
   return extent;
+}
+
+/// The same for a schedule that moves once an epoch.
+inline RunExtent in_epochs(const RunExtent& extent, const std::optional<Amount>& length) {
+  if (length && length->unit == Unit::epochs) return {.updates = length->count};
+  if (!extent.plan || !extent.updates) return {};
+  const auto end = extent.plan->after_steps(*extent.updates);
+  return {.updates = end.epoch + (end.steps_in_epoch > 0 ? 1 : 0)};
 }
 
 }  // namespace lockstep::detail

@@ -56,7 +56,8 @@ class ControlCollective {
       rows = receive(squared_grad_norm, totals);
     }
     totals.requests = {any(rows, skip_at), any(rows, stop_at), any(rows, interrupt_at), any(rows, save_at)};
-    totals.backward_failed = any(rows, backward_failed_at);
+    totals.news = {any(rows, had_backward_at), any(rows, backward_failed_at), any(rows, new_buffers_at),
+                   any(rows, parameters_at)};
     totals.used_parameters = merge_used_parameters(rows);
     add_terms(rows, totals);
     return totals;
@@ -68,6 +69,7 @@ class ControlCollective {
     update_at,
     pass_at,
     trainable_at,
+    options_at,
     terms_at,
     sets_at,
     new_names_at,
@@ -75,7 +77,10 @@ class ControlCollective {
     stop_at,
     interrupt_at,
     save_at,
+    had_backward_at,
     backward_failed_at,
+    new_buffers_at,
+    parameters_at,
     header_size
   };
   enum Cell { name_at, micro_batch_at, aggregation_at, value_at, weight_at, used_set_at, cell_size };
@@ -109,7 +114,11 @@ class ControlCollective {
     row[stop_at] = message_.requests.stop;
     row[interrupt_at] = message_.requests.interrupt;
     row[save_at] = message_.requests.save;
-    row[backward_failed_at] = message_.backward_failed;
+    row[options_at] = message_.options;
+    row[had_backward_at] = message_.news.had_backward;
+    row[backward_failed_at] = message_.news.backward_failed;
+    row[new_buffers_at] = message_.news.changed_new_buffers;
+    row[parameters_at] = message_.news.changed_parameters;
     row[sets_at] = static_cast<double>(message_.used_sets.size());
     for (std::int64_t set = 0; set < std::min(set_capacity_, std::ssize(message_.used_sets)); ++set) {
       double* words = row + set_offset(set);
@@ -187,6 +196,10 @@ class ControlCollective {
       require<GroupError>(row[trainable_at] == rows[0][trainable_at],
                           "rank 0 and rank {} have different parameters frozen in step {}; freeze and thaw "
                           "on all ranks, outside the loop over the micro-batches",
+                          rank, row[step_at]);
+      require<GroupError>(row[options_at] == rows[0][options_at],
+                          "rank 0 and rank {} have different rates or other optimizer options in step {}; "
+                          "give all ranks the same",
                           rank, row[step_at]);
       totals.passes_differ |= row[pass_at] != rows[0][pass_at];
     }

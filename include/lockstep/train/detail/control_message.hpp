@@ -41,14 +41,23 @@ struct Requests {
   bool save = false;
 };
 
+/// What a pass has done on a rank, which all must know.
+struct PassNews {
+  bool had_backward = false;
+  bool backward_failed = false;
+  bool changed_new_buffers = false;  ///< Ones that no earlier pass has changed.
+  bool changed_parameters = false;
+};
+
 /// What a rank tells the others in an update, besides its gradients.
 struct ControlMessage {
   std::int64_t step = 0;    ///< The step's number, which must be equal on all ranks.
   std::int64_t update = 0;  ///< The step's earlier updates. Must be equal too.
   std::int64_t pass = 0;
   std::uint32_t trainable = 0;  ///< A checksum of which parameters are not frozen. Must be equal too.
+  std::uint32_t options = 0;    ///< A checksum of the optimizers' options. Must be equal too.
   Requests requests{};
-  bool backward_failed = false;
+  PassNews news{};
   /// Sets of parameters, as flags. The parameters in the first set have a gradient, whatever the weights are.
   std::vector<std::vector<bool>> used_sets{};
   std::vector<Term> losses{};
@@ -66,7 +75,7 @@ struct Total {
 /// The messages of all ranks combined: a flag is set if any rank set it. The same on every rank.
 struct ControlTotals {
   Requests requests{};
-  bool backward_failed = false;
+  PassNews news{};
   std::vector<bool> used_parameters{};
   bool passes_differ = false;
   Total loss{.weighted = true};

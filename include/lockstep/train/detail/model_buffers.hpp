@@ -1,257 +1,208 @@
 #pragma once
 
-#include <lockstep/comm/detail/channel.hpp>
-#include <lockstep/comm/detail/collectives.hpp>
 #include <lockstep/comm/group.hpp>
 #include <lockstep/core/detail/require.hpp>
-#include <lockstep/core/detail/text.hpp>
 #include <lockstep/core/error.hpp>
-#include <lockstep/model/detail/modules.hpp>
 #include <lockstep/model/detail/tensors.hpp>
 #include <lockstep/model/model_ref.hpp>
+#include <lockstep/train/detail/buffer_mean.hpp>
+#include <lockstep/train/detail/control_message.hpp>
+#include <lockstep/train/detail/starting_buffers.hpp>
+#include <lockstep/train/detail/update_settings.hpp>
 
 #include <ATen/core/Tensor.h>
-#include <ATen/ops/cat.h>
-#include <ATen/ops/stack.h>
-#include <c10/core/GradMode.h>
+#include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/where.h>
 
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <string>
+#include <optional>
 #include <utility>
 #include <vector>
 
 namespace lockstep::detail {
 
-/// A model's buffers, sorted by what its `BufferOptions` say of them.
-struct BufferKinds {
-  std::vector<NamedTensor> constant;
-  std::vector<NamedTensor> changing;
-  std::vector<std::size_t> summed;  ///< Indices into `changing`.
-
-  explicit BufferKinds(const ModelRef& model) {
-    const auto& options = model.buffer_options();
-    const auto all = distinct(model->named_buffers());
-    for (const auto* names : {&options.constant, &options.summed}) {
-      for (const auto& name : *names) require_known(name, all);
-    }
-    const auto known_constant = MirrorModule::notes_in(*model).constant;
-    for (const auto& buffer : all) {
-      const auto is_in = [&](const std::vector<std::string>& names) {
-        return std::ranges::any_of(names, [&](const std::string& name) { return answers_to(buffer, name); });
-      };
-      const bool is_summed = is_in(options.summed);
-      require(!is_summed || !is_in(options.constant),
-              "BufferOptions: {} is both constant and summed; name it once", buffer.name);
-      require(!is_summed || !(buffer.tensor.is_complex() || buffer.tensor.scalar_type() == at::kBool),
-              "BufferOptions: {} is {}, which cannot be summed; use real numbers", buffer.name,
-              c10::toString(buffer.tensor.scalar_type()));
-      if (is_summed) summed.push_back(changing.size());
-      const bool is_constant =
-          is_in(options.constant) || (known_constant.contains(buffer.name) && !is_summed);
-      (is_constant ? constant : changing).push_back(buffer);
-    }
-  }
-
- private:
-  static bool answers_to(const NamedTensor& buffer, const std::string& name) {
-    return buffer.name == name || buffer.name.ends_with('.' + name);
-  }
-
-  static void require_known(const std::string& name, const std::vector<NamedTensor>& all) {
-    std::vector<std::string> names;
-    for (const auto& buffer : all) {
-      if (answers_to(buffer, name)) return;
-      names.push_back(buffer.name);
-    }
-    fail("BufferOptions: the model has no buffer '{}'; choose from [{}]", name, first_few(names));
-  }
-};
-
-/// Checks that forward leaves alone the buffers that were declared constant: by their versions, and in the
-/// first micro-batch by their values too.
-class ConstantBuffers {
- public:
-  ConstantBuffers(std::vector<NamedTensor> buffers, bool by_values)
-      : buffers_(std::move(buffers)), by_values_(by_values) {}
-
-  void begin_pass() { marks_ = marks(); }
-
-  void end_micro_batch() {
-    const auto now = marks();
-    for (std::size_t index = 0; index < now.size(); ++index) {
-      require<UsageError>(now[index] == marks_[index],
-                          "lockstep: forward changed the buffer {}, which is declared constant; take it out "
-                          "of BufferOptions::constant",
-                          buffers_[index].name);
-    }
-    if (std::exchange(by_values_, false)) begin_pass();
-  }
-
- private:
-  std::vector<std::pair<std::int64_t, std::uint32_t>> marks() const {
-    std::vector<std::pair<std::int64_t, std::uint32_t>> all;
-    all.reserve(buffers_.size());
-    for (const auto& [name, tensor] : buffers_)
-      all.emplace_back(version_of(tensor), by_values_ ? checksum_of(tensor) : 0);
-    return all;
-  }
-
-  std::vector<NamedTensor> buffers_;
-  bool by_values_;
-  std::vector<std::pair<std::int64_t, std::uint32_t>> marks_;
-};
-
 /// Makes buffers that change in forward (BatchNorm, spectral norm, fake quantisation) independent of the
-/// layout: every micro-batch starts from the step's buffers, and an update keeps what micro-batch 0 made of
-/// them, or the additions of all. Averaging instead would corrupt buffers that are constant.
+/// layout: every micro-batch starts from the step's buffers, and an update keeps the mean of their changes.
+/// Buffers that never change cost no collective.
+///
+/// A step that was not announced is noticed only after its first forward. All of a rank's micro-batches then
+/// count as one, which starts from the latest update.
 class ModelBuffers {
  public:
-  enum class Use { training, evaluation };
-
-  ModelBuffers(Group group, const ModelRef& model, Use use = Use::training)
-      : group_(std::move(group)), use_(use), kinds_(model), constant_(kinds_.constant, use == Use::training) {
-    for (const auto& buffer : kinds_.changing) live_.push_back(buffer.tensor);
+  ModelBuffers(Group group, const ModelRef& model, const UpdateSettings& settings)
+      : group_(std::move(group)),
+        settings_(settings),
+        start_(model, group_.device(), /*check_values=*/true),
+        is_moving_(start_.live().size()),
+        kept_(start_.live().size()) {
+    start_.note();
   }
 
-  bool has_sums() const { return !kinds_.summed.empty(); }
+  bool has_sums() const { return !start_.kinds().summed.empty(); }
 
-  void begin_pass() {
-    constant_.begin_pass();
-    if (live_.empty()) return;
-    if (start_.first_misfit(live_) < live_.size()) {
-      start_ = BufferCopy(live_, group_.device());
-      if (use_ == Use::training) kept_ = BufferCopy(live_, group_.device());
-    }
-    copy_all(start_.views, live_);
-    if (use_ == Use::training) kept_.bytes.copy_(start_.bytes);
-    additions_.clear();
-    note_versions();
-    kept_state_ = Kept::on_owner;
+  /// After the program has loaded the model.
+  void note_start() { start_.note(); }
+
+  void begin_pass(std::optional<std::int64_t> micro_batches) {
+    micro_batches_ = micro_batches;
+    if (micro_batches) start_.note();
+    outcome_count_ = 0;
+    weights_.clear();
+    kept_state_ = start_.live().empty() ? Kept::none : Kept::on_each_rank;
   }
 
-  void end_micro_batch(bool keep) {
-    constant_.end_micro_batch();
-    if (live_.empty()) return;
-    require_same_form("forward");
-    if (keep) copy_all(kept_.views, live_);
-    if (has_sums() && use_ == Use::training) additions_.push_back(sums_in(live_) - sums_in(start_.views));
-    put_back();
+  /// A micro-batch weighs as this model's loss does, or else as the first of another's.
+  void note_weight(const Number& weight, bool is_own) {
+    if (micro_batches_ && is_own) weights_.clear();
+    if (is_own || weights_.empty()) weights_.push_back(weight);
   }
 
-  /// Restores the buffers that the pass began with.
+  void end_micro_batch(std::int64_t micro_batch) {
+    if (!micro_batches_ && !start_.fits()) start_.refit();
+    if (micro_batches_) start_.require_sound_forward();
+    if (start_.live().empty()) return weights_.clear();
+    if (outcome_count_ == outcomes_.size()) outcomes_.emplace_back();
+    auto& outcome = outcomes_[outcome_count_++];
+    outcome.micro_batch = micro_batch;
+    outcome.weights = std::exchange(weights_, {});
+    auto changed = start_.changed();
+    std::vector<at::Tensor> values(changed.size());
+    std::ranges::transform(changed, values.begin(), [&](std::size_t index) { return start_.live()[index]; });
+    if (changed != outcome.changed || outcome.values.first_misfit(values) < values.size())
+      outcome.values = BufferCopy(values, group_.device());
+    copy_all(outcome.values.views, values);
+    start_.write(changed, start_.values());
+    outcome.changed = std::move(changed);
+  }
+
   void put_back() {
-    if (start_.first_misfit(live_) == live_.size()) copy_all(live_, start_.views);
-    note_versions();
+    if (micro_batches_) start_.put_back();
   }
 
-  /// Collective. Fetches the kept buffers from `owner`, the rank that had micro-batch 0, once a pass.
-  Pending start_broadcast(int owner) {
-    if (kept_state_ != Kept::on_owner) return {};
+  bool has_changed_new() const {
+    for (std::size_t k = 0; kept_state_ == Kept::on_each_rank && k < outcome_count_; ++k) {
+      if (std::ranges::any_of(outcomes_[k].changed,
+                              [&](std::size_t index) { return is_moving_[index] == 0; }))
+        return true;
+    }
+    return false;
+  }
+
+  /// Collective, in the first reduction after a pass. Micro-batches count alike unless `by_weight`.
+  void combine(bool any_changed_new, bool by_weight) {
+    if (kept_state_ != Kept::on_each_rank) return;
+    const at::NoGradGuard no_grad;
     kept_state_ = Kept::on_all_ranks;
-    sums_due_ = has_sums();
-    if (group_.size() == 1) return {};
-
-    return step_channel(group_).broadcast(kept_.bytes, owner);
+    if (any_changed_new) agree_on_moving();
+    if (moving_.empty()) return;
+    const auto& start = start_.values();
+    if (!mean_ || !start[0].is_same(mean_is_for_)) mean_.emplace(group_, settings_, start_.kinds(), moving_);
+    mean_is_for_ = start[0];
+    mean_->begin(start, micro_batches_);
+    for (std::size_t k = 0; k < outcome_count_; ++k) {
+      const auto& [micro_batch, weights, changed, copy] = outcomes_[k];
+      auto values = start;
+      for (std::size_t i = 0; i < changed.size(); ++i) values[changed[i]] = copy.views[i];
+      mean_->add(micro_batch, values, sum_of(by_weight ? weights : std::vector<Number>{1}));
+    }
+    mean_->finish(start, kept_);
   }
 
-  /// Collective. For the model's own update, which has the last word on the pass.
+  /// For the model's own update, which has the last word on the pass.
   void commit(bool applied) {
-    if (applied && (kept_state_ == Kept::on_all_ranks || kept_state_ == Kept::rejected)) accept();
-    if (!applied && kept_state_ == Kept::accepted) replace(kept_, start_);
-    kept_state_ = Kept::none;
+    const auto state = std::exchange(kept_state_, Kept::none);
+    if (!micro_batches_ && state != Kept::none) {
+      // The changes may be the program's own, so a skip undoes only those that are not finite.
+      for (const auto index : applied ? std::vector<std::size_t>() : moving_)
+        kept_[index] = at::where(kept_[index].isfinite(), kept_[index], start_.values()[index]);
+      start_.write(moving_, kept_);
+      start_.note();
+    } else if (applied && (state == Kept::on_all_ranks || state == Kept::rejected)) {
+      replace(start_.values(), kept_);
+    } else if (!applied && state == Kept::accepted) {
+      replace(kept_, start_.values());
+    }
   }
 
-  /// Collective. For another model's update: the first after a pass decides, until this model has its own.
-  void follow(int owner, bool applied) {
-    start_broadcast(owner).wait();
+  /// For another model's update: the first after a pass decides, until this model has its own.
+  void follow(bool applied) {
     if (kept_state_ != Kept::on_all_ranks) return;
-    if (applied) accept();
+    if (applied) replace(start_.values(), kept_);
     kept_state_ = applied ? Kept::accepted : Kept::rejected;
   }
 
  private:
-  enum class Kept { none, on_owner, on_all_ranks, accepted, rejected };
+  enum class Kept { none, on_each_rank, on_all_ranks, accepted, rejected };
 
-  void require_same_form(const char* culprit) const {
-    if (const auto index = start_.first_misfit(live_); index < live_.size()) {
-      fail<UsageError>(
-          "lockstep: {} changed the shape or type of the buffer {}; run one forward before training, so that "
-          "it has its final form",
-          culprit, kinds_.changing[index].name);
+  /// What one of this rank's micro-batches made of the buffers.
+  struct Outcome {
+    std::int64_t micro_batch = 0;
+    std::vector<Number> weights;
+    std::vector<std::size_t> changed;
+    BufferCopy values;
+  };
+
+  at::Tensor sum_of(const std::vector<Number>& weights) const {
+    double on_host = 0;
+    for (const auto& weight : weights) on_host += weight.value();
+    auto sum = at::scalar_tensor(on_host, at::TensorOptions(group_.device()).dtype(at::kDouble));
+    for (const auto& weight : weights) {
+      if (weight.on_device().defined()) sum += weight.on_device();
     }
+    return sum;
   }
 
-  void note_versions() {
-    versions_.resize(live_.size());
-    std::ranges::transform(live_, versions_.begin(), version_of);
-  }
-
-  /// The summed ones among `buffers`, as one row of doubles.
-  at::Tensor sums_in(const std::vector<at::Tensor>& buffers) const {
-    std::vector<at::Tensor> parts;
-    parts.reserve(kinds_.summed.size());
-    for (const auto index : kinds_.summed) parts.push_back(buffers[index].detach().flatten().to(at::kDouble));
-    return at::cat(parts);
-  }
-
-  /// Collective. Every rank adds the same rows, one for each micro-batch, in the same order.
-  void total_sums() {
-    const auto start = sums_in(start_.views);
-    const auto own = additions_.empty() ? start.new_empty({0, start.numel()}) : at::stack(additions_);
-    const auto total = start + group_.all_gather(own).sum(0);
-    std::int64_t offset = 0;
-    for (const auto index : kinds_.summed) {
-      const auto& kept = kept_.views[index];
-      kept.copy_(
-          total.narrow(0, std::exchange(offset, offset + kept.numel()), kept.numel()).view(kept.sizes()));
+  /// Collective.
+  void agree_on_moving() {
+    for (std::size_t k = 0; k < outcome_count_; ++k) {
+      for (const auto index : outcomes_[k].changed) is_moving_[index] = 1;
     }
+    const auto by_rank = group_.all_gather(is_moving_);
+    moving_.clear();
+    for (std::size_t index = 0; index < is_moving_.size(); ++index) {
+      is_moving_[index] = std::ranges::any_of(by_rank, [&](const auto& flags) { return flags[index] != 0; });
+      if (is_moving_[index] != 0) moving_.push_back(index);
+    }
+    mean_.reset();
   }
 
-  void accept() {
-    if (std::exchange(sums_due_, false)) total_sums();
-    replace(start_, kept_);
-  }
-
-  /// Takes the buffers from what `from` holds to what `to` holds, and keeps what the program has done to them
-  /// since the pass. On a device, that is looked for only where a version has changed.
-  void replace(const BufferCopy& from, const BufferCopy& to) {
+  /// Takes the buffers from `from` to `to`, and keeps what the program has done to them since the pass.
+  void replace(const std::vector<at::Tensor>& from, const std::vector<at::Tensor>& to) {
     const at::NoGradGuard no_grad;
-    require_same_form("the program");
-    for (std::size_t index = 0; index < live_.size(); ++index) {
-      const auto& live = live_[index];
-      const auto& old = from.views[index];
-      const auto& next = to.views[index];
-      if ((!live.is_cpu() && version_of(live) == versions_[index]) || have_same_bits(live, old)) continue;
-      if (have_same_bits(next, old)) {
-        next.copy_(live);
-      } else if (std::ranges::count(kinds_.summed, index) > 0) {
-        next.add_(live - old);
-      } else if (group_.is_main() && !std::exchange(warned_of_conflict_, true)) {
-        warn(
-            "forward changes the buffer {}, and so did the program before the update, which keeps only "
-            "forward's change; change it after the update, or declare it summed",
-            kinds_.changing[index].name);
+    start_.require_same_form("the program");
+    for (const auto index : moving_) {
+      if (!start_.differs(index, from[index])) continue;
+      const auto& [name, live] = start_.kinds().changing[index];
+      if (have_same_bits(to[index], from[index])) {
+        to[index].copy_(live);
+      } else {
+        require<UsageError>(std::ranges::count(start_.kinds().summed, index) > 0,
+                            "lockstep: forward changes the buffer {}, and so did the program before the "
+                            "update; change it after the update, or declare it summed",
+                            name);
+        to[index].add_(live - from[index]);
       }
-      old.copy_(live);
+      from[index].copy_(live);
     }
-    copy_all(live_, to.views);
-    note_versions();
+    start_.write(moving_, to);
   }
 
   Group group_;
-  Use use_;
-  BufferKinds kinds_;
-  ConstantBuffers constant_;
-  std::vector<at::Tensor> live_;
-  std::vector<std::int64_t> versions_;  ///< The versions of `live_` when this object last wrote to it.
-  BufferCopy start_;                    ///< The buffers as the pass found them.
-  BufferCopy kept_;                     ///< The buffers as an update will leave them.
-  std::vector<at::Tensor> additions_;   ///< What each own micro-batch added to the summed buffers.
+  UpdateSettings settings_;
+  StartingBuffers start_;
+  std::optional<std::int64_t> micro_batches_;
+  std::vector<Number> weights_;    ///< Of the micro-batch under way.
+  std::vector<Outcome> outcomes_;  ///< Their memory is kept from pass to pass.
+  std::size_t outcome_count_ = 0;
+  /// The buffers that any rank has seen change, as flags and as indices.
+  std::vector<std::uint8_t> is_moving_;
+  std::vector<std::size_t> moving_;
+  std::optional<BufferMean> mean_;
+  at::Tensor mean_is_for_;        ///< Tells when the buffers have got other forms.
+  std::vector<at::Tensor> kept_;  ///< The moving buffers as an update will leave them.
   Kept kept_state_ = Kept::none;
-  bool sums_due_ = false;
-  bool warned_of_conflict_ = false;
 };
 
 }  // namespace lockstep::detail

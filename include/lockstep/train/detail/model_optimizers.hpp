@@ -1,10 +1,12 @@
 #pragma once
 
 #include <lockstep/comm/group.hpp>
+#include <lockstep/core/detail/crc32c.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/error.hpp>
 #include <lockstep/model/detail/modules.hpp>
 #include <lockstep/model/optimizers.hpp>
+#include <lockstep/random/detail/generators.hpp>
 #include <lockstep/train/detail/optimizer_fields.hpp>
 #include <lockstep/train/detail/reducer.hpp>
 #include <lockstep/train/detail/sharding.hpp>
@@ -37,6 +39,7 @@ class ModelOptimizers {
         name_(std::move(name)),
         all_(optimizers.begin(), optimizers.end()),
         master_weights_(master_weights) {
+    require_own(parameters);
     if (sharded && group_.size() > 1) choose_owners_of(parameters);
     for (auto* optimizer : all_) {
       if (group_.size() > 1) collect_shards(*optimizer, parameters);
@@ -76,6 +79,55 @@ class ModelOptimizers {
   /// The fp32 copy of a parameter, which is undefined until its first step.
   at::Tensor& master_of(const at::Tensor& parameter) { return masters_[parameter.unsafeGetTensorImpl()]; }
 
+  /// True if the parameter's optimizer steps only the rows of a sparse gradient, to the same result.
+  bool takes_sparse_gradient(const at::Tensor& parameter) const {
+    const auto* optimizer = holder_of(parameter);
+    if (optimizer == nullptr || parameter.element_size() < 4) return false;
+    return std::ranges::all_of(optimizer->param_groups(), [&](const auto& group) {
+      if (typeid(*optimizer) == typeid(torch::optim::Adagrad))
+        return static_cast<const torch::optim::AdagradOptions&>(group.options()).weight_decay() == 0;
+      const auto* sgd = dynamic_cast<const torch::optim::SGDOptions*>(&group.options());
+      return typeid(*optimizer) == typeid(torch::optim::SGD) && sgd->momentum() == 0 &&
+             sgd->weight_decay() == 0;
+    });
+  }
+
+  /// Null if no optimizer has the parameter.
+  const torch::optim::Optimizer* holder_of(const at::Tensor& parameter) const {
+    const auto found = holders_.find(parameter.unsafeGetTensorImpl());
+    return found == holders_.end() ? nullptr : found->second;
+  }
+
+  /// Refuses a parameter that the program has since given an optimizer, unless it is one of the model's.
+  void require_own(const std::vector<NamedTensor>& parameters) {
+    auto next = held_.begin();
+    bool is_same = true;
+    for_each_held([&](auto* /*optimizer*/, const at::Tensor& tensor) {
+      is_same = is_same && next != held_.end() && tensor.is_same(*next++);
+    });
+    if (is_same && next == held_.end()) return;
+    for (auto* optimizer : all_) require_usable_optimizers(name_, parameters, *optimizer);
+    held_.clear();
+    holders_.clear();
+    for_each_held([&](auto* optimizer, const at::Tensor& tensor) {
+      holders_[held_.emplace_back(tensor).unsafeGetTensorImpl()] = optimizer;
+    });
+  }
+
+  /// Of the rates and other options of LibTorch's kinds of optimizer.
+  std::uint32_t checksum_of_options() const {
+    std::uint32_t checksum = 0;
+    for (auto* optimizer : all_) {
+      const auto* kind = kind_of(*optimizer);
+      if (kind == nullptr) continue;
+      for (auto& group : optimizer->param_groups()) {
+        for (const auto& [name, number] : kind->option_fields(group.options()).numbers)
+          checksum = crc32c(number, sizeof(*number), checksum);
+      }
+    }
+    return checksum;
+  }
+
   /// Collective if the optimizers are sharded. Steps the parameters that were `used`, by the reducer's sums.
   void step(Reducer& reducer, std::vector<bool> used, std::int64_t bucket_bytes) {
     const auto& parameters = reducer.parameters();
@@ -91,6 +143,15 @@ class ModelOptimizers {
   }
 
  private:
+  template <class Visit>
+  void for_each_held(const Visit& visit) const {
+    for (auto* optimizer : all_) {
+      for (const auto& group : optimizer->param_groups()) {
+        for (const auto& tensor : group.params()) visit(optimizer, tensor);
+      }
+    }
+  }
+
   /// The parameters that are trained at the start are balanced first, apart from the frozen ones.
   void choose_owners_of(const std::vector<NamedTensor>& parameters) {
     std::vector<std::int64_t> loads(group_.size());
@@ -187,7 +248,15 @@ class ModelOptimizers {
       parameter.mutable_grad() = reducer.sum(index);
     }
     for (auto* optimizer : all_) {
+      const auto drawn = [&] {
+        return is_sharded() ? generator_positions(group_.device()) : GeneratorPositions();
+      };
+      const auto before = drawn();
       optimizer->step();
+      require<UsageError>(drawn() == before,
+                          "{}: shard_optimizer is on, but its optimizer draws random numbers, which would "
+                          "depend on the layout; turn sharding off",
+                          name_);
       if (is_sharded() && optimizer->state().empty()) require_no_hidden_state(*optimizer);
     }
   }
@@ -205,6 +274,8 @@ class ModelOptimizers {
   std::vector<torch::optim::Optimizer*> all_;
   bool master_weights_;
   bool is_saved_ = false;
+  std::vector<at::Tensor> held_;  ///< The optimizers' parameters, as they were last checked.
+  std::unordered_map<const void*, const torch::optim::Optimizer*> holders_;
   std::unordered_map<const void*, int> owners_;
   std::unordered_map<const void*, at::Tensor> masters_;
 };

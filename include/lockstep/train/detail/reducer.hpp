@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <lockstep/comm/group.hpp>
 #include <lockstep/core/detail/math.hpp>
 #include <lockstep/core/detail/require.hpp>
@@ -10,7 +11,10 @@
 #include <lockstep/train/detail/gradient_exchange.hpp>
 #include <lockstep/train/detail/gradient_stack.hpp>
 #include <lockstep/train/detail/sharding.hpp>
+#include <lockstep/train/detail/sparse_sum.hpp>
 #include <lockstep/train/detail/update_settings.hpp>
+#include <map>
+#include <ranges>
 
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty_like.h>
@@ -72,15 +76,18 @@ class GradientHook {
 class Reducer {
  public:
   /// `parameters` are distinct, need gradients, and come in the order in which backward should reach them.
-  /// `owners` gives for each the one rank that needs its sum, or is empty if all ranks do.
+  /// `owners` gives for each the one rank that needs its sum, or is empty if all ranks do. The sums of those
+  /// at the indices `sparse` are sparse.
   Reducer(const Group& group, std::vector<at::Tensor> parameters, const UpdateSettings& settings,
-          std::vector<int> owners)
+          std::vector<int> owners, const std::vector<std::size_t>& sparse = {})
       : group_(group),
         settings_(settings),
         owners_(std::move(owners)),
-        stack_(std::move(parameters), group.size()),
+        parameters_(std::move(parameters)),
+        stack_(with_stand_ins(parameters_, sparse), group.size()),
         exchange_(group, stack_, settings.reduction.bucket_bytes, settings.full_determinism, owners_),
         gradients_(size()) {
+    for (const auto index : sparse) sparse_.emplace(index, parameter(index).detach());
     for (std::size_t index = 0; index < size(); ++index) {
       types_.push_back(parameter(index).scalar_type());
       if (types_.back() == sum(index).scalar_type()) gradients_[index] = sum(index);
@@ -92,14 +99,17 @@ class Reducer {
   Reducer(const Reducer&) = delete;
   Reducer& operator=(const Reducer&) = delete;
 
-  const std::vector<at::Tensor>& parameters() const { return stack_.parameters(); }
+  const std::vector<at::Tensor>& parameters() const { return parameters_; }
 
   /// A parameter's summed gradient, in fp32 if the parameter has 16 bits.
-  const at::Tensor& sum(std::size_t index) const { return stack_.sum(index); }
+  const at::Tensor& sum(std::size_t index) const {
+    const auto sparse = sparse_.find(index);
+    return sparse == sparse_.end() ? stack_.sum(index) : sparse->second.sum();
+  }
 
   /// True if the reducer was made for these parameters, with their present types and shapes.
-  bool fits(const std::vector<at::Tensor>& tensors) const {
-    if (tensors.size() != size()) return false;
+  bool fits(const std::vector<at::Tensor>& tensors, const std::vector<std::size_t>& sparse) const {
+    if (tensors.size() != size() || !std::ranges::equal(sparse, std::views::keys(sparse_))) return false;
     for (std::size_t index = 0; index < size(); ++index) {
       const auto& tensor = tensors[index];
       if (!tensor.is_same(parameter(index)) || tensor.scalar_type() != types_[index] ||
@@ -119,7 +129,7 @@ class Reducer {
     share_ = micro_batches ? chains.share(group_.rank(), group_.size()) : Range{0, max_count};
     next_ = share_.begin;
     depth_ = 0;
-
+    for (auto& [index, table] : sparse_) table.clear();
     exchange_.begin(chains.count());
   }
 
@@ -159,13 +169,17 @@ class Reducer {
   }
 
   /// Collective. Completes the step's sum, and returns its squared norm, on the device.
-  at::Tensor finish_exchange() { return exchange_.finish(); }
+  at::Tensor finish_exchange() {
+    auto dense = exchange_.finish();
+    for (auto& [index, table] : sparse_) table.exchange(group_);
+    return with_sparse_norms(std::move(dense));
+  }
 
   /// Collective. Gives every rank the sums that only their owners have.
   void share_sums() const {
     if (owners_.empty()) return;
     std::vector<at::Tensor> sums(size());
-    for (std::size_t index = 0; index < size(); ++index) sums[index] = sum(index);
+    for (std::size_t index = 0; index < size(); ++index) sums[index] = stack_.sum(index);
     share_from_owners(group_, sums, owners_, settings_.reduction.bucket_bytes);
   }
 
@@ -175,6 +189,7 @@ class Reducer {
     for (std::size_t index = 0; index < size(); ++index) {
       if (!wanted[index]) continue;
       auto& gradient = gradients_[index];
+      if (sparse_.contains(index)) gradient = sum(index);
       if (!gradient.defined()) gradient = at::empty_like(sum(index), types_[index]);
       parameter(index).mutable_grad() = gradient;
       if (gradient.is_same(sum(index))) continue;
@@ -200,13 +215,20 @@ class Reducer {
     for (std::size_t index = 0; index < size(); ++index) {
       const auto gradient = std::exchange(parameter(index).mutable_grad(), at::Tensor());
       present[index] = gradient.defined();
-      if (!gradient.is_same(sum(index))) put(index, gradient, 0, 0);
+      if (const auto sparse = sparse_.find(index); sparse != sparse_.end()) {
+        sparse->second.replace(gradient);
+      } else if (!gradient.is_same(sum(index))) {
+        put(index, gradient, 0, 0);
+      }
     }
     batch_.push(stack_, 0, 0, {});
-    return stack_.squared_norm();
+    return with_sparse_norms(stack_.squared_norm());
   }
 
-  void scale(double factor) { stack_.scale(factor); }
+  void scale(double factor) {
+    stack_.scale(factor);
+    for (const auto& [index, table] : sparse_) table.scale(factor);
+  }
 
   /// True if this rank has sent buckets that the other ranks have yet to answer.
   bool is_exchanging() const { return exchange_.is_under_way(); }
@@ -222,8 +244,20 @@ class Reducer {
     std::size_t taken_in_order = 0;  ///< How many of the first parameters are all taken.
   };
 
-  std::size_t size() const { return stack_.parameters().size(); }
-  const at::Tensor& parameter(std::size_t index) const { return stack_.parameters()[index]; }
+  std::size_t size() const { return parameters_.size(); }
+  const at::Tensor& parameter(std::size_t index) const { return parameters_[index]; }
+
+  /// On the stack, a sparse table has one value, which stays 0.
+  static std::vector<at::Tensor> with_stand_ins(std::vector<at::Tensor> parameters,
+                                                const std::vector<std::size_t>& sparse) {
+    for (const auto index : sparse) parameters[index] = parameters[index].new_empty({1});
+    return parameters;
+  }
+
+  at::Tensor with_sparse_norms(at::Tensor squared_norm) const {
+    for (const auto& [index, table] : sparse_) squared_norm = squared_norm + table.squared_norm();
+    return squared_norm;
+  }
 
   void skip_to(std::int64_t micro_batch) {
     while (next_ < micro_batch) {
@@ -253,8 +287,10 @@ class Reducer {
   }
 
   void take(std::size_t index) {
-    const auto gradient = std::exchange(parameter(index).mutable_grad(), at::Tensor());
+    auto gradient = std::exchange(parameter(index).mutable_grad(), at::Tensor());
     leaf_->used[index] = gradient.defined();
+    if (const auto sparse = sparse_.find(index); sparse != sparse_.end())
+      sparse->second.add(std::exchange(gradient, {}), leaf_->zero_weight);
     put(index, gradient, depth_, leaf_->merges);
     leaf_->taken[index] = true;
     if (batch_.bytes() >= settings_.reduction.bucket_bytes) push_batch();
@@ -294,6 +330,8 @@ class Reducer {
   Group group_;
   UpdateSettings settings_;
   std::vector<int> owners_;
+  std::vector<at::Tensor> parameters_;
+  std::map<std::size_t, SparseSum> sparse_;
   GradientStack stack_;
   GradientExchange exchange_;
   std::vector<at::Tensor> gradients_;  ///< The sums in their parameters' types, once they are needed.

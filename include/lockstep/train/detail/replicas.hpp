@@ -48,9 +48,9 @@ inline void broadcast_weights(const Group& group, const std::vector<NamedTensor>
 }
 
 /// Collective. `advice` ends the error's message.
-inline void require_equal_replicas(const Group& group, const ModelRef& model, std::string_view advice = {}) {
+inline void require_equal_replicas(const Group& group, const std::vector<NamedTensor>& weights,
+                                   std::string_view advice = {}) {
   if (group.size() == 1) return;
-  const auto weights = unique_weights(*model);
   std::vector<std::uint32_t> checksums;
   checksums.reserve(weights.size());
   for (const auto& weight : weights) checksums.push_back(checksum_of(weight.tensor));

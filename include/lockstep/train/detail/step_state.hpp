@@ -91,6 +91,9 @@ class StepState {
             : fmt::format("an exception left step {} after its update began, so the weights", info_.number));
   }
 
+  /// Keys the generators from the next step on. With none, they are left alone.
+  void set_seed(std::optional<std::uint64_t> seed) { seed_ = seed; }
+
   void begin_step(const StepInfo& info) {
     info_ = info;
     phase_ = Phase::between_passes;
@@ -236,12 +239,10 @@ class StepState {
   }
 
   void end_reduction(const ControlTotals& totals) {
-    if (totals.passes_differ && seed_ && group_.is_main() && !std::exchange(warned_of_passes_, true)) {
-      warn(
-          "in step {} some ranks went over their micro-batches more often than others, so random numbers "
-          "depend on the layout; make every pass on all ranks",
-          info_.number);
-    }
+    require<UsageError>(!totals.passes_differ,
+                        "{}: in step {} some ranks went over their micro-batches more often than others, so "
+                        "the result would depend on the layout; make every pass on all ranks",
+                        who_, info_.number);
     agree(totals.requests);
     for (const auto& [name, value] : totals.metrics) log(name, value);
     phase_ = Phase::between_passes;
@@ -267,7 +268,6 @@ class StepState {
   Requests requested_;
   Requests agreed_;
   bool skip_before_step_ = false;
-  bool warned_of_passes_ = false;
 
   StepInfo info_;
   std::int64_t passes_ = 0;

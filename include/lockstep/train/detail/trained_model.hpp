@@ -1,5 +1,6 @@
 #pragma once
 
+#include <torch/nn/modules/embedding.h>
 #include <lockstep/comm/detail/collectives.hpp>
 #include <lockstep/comm/group.hpp>
 #include <lockstep/comm/options.hpp>
@@ -16,10 +17,12 @@
 #include <lockstep/train/detail/known_gradients.hpp>
 #include <lockstep/train/detail/model_buffers.hpp>
 #include <lockstep/train/detail/model_optimizers.hpp>
+#include <lockstep/train/detail/pending_gradient.hpp>
 #include <lockstep/train/detail/reducer.hpp>
+#include <lockstep/train/detail/replicas.hpp>
+#include <lockstep/train/detail/skip_watch.hpp>
 #include <lockstep/train/detail/step_fingerprint.hpp>
 #include <lockstep/train/detail/update_settings.hpp>
-#include <lockstep/train/detail/update_warnings.hpp>
 #include <lockstep/train/scheduler.hpp>
 #include <lockstep/train/update.hpp>
 
@@ -65,6 +68,17 @@ struct StepGradients {
   }
 };
 
+inline std::vector<at::Tensor> sparse_tables_in(torch::nn::Module& model) {
+  std::vector<at::Tensor> tables;
+  for (const auto& [name, part] : named_parts(model)) {
+    if (const auto* table = part->as<torch::nn::Embedding>(); table != nullptr && table->options.sparse())
+      tables.push_back(table->weight);
+    if (const auto* table = part->as<torch::nn::EmbeddingBag>(); table != nullptr && table->options.sparse())
+      tables.push_back(table->weight);
+  }
+  return tables;
+}
+
 /// Holds one model's gradients, buffers, optimizers and schedule, and does the arithmetic of its update. The
 /// Trainer makes these calls, in order.
 class TrainedModel {
@@ -80,7 +94,9 @@ class TrainedModel {
         settings_(settings),
         options_(options),
         scale_(name_, options, settings.loss_scaling, settings.expected_weight),
-        buffers_(group_, model) {
+        buffers_(group_, model, settings),
+        skips_(name_, settings, group_.is_main()),
+        sparse_tables_(sparse_tables_in(*model)) {
     require(options.max_grad_norm.value_or(1) > 0,
             "{}: max_grad_norm is {}; give a positive number, or leave it out for no clipping", name_,
             options.max_grad_norm.value_or(1));
@@ -93,12 +109,15 @@ class TrainedModel {
                                                       settings.shard_optimizer, options.master_weights);
       for (const auto* optimizer : *optimizers) WeakIndex<ModelOptimizers>::add(optimizer, optimizers_);
     }
-    if (group_.is_main()) warnings_.emplace(name_, settings.loss_scaling, /*in_run=*/scheduler_ != nullptr);
   }
+  TrainedModel(const TrainedModel&) = delete;
+  TrainedModel& operator=(const TrainedModel&) = delete;
+  ~TrainedModel() { remove_pending_gradients(); }
 
   const std::string& name() const { return name_; }
   Scheduler& scheduler() const { return *scheduler_; }
   ModelBuffers& buffers() { return buffers_; }
+  const SkipWatch& skips() const { return skips_; }
   double loss_scale() const { return scale_.loss_scale(); }
   double gradient_scale() const { return scale_.before_backward(); }
   UpdateState state() const { return scale_.state(); }
@@ -134,6 +153,11 @@ class TrainedModel {
     last_updated_pass_ = 0;
   }
 
+  void begin_pass() {
+    note_trainable();
+    if (is_sharded()) versions_at_pass_ = sum_of_versions();
+  }
+
   /// Fixes the parameters of the next update, as a backward does, in case this rank has none.
   void note_trainable() {
     if (!gradients_) trainable_ = trainable_now();
@@ -141,7 +165,10 @@ class TrainedModel {
 
   /// After this rank's last micro-batch.
   void end_pass() {
-    if (gradients_ && !gradients_->reduced) reducer_->end_pass();
+    if (!gradients_ || gradients_->reduced) return;
+    remove_pending_gradients();
+    reducer_->end_pass();
+    put_pending_gradients();
   }
 
   /// Collective. Completes the exchange that some ranks began in a step that was then dropped.
@@ -152,6 +179,7 @@ class TrainedModel {
     // The other ranks may have left the step before they saw its size, or which parameters it trains.
     const auto micro_batches = group_.broadcast(step.micro_batches.value_or(0), sender);
     trainable_ = group_.broadcast(trainable_, sender);
+    remove_pending_gradients();
     if (!began) {
       discard_gradients();
       open(0, micro_batches);
@@ -182,6 +210,7 @@ class TrainedModel {
       gradients.backward_failed = true;
       throw;
     }
+    put_pending_gradients();
   }
 
   /// Closes the pass's gradients, and returns what this rank has to tell the others of them.
@@ -189,9 +218,13 @@ class TrainedModel {
     require<UsageError>(pass > last_updated_pass_,
                         "{}: an update needs a loop over the step's micro-batches before it", name_);
     require_no_stray_gradient();
+    if (optimizers_) optimizers_->require_own(parameters_);
+    if (scheduler_) scheduler_->begin_update();
     auto& gradients = open(pass, step.micro_batches);
     return {.trainable = crc32c(trainable_.data(), trainable_.size() * sizeof(std::size_t)),
-            .backward_failed = gradients.backward_failed,
+            .options = optimizers_ && group_.size() > 1 ? optimizers_->checksum_of_options() : 0,
+            .news = {.backward_failed = gradients.backward_failed,
+                     .changed_parameters = is_sharded() && sum_of_versions() != versions_at_pass_},
             .used_sets = std::move(gradients.used_sets),
             .losses = std::move(gradients.losses)};
   }
@@ -199,13 +232,15 @@ class TrainedModel {
   /// Collective. Sends the buckets that backward has not sent.
   void start_exchange() { reducer_->start_exchange(); }
 
-  /// Collective. Completes the sums, and fetches the buffers that `first_rank` kept. Returns the sums'
-  /// squared norm, on the device.
-  at::Tensor finish_exchange(int first_rank) {
-    auto buffers = buffers_.start_broadcast(first_rank);
-    auto squared_norm = reducer_->finish_exchange();
-    buffers.wait();
-    return squared_norm;
+  /// Collective. Completes the sums, and returns their squared norm, on the device.
+  at::Tensor finish_exchange() { return reducer_->finish_exchange(); }
+
+  /// Collective. Owners are about to overwrite the replicas, after which a difference would never show.
+  void check_sharded_replicas(const StepInfo& step, const ControlTotals& totals) {
+    const auto period = settings_.check_replicas_every;
+    if (!is_sharded() || period == 0) return;
+    if (is_replica_check_due(period, step.number, ++sharded_updates_) || totals.news.changed_parameters)
+      require_equal_replicas(group_, parameters_);
   }
 
   /// Takes back the gradients that the user may have changed since `reduce`. Returns their squared norm.
@@ -245,7 +280,7 @@ class TrainedModel {
       const auto& [name, parameter] = parameters_[trainable_[index]];
       const bool is_own = optimizers_->is_sharded() ? optimizers_->keeps_state_of(parameter)
                                                     : std::cmp_equal(index % group_.size(), group_.rank());
-      sums.gradients.push_back({name, is_own ? reducer_->sum(index) : at::Tensor()});
+      sums.gradients.push_back({name, is_own ? reducer_->sum(index).to_dense() : at::Tensor()});
     }
     return sums;
   }
@@ -260,24 +295,31 @@ class TrainedModel {
 
   const UpdateResult& reduced_result() const { return *gradients_->reduced; }
 
+  /// Before the optimizers step on gradients that `reduce` has shown.
+  void require_same_optimizers() {
+    if (optimizers_) optimizers_->require_own(parameters_);
+    if (scheduler_) scheduler_->require_own_rates();
+  }
+
   /// Collective. Unless the update is skipped: clips, steps the optimizers and the schedule, and keeps the
   /// pass's buffers.
   void apply(const StepInfo& step, std::int64_t pass, const UpdateResult& result) {
     const auto gradients = *std::exchange(gradients_, std::nullopt);
     last_updated_pass_ = pass;
-    if (result.applied()) step_optimizers(step, result, gradients);
+    if (result.applied()) step_optimizers(result, gradients);
+    if (scheduler_)
+      scheduler_->step({1, step.samples, tokens_of(step, result)},
+                       result.applied() ? WorkOutcome::applied : WorkOutcome::skipped);
     if (!result.applied() || optimizers_) discard_gradients();
-    // A step that was not announced has no earlier buffers to go back to, and the ranks must still end up
-    // equal.
-    buffers_.commit(result.applied() || !step.micro_batches);
+    buffers_.commit(result.applied());
   }
 
   /// Moves the loss scale, and warns of a skip. Throws NumericError after too many that were not finite.
   void count(const StepInfo& step, const UpdateResult& result) {
     if (result.applied() || result.skip == Skip::non_finite) is_stuck_ = !result.applied();
     scale_.count(result, non_finite_origin_);
-    if (warnings_ && !(result.skip == Skip::no_weight && was_asked_to_skip_))
-      warnings_->check_skip(step.number, result, non_finite_origin_);
+    if (result.skip != Skip::no_weight || !was_asked_to_skip_)
+      skips_.count(step.number, result, non_finite_origin_);
   }
 
   /// The tokens that an update counts.
@@ -295,7 +337,14 @@ class TrainedModel {
     if (reducer_) reducer_->take_back_gradients();
   }
 
+  void remove_pending_gradients() const noexcept {
+    for (const auto& [name, tensor] : parameters_) {
+      if (PendingGradient::is(tensor.grad())) tensor.mutable_grad().reset();
+    }
+  }
+
   void require_no_stray_gradient() const {
+    remove_pending_gradients();
     for (const auto& [name, tensor] : parameters_) {
       if (!tensor.requires_grad() || !tensor.grad().defined()) continue;
       fail<UsageError>(
@@ -306,6 +355,33 @@ class TrainedModel {
   }
 
  private:
+  bool is_sharded() const { return optimizers_ && optimizers_->is_sharded(); }
+
+  std::int64_t sum_of_versions() const {
+    std::int64_t sum = 0;
+    for (const auto& parameter : parameters_) sum += version_of(parameter.tensor);
+    return sum;
+  }
+
+  void put_pending_gradients() const {
+    for (const auto& parameter : reducer_->parameters()) {
+      if (!parameter.grad().defined()) parameter.mutable_grad() = PendingGradient::tensor();
+    }
+  }
+
+  /// A parameter may go unused in some steps, but not in the first, nor can all be frozen.
+  void require_something_to_step(const std::vector<bool>& used) const {
+    const bool is_first = scheduler_ && scheduler_->applied().updates == 0;
+    const auto& trainable = reducer_->parameters();
+    for (std::size_t index = 0; index < trainable.size(); ++index) {
+      if ((used[index] || !is_first) && optimizers_->holder_of(trainable[index]) != nullptr) return;
+    }
+    fail<UsageError>(
+        "{}: no parameter of its optimizers has a gradient, so nothing would be learned; give them the "
+        "parameters that the loss depends on, and thaw those",
+        name_);
+  }
+
   void require_fresh_backward(const StepInfo& step, std::int64_t pass, std::int64_t micro_batch) const {
     if (!gradients_) return;
     require<UsageError>(gradients_->pass == pass && !gradients_->reduced,
@@ -333,12 +409,18 @@ class TrainedModel {
     std::vector<at::Tensor> tensors;
     tensors.reserve(trainable_.size());
     for (const auto index : trainable_) tensors.push_back(parameters_[index].tensor);
-    if (!reducer_ || !reducer_->fits(tensors)) {
+    std::vector<std::size_t> sparse;
+    for (std::size_t index = 0; optimizers_ && !sparse_tables_.empty() && index < tensors.size(); ++index) {
+      const auto is_this = [&](const at::Tensor& table) { return table.is_same(tensors[index]); };
+      if (std::ranges::any_of(sparse_tables_, is_this) && optimizers_->takes_sparse_gradient(tensors[index]))
+        sparse.push_back(index);
+    }
+    if (!reducer_ || !reducer_->fits(tensors, sparse)) {
       auto settings = settings_;
       settings.reduction.overlap &= !isolated_;
       auto owners = optimizers_ ? optimizers_->owners_of(tensors) : std::vector<int>();
       reducer_.reset();
-      reducer_ = std::make_unique<Reducer>(group_, std::move(tensors), settings, std::move(owners));
+      reducer_ = std::make_unique<Reducer>(group_, std::move(tensors), settings, std::move(owners), sparse);
     }
     reducer_->begin(micro_batches);
     return gradients_.emplace(
@@ -369,30 +451,16 @@ class TrainedModel {
     result.grad_norm = std::sqrt(totals.squared_grad_norm) * gradients_->factor;
     if (!std::isfinite(result.loss) || !std::isfinite(result.grad_norm)) result.skip = Skip::non_finite;
     if (result.applied() && totals.requests.skip) result.skip = Skip::requested;
-    if (result.applied() && totals.backward_failed) result.skip = Skip::backward_failed;
+    if (result.applied() && totals.news.backward_failed) result.skip = Skip::backward_failed;
   }
 
-  void step_optimizers(const StepInfo& step, const UpdateResult& result, const StepGradients& gradients) {
+  void step_optimizers(const UpdateResult& result, const StepGradients& gradients) {
     // The small term is that of LibTorch's clip_grad_norm_.
     const double clip = std::min(1.0, options_.max_grad_norm.value_or(INFINITY) / (result.grad_norm + 1e-6));
     reducer_->scale(gradients.factor * clip);
-    if (warnings_) {
-      std::vector<std::size_t> used;
-      for (std::size_t index = 0; index < trainable_.size(); ++index) {
-        if (gradients.used[index]) used.push_back(trainable_[index]);
-      }
-      std::ranges::reverse(used);
-      warnings_->check_gradients(step.number, parameters_, used,
-                                 optimizers_ ? optimizers_->all() : std::vector<torch::optim::Optimizer*>(),
-                                 options_.master_weights);
-    }
     if (!optimizers_) return reducer_->give_gradients(gradients.used);
+    require_something_to_step(gradients.used);
     optimizers_->step(*reducer_, gradients.used, settings_.reduction.bucket_bytes);
-    if (!scheduler_) return;
-    const auto before = scheduler_->applied().updates;
-    scheduler_->step({.updates = 1, .samples = step.samples, .tokens = tokens_of(step, result)},
-                     WorkOutcome::applied);
-    if (warnings_) warnings_->check_scheduler(before, scheduler_->applied().updates);
   }
 
   Group group_;
@@ -402,13 +470,16 @@ class TrainedModel {
   UpdateOptions options_;
   GradientScale scale_;
   ModelBuffers buffers_;
+  SkipWatch skips_;
+  std::vector<at::Tensor> sparse_tables_;
   std::shared_ptr<ModelOptimizers> optimizers_;  ///< Null if the program steps its own.
   std::shared_ptr<Scheduler> scheduler_;
   bool isolated_ = false;
   bool is_stuck_ = false;
   bool was_asked_to_skip_ = false;  ///< True if a rank asked to skip in the latest reduction.
   std::string non_finite_origin_;   ///< Where that reduction's loss was not finite, for messages.
-  std::optional<UpdateWarnings> warnings_;
+  std::int64_t versions_at_pass_ = 0;
+  std::int64_t sharded_updates_ = 0;
   std::vector<std::size_t> trainable_;  ///< The parameters of the update under way.
 
   std::unique_ptr<Reducer> reducer_;

@@ -102,6 +102,7 @@ class Trainer {
   void leave_loop() noexcept;
 
   StepState& state() const { return *state_; }
+  std::weak_ptr<const StepState> watch_state() const { return state_; }
   const NamedModels& models() const { return models_; }
   const std::vector<std::shared_ptr<TrainedModel>>& trained() const { return trained_; }
 
@@ -120,15 +121,12 @@ class Trainer {
   /// Collective. Sums the model's gradients over the ranks, and decides whether its update is applied.
   UpdateResult sum_and_judge(TrainedModel& model);
 
-  /// The rank that has micro-batch 0, whose buffers an update keeps.
-  int first_rank() const;
-
   /// Collective. For a message: the first micro-batch whose loss is not finite, if any, with its samples.
   std::string find_non_finite(const ControlTotals& totals) const;
 
   Group group_;
   UpdateSettings settings_;
-  std::unique_ptr<StepState> state_;
+  std::shared_ptr<StepState> state_;
   std::unique_ptr<ControlCollective> control_;
   std::unique_ptr<StepFingerprint> fingerprint_;
 
@@ -139,6 +137,7 @@ class Trainer {
 
   Feed* feed_ = nullptr;
   std::int64_t next_micro_batch_ = 0;
+  bool pass_had_backward_ = false;
   std::optional<Autocast> autocast_;
   double seconds_waiting_for_data_ = 0;
   double seconds_in_reductions_ = 0;

@@ -67,7 +67,7 @@ inline void warn_of_unlike_devices(const Group& group) {
 LOCKSTEP_INLINE Trainer::Trainer(const Group& group, const UpdateSettings& settings)
     : group_(group),
       settings_(settings),
-      state_(std::make_unique<StepState>(group, settings)),
+      state_(std::make_shared<StepState>(group, settings)),
       control_(std::make_unique<ControlCollective>(group, ControlCollective::Via::step_channel)) {
   validate(settings);
   warn_of_max_ranks(group, settings);
@@ -92,7 +92,7 @@ LOCKSTEP_INLINE std::shared_ptr<TrainedModel> Trainer::add_trained(
 
 LOCKSTEP_INLINE void Trainer::add_untrained(const std::string& name, const ModelRef& model) {
   make_replicas_equal(group_, name, model);
-  buffers_.push_back(untrained_.emplace_back(std::make_unique<ModelBuffers>(group_, model)).get());
+  buffers_.push_back(untrained_.emplace_back(std::make_unique<ModelBuffers>(group_, model, settings_)).get());
   models_.emplace_back(name, model);
 }
 
@@ -123,11 +123,10 @@ LOCKSTEP_INLINE void Trainer::repeat_pass() { state_->repeat_pass(); }
 LOCKSTEP_INLINE void Trainer::begin_pass() {
   state_->begin_pass();
   next_micro_batch_ = state_->info().own.begin;
-  for (const auto& model : trained_) model->note_trainable();
-  // A step that was not announced begins after its first forward, when the earlier buffers are gone.
-  if (!state_->info().micro_batches) return;
+  pass_had_backward_ = false;
+  for (const auto& model : trained_) model->begin_pass();
   try {
-    for (auto* buffers : buffers_) buffers->begin_pass();
+    for (auto* buffers : buffers_) buffers->begin_pass(state_->info().micro_batches);
   } catch (...) {
     state_->end_pass(/*complete=*/false);
     throw;
@@ -139,7 +138,7 @@ LOCKSTEP_INLINE bool Trainer::next_micro_batch() {
   const auto& step = state_->info();
   if (feed_ != nullptr) feed_->unload();
   if (step.micro_batches && next_micro_batch_ > step.own.begin) {
-    for (auto* buffers : buffers_) buffers->end_micro_batch(/*keep=*/next_micro_batch_ == 1);
+    for (auto* buffers : buffers_) buffers->end_micro_batch(next_micro_batch_ - 1);
     for (const auto& model : trained_) model->note_trainable();
   }
   const auto index = next_micro_batch_++;
@@ -172,6 +171,8 @@ LOCKSTEP_INLINE void Trainer::backward(TrainedModel& model, Aggregation aggregat
   std::optional<Autocast> no_autocast;
   if (autocast_) no_autocast.emplace(group_.device(), Precision::fp32);
   model.backward(state_->info(), state_->passes(), micro_batch("backward"), aggregation, loss, weight);
+  pass_had_backward_ = true;
+  for (auto* buffers : buffers_) buffers->note_weight(weight, buffers == &model.buffers());
 }
 
 LOCKSTEP_INLINE void Trainer::add_metric(std::string_view name, Aggregation aggregation, const Number& value,
@@ -187,7 +188,7 @@ LOCKSTEP_INLINE void Trainer::end_pass() {
   const auto& step = state_->info();
   for (auto* buffers : buffers_) {
     if (!step.micro_batches) {
-      buffers->begin_pass();  // So that all ranks take rank 0's buffers as they are now.
+      buffers->end_micro_batch(0);
     } else if (next_micro_batch_ <= step.own.end) {
       buffers->put_back();  // A micro-batch was begun and not ended.
     }
@@ -227,7 +228,7 @@ LOCKSTEP_INLINE UpdateResult Trainer::update(TrainedModel& model) {
 
   model.count(state_->info(), result);
   state_->count_update();
-  for (auto* buffers : buffers_) buffers->follow(first_rank(), result.applied());
+  for (auto* buffers : buffers_) buffers->follow(result.applied());
   return result;
 }
 
@@ -235,27 +236,28 @@ LOCKSTEP_INLINE UpdateResult Trainer::sum_and_judge(TrainedModel& model) {
   state_->require_complete_pass();
   // After `reduce` the sums stand, and only their norm and the ranks' requests may have changed.
   const bool is_summed = model.is_reduced();
+  if (is_summed) model.require_same_optimizers();
   auto message = is_summed ? ControlMessage() : model.control_message(state_->info(), state_->passes());
+  message.news.had_backward = pass_had_backward_;
+  message.news.changed_new_buffers = std::ranges::any_of(buffers_, &ModelBuffers::has_changed_new);
 
   DeviceTimer timer(group_.device());
   state_->begin_reduction(message);
   if (!is_summed) model.start_exchange();
   control_->start(std::move(message));
-  const auto squared_norm = is_summed ? model.reread_gradients() : model.finish_exchange(first_rank());
+  const auto squared_norm = is_summed ? model.reread_gradients() : model.finish_exchange();
   timer.stop();
   const auto totals = control_->finish(squared_norm);
   seconds_in_reductions_ += timer.seconds();
+  const bool by_weight = totals.news.had_backward && (state_->info().micro_batches || totals.loss.weight > 0);
+  for (auto* buffers : buffers_) buffers->combine(totals.news.changed_new_buffers, by_weight);
+  if (!is_summed) model.check_sharded_replicas(state_->info(), totals);
   state_->end_reduction(totals);
 
   if (is_summed) return model.judge_again(totals);
   auto result = model.judge(state_->info(), totals, find_non_finite(totals));
   if (fingerprint_) fingerprint_->add_update(model.describe_sums(totals));
   return result;
-}
-
-LOCKSTEP_INLINE int Trainer::first_rank() const {
-  const auto& micro_batches = state_->info().micro_batches;
-  return micro_batches ? StepChains(*micro_batches, settings_.max_ranks).rank_of(0, group_.size()) : 0;
 }
 
 LOCKSTEP_INLINE std::string Trainer::find_non_finite(const ControlTotals& totals) const {
@@ -281,11 +283,13 @@ LOCKSTEP_INLINE void Trainer::require_complete_step() const {
     require<UsageError>(!model->has_gradients(),
                         "{}: step {} ended with gradients of {} unused; call step.update() for it",
                         settings_.who, state_->info().number, model->name());
+    model->scheduler().require_own_rates();
   }
 }
 
 LOCKSTEP_INLINE void Trainer::leave_loop() noexcept {
   state_->leave_loop();
+  for (const auto& model : trained_) model->remove_pending_gradients();
   feed_ = nullptr;
 }
 

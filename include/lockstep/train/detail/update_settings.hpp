@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <lockstep/core/detail/math.hpp>
 #include <lockstep/core/detail/text.hpp>
 #include <lockstep/train/autocast.hpp>
@@ -26,6 +27,7 @@ struct UpdateSettings {
   bool shard_optimizer = false;
   std::int64_t check_replicas_every = 0;
   bool fingerprints = false;
+  std::int64_t max_idle_steps = 1000;
 };
 
 /// The text is stored in checkpoints, and never changes.
@@ -38,6 +40,7 @@ inline std::string describe_scaling(const LossScalerOptions& scaler) {
 struct ParallelSettings {
   NamedTexts deciding{};  ///< The options that decide the result.
   bool keys_generators = false;
+  std::function<void()> note_resume{};
 };
 
 struct StepInfo {
