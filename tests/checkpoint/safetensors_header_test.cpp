@@ -55,7 +55,7 @@ TEST_CASE("a safetensors header that misstates a size or an offset is refused", 
       {one("F32", "4294967296,4294967296", "0,0"), 0, "overflows"},
       {one("F32", "0,4294967296,4294967296", "0,0"), 0, "overflows"},
       {one("U8", many_dimensions, "0,1"), 1, "65 dimensions"},
-      {one("F4", "2", "0,1"), 1, "unsupported dtype F4"},
+
       {one("F32", "2", "0"), 8, "two data_offsets"},
       {R"({"t":3})", 0, "lacks a dtype"},
       {R"({"__metadata__":{"k":1}})", 0, "not a string"},

@@ -104,7 +104,7 @@ TEST_CASE("a failing sample leaves the sampler at the last good batch", "[data]"
 }
 
 TEST_CASE("the loader's sampler reports padding, and refuses what it cannot follow", "[data]") {
-  const TorchSampler sampler({.size = 16, .layout = {2, 3}});
+  const TorchSampler sampler({.size = 16, .layout = {2, 3}, .remainder = Remainder::pad});
   const auto loader = make_data_loader(Indices(), sampler, DataLoaderOptions(4));
   flatten(sampler.epoch_of(*loader));
   CHECK(sampler.last_batch().samples == 4);
@@ -114,7 +114,8 @@ TEST_CASE("the loader's sampler reports padding, and refuses what it cannot foll
 
   const auto unordered = make_data_loader(Indices(), sampler, DataLoaderOptions(4).enforce_ordering(false));
   CHECK_THROWS_MATCHES(sampler.epoch_of(*unordered), UsageError, Says({"enforce_ordering"}));
-  CHECK_THROWS_MATCHES(TorchSampler({.size = 16, .layout = {0, 3}}, 2), OptionError, Says({"batch of 2"}));
+  CHECK_THROWS_MATCHES(TorchSampler({.size = 16, .layout = {0, 3}, .remainder = Remainder::pad}, 2),
+                       OptionError, Says({"batch of 2"}));
 }
 
 TEST_CASE("a stream shard feeds LibTorch's loader", "[data]") {

@@ -122,9 +122,12 @@ TEST_CASE("the sampler gives the batches of Accelerate's BatchSamplerShard", "[p
       CHECK_THROWS_AS(deal(inputs, make), OptionError);
       return;
     }
-    const auto by_rank = deal(inputs, make);
+    auto by_rank = deal(inputs, make);
     if (splits_unevenly(inputs)) return check_uneven_split(inputs, by_rank, flag(inputs, "even_batches"));
     REQUIRE(!expected.is_null());
+    // Accelerate gives no batch to a rank with no sample left. An empty one keeps the ranks in step.
+    for (auto& batches : by_rank) CHECK(batches.size() == by_rank[0].size());
+    for (auto& batches : by_rank) std::erase(batches, Counts());
     CHECK(by_rank == expected.at("batches").get<BatchesByRank>());
     // Accelerate's length counts the empty share of a short split batch.
     if (flag(inputs, "split_batches") && !flag(inputs, "even_batches") && !flag(inputs, "drop_last")) return;

@@ -122,7 +122,8 @@ TEST_CASE("each epoch has a new order with no call from the user", "[plan]") {
 
 TEST_CASE("a sampler starts and resumes at once however large the dataset", "[plan]") {
   for (const auto size : {std::int64_t{1'000'000'000}, std::int64_t{1} << 62}) {
-    DistributedSampler sampler({.size = size, .layout = {7, 8}, .batch_size = 32});
+    DistributedSampler sampler(
+        {.size = size, .layout = {7, 8}, .remainder = Remainder::pad, .batch_size = 32});
     CHECK(sampler.size() == size / 8);
     CHECK(sampler.next_batch()->items.size() == 32);
     auto state = sampler.state();
@@ -176,8 +177,8 @@ TEST_CASE("a sampler of many files gives each sample once, in one order on any l
   for (int rank = 0; rank < 4; ++rank) {
     DistributedSampler sampler({.layout = {rank, 4}, .seed = 4, .shards = files});
     const auto own = rest_of_epoch(sampler);
-    REQUIRE(own.size() == 51);
-    for (std::size_t i = 0; i < own.size(); ++i) REQUIRE(own[i] == order[(4 * i + rank) % 203]);
+    REQUIRE(own.size() == (rank < 3 ? 51 : 50));
+    for (std::size_t i = 0; i < own.size(); ++i) REQUIRE(own[i] == order[4 * i + rank]);
   }
   CHECK_THROWS_MATCHES(DistributedSampler({.size = 9, .shards = files}), OptionError,
                        Says({"size is 9", "203"}));

@@ -68,10 +68,12 @@ TEST_CASE("stairs count epochs by the plan, or any other unit", "[plan]") {
   const StepPlan plan({.dataset_size = 8, .batch = 4});
   const Rates expected{1, 1, 0.5, 0.5, 0.25, 0.25, 0.125};
   for (const auto every : {epochs(1), updates(2), steps(2), samples(8), fraction(1.0 / 3)})
-    CHECK(rates_of(step_decay({.every = every, .factor = 0.5}), plan, epochs(3)) == expected);
-  CHECK(rates_of(multi_step_decay({.milestones = {updates(2), epochs(2), fraction(1)}, .factor = 0.5}), plan,
-                 epochs(3)) == expected);
-  CHECK_THROWS_MATCHES(exponential_decay({}), OptionError, support::Says({"factor is 0"}));
+    CHECK(rates_of(step_decay(StepDecayOptions{.every = every, .factor = 0.5}), plan, epochs(3)) == expected);
+  CHECK(rates_of(multi_step_decay(MultiStepDecayOptions{.milestones = {updates(2), epochs(2), fraction(1)},
+                                                        .factor = 0.5}),
+                 plan, epochs(3)) == expected);
+  CHECK_THROWS_MATCHES(exponential_decay(ExponentialDecayOptions{}), OptionError,
+                       support::Says({"factor is 0"}));
   CHECK_THROWS_MATCHES(ScheduleClock(step_decay(), {}).rate(1), OptionError,
                        support::Says({"an epoch is unknown"}));
 }

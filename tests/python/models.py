@@ -155,7 +155,10 @@ def mean_loss(model, loss, batch, autocast, step=0):
     total = sum(sums) / sum(weights)
     if step:
         total.backward()
-    new = {name: sum(each[name] * weight for each, weight in zip(buffers, weights, strict=True)) for name in before}
+    new = {
+        name: sum(each[name] * weight for each, weight in zip(buffers, weights, strict=True))
+        for name in before
+    }
     mean = {name: each / sum(weights) for name, each in new.items() if each.is_floating_point()}
     set_buffers(model, buffers[0] | mean)
     return total.item()

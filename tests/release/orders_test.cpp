@@ -102,6 +102,7 @@ const RankProgram read_all("released orders", [](Group& group, const Json&) {
     return read_alone(DistributedSampler({.size = 71,
                                           .layout = group.layout(),
                                           .seed = 9,
+                                          .remainder = Remainder::pad,
                                           .order = order,
                                           .batch_size = 12,
                                           .sharding = sharding}));

@@ -136,6 +136,21 @@ TEST_CASE("no micro-batch is left with a single sample for BatchNorm", "[run]") 
   CHECK(sizes == last);
 }
 
+TEST_CASE("a Loader cuts for BatchNorm as a run does, and only then", "[data]") {
+  const auto rows = numbers(9);
+  const auto sizes = [&] {
+    Indices seen;
+    for (auto& step : Loader(rows, {.batch = 32, .micro_batch = 8})) {
+      for (auto& batch : step) seen.push_back(batch.size(0));
+    }
+    return seen;
+  };
+  CHECK(sizes() == Indices{8, 1});
+  torch::nn::BatchNorm1d norm(2);
+  const DataParallel parallel(Group::single(), norm);
+  CHECK(sizes() == Indices{5, 4});
+}
+
 const RankProgram unstated("states no layout", [](Group& /*group*/, const Json& /*arguments*/) {
   auto rows = numbers(4);
   const DistributedSampler alone({.size = 4, .layout = Layout()});

@@ -89,13 +89,13 @@ const MainProgram careless("careless", [](int, char**, const Json& arguments) {
   return 0;
 });
 
-TEST_CASE("a run warns of draws that no seed decides, and once of steps with no backward", "[run]") {
+TEST_CASE("a run warns of draws that no seed decides, and fails if no step has a backward", "[run]") {
   CHECK_THAT(run(careless.command({{"draw_first", true}})).output,
              Says({"before any seed", "after the Run"}));
   CHECK(run(careless.command({{"seed_first", true}, {"draw_first", true}})).output.empty());
-  const auto output = run(careless.command({{"no_backward", true}})).output;
-  CHECK_THAT(output, Says({"toy: step 1 is skipped", "step.backward_mean", "ever applied"}));
-  CHECK(std::ranges::count(output, '\n') == 2);
+  const auto result = run(careless.command({{"no_backward", true}}));
+  CHECK_THAT(result.output, Says({"toy: step 1 is skipped", "backward_mean", "nothing is learned"}));
+  CHECK(result.status != 0);
 }
 
 struct Numbers {

@@ -77,7 +77,8 @@ TEST_CASE("LibTorch's StepLR gives the plain loop's rates, added or wrapped, als
     Line line({.length = epochs(6)}, folder.path(), stop);
     torch::optim::StepLR scheduler(line.optimizer, 2, 0.5);
     if (wrapped) {
-      line.run.attach("model", line.model, line.optimizer, per_epoch(std::ref(scheduler)));
+      const PacedSchedule paced = per_epoch(std::ref(scheduler));
+      line.run.attach("model", line.model, line.optimizer, paced);
     } else {
       line.run.attach("model", line.model, line.optimizer);
       line.run.add("scheduler", scheduler);

@@ -57,7 +57,7 @@ TEST_CASE("spread blocks give each sample once, whatever the files' lengths", "[
 
 TEST_CASE("the order of spread blocks has fixed values", "[plan]") {
   DistributedSampler sampler({.seed = 1, .batch_size = 4, .shards = Shards({20'000, 33, 15'001})});
-  CHECK(sampler.next_batch()->items == Indices{0, 0, 0, 0});
+  CHECK(sampler.next_batch()->items == Indices{1710, 26603, 23592, 5964});
 }
 
 struct Numbered {

@@ -172,10 +172,6 @@ class Reference {
     const auto most = program_.micro_batch;
     std::vector<std::int64_t> sizes(size / most, most);
     if (size % most > 0) sizes.push_back(size % most);
-    if (sizes.size() > 1 && sizes.back() == 1 && most >= 3) {
-      sizes.back() = (most + 1) / 2;
-      sizes.end()[-2] = most + 1 - sizes.back();
-    }
     return sizes;
   }
 

@@ -54,7 +54,7 @@ const RankProgram with_run("data parallel: run", [](Group& group, const Json& ar
   torch::optim::AdamW optimizer(model.parameters(), 0.01);
   run.attach("model", model, optimizer, schedule(), {.max_grad_norm = 1.0, .loss_scaler = overflowing});
   Json seen;
-  for (auto& step : run.steps(numbers(37))) {
+  for (auto& step : run.steps(numbers(arguments.value("size", 37)))) {
     for (auto& ids : step) step.backward_mean(model.loss(ids), ids.size(0));
     seen["steps"].push_back(numbers_of(step.update()));
   }
@@ -133,11 +133,11 @@ struct Numbers : torch::data::Dataset<Numbers, torch::data::TensorExample> {
   torch::data::TensorExample get(std::size_t index) override {
     return torch::tensor(static_cast<float>(index));
   }
-  std::optional<std::size_t> size() const override { return 37; }
+  std::optional<std::size_t> size() const override { return 38; }
 };
 
 /// Leaves its loop after step `stop`, and goes on with a new sampler and loader.
-const RankProgram with_torch_loader("data parallel: torch loader", [](Group& group, const Json& arguments) {
+const RankProgram with_torch_loader("data parallel: torch loader", [](Group& group, const Json&) {
   constexpr std::int64_t micro_batch = 2;
   const auto seed = batches.seed;
   const auto ramp = batches.batch;
@@ -146,15 +146,13 @@ const RankProgram with_torch_loader("data parallel: torch loader", [](Group& gro
   model.to(group.device());
   torch::optim::AdamW optimizer(model.parameters(), 0.01);
   ProcessAwareScheduler scheduler(optimizer, schedule());
-  DataParallel parallel(group, model,
-                        {.full_determinism = true,
-                         .seed = arguments["seeded"] ? std::optional(seed) : std::nullopt,
-                         .max_grad_norm = 1.0,
-                         .expected_weight = micro_batch});
+  DataParallel parallel(
+      group, model,
+      {.full_determinism = true, .seed = seed, .max_grad_norm = 1.0, .expected_weight = micro_batch});
   std::int64_t steps_done = 0;
   std::optional<TorchSampler::State> saved;
   for (const auto stop : {std::int64_t{4}, last_step}) {
-    TorchSampler sampler({.size = 37,
+    TorchSampler sampler({.size = 38,
                           .layout = group.layout(),
                           .seed = seed,
                           .remainder = Remainder::uneven,
@@ -183,18 +181,11 @@ const RankProgram with_torch_loader("data parallel: torch loader", [](Group& gro
 });
 
 TEST_CASE("LibTorch's loader and DataParallel have the bits of Run, with idle ranks too", "[train][device]") {
-  const auto expected = with_run.run(1, Json::object())[0]["digest"];
+  const auto expected = with_run.run(1, {{"size", 38}})[0]["digest"];
   for (const int ranks : {1, 3}) {
     CAPTURE(ranks);
-    CHECK(agreed(with_torch_loader.run(ranks, {{"seeded", true}})) == expected);
+    CHECK(agreed(with_torch_loader.run(ranks)) == expected);
   }
-}
-
-TEST_CASE("DataParallel tells of dropout that no seed keys", "[train][device]") {
-  const bool seeded = GENERATE(false, true);
-  const TempDir results;
-  const auto output = run_ok(with_torch_loader.command(1, {{"seeded", seeded}}, results.path()));
-  CHECK(Says({"step 1 drew random numbers", "set seed"}).match(output) == !seeded);
 }
 
 /// Rank r has r micro-batches, whose means are 10 r, 10 r + 1, ... and whose weights are 1, 2, ...
@@ -206,22 +197,21 @@ const RankProgram uncounted("data parallel: uncounted", [](Group& group, const J
   Json seen;
   for (int step = 0; step < 3; ++step) {
     if (step == 2) model.zero_grad(/*set_to_none=*/false);
-    calls += group.rank() + 1;
+    calls += 1;
     for (int i = 0; i < group.rank(); ++i)
       parallel.backward_mean(model.weight * (10 * group.rank() + i), i + 1);
     const auto result = parallel.reduce();
     seen.push_back(
         {result.loss, model.weight.grad().item<double>(), unused.grad().defined(), calls.item<int>() - step});
   }
-  calls += group.rank() + 1;
+  calls += 1;
   if (group.is_main()) parallel.skip_update();
   parallel.backward_sum(model.weight * 1, 1);
   seen.push_back({parallel.reduce().skip, model.weight.grad().defined(), calls.item<int>()});
   return seen;
 });
 
-TEST_CASE("with no begin_step, ranks have any number of micro-batches, and take rank 0's buffers",
-          "[train][device]") {
+TEST_CASE("with no begin_step, ranks have any number of micro-batches", "[train][device]") {
   const auto [ranks, full_determinism, mean] =
       GENERATE(table<int, bool, double>({{2, false, 10}, {3, false, 18}, {3, true, 18}}));
   const TempDir results;

@@ -53,11 +53,12 @@ TEST_CASE("a summed buffer holds all micro-batches, and a change before the upda
   CHECK(agreed(counts.run(3)) == alone);
 }
 
-TEST_CASE("a buffer that both forward and the program change is told of", "[run]") {
+TEST_CASE("a buffer that both forward and the program change is refused", "[run]") {
   OneWeight model(torch::kCPU);
   const auto buffer = model.register_buffer("both", torch::zeros({}));
   const auto add = [&] { buffer.data().add_(1); };
-  CHECK_THAT(train(Group::single(), model, 2, add, add), Says({"buffer both", "after the update"}));
+  CHECK_THROWS_MATCHES(train(Group::single(), model, 2, add, add), UsageError,
+                       Says({"buffer both", "after the update"}));
 }
 
 TEST_CASE("a buffer that is declared constant is not written, and must be constant", "[run]") {

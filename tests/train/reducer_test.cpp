@@ -1,3 +1,4 @@
+#include <catch2/matchers/catch_matchers_string.hpp>
 #include "support/training.hpp"
 
 namespace reducer_test {
@@ -94,7 +95,7 @@ void expect_weighted(int ranks, const Json& arguments, double mean) {
   for (const auto& step : seen) {
     CHECK(step[0].get<double>() == Catch::Approx(mean));
     CHECK(step[1].get<double>() == Catch::Approx(mean));
-    CHECK(step[2] == (mean != 0));
+    CHECK(step[2] == true);
   }
 }
 
@@ -106,8 +107,10 @@ TEST_CASE("a rank with no tokens adds no NaN", "[train][device]") {
   expect_weighted(3, {{"tokens", {1, 9, 0}}, {"sums", {5, 9, 0}}}, 1.4);
 }
 
-TEST_CASE("a step with no weight is skipped", "[train][device]") {
-  expect_weighted(1, {{"tokens", {0, 0}}, {"sums", {0, 0}}}, 0);
+TEST_CASE("a run in which no step has any weight fails", "[train][device]") {
+  CHECK_THROWS_WITH(weigh.run(1, {{"tokens", {0, 0}}, {"sums", {0, 0}}}),
+                    Catch::Matchers::ContainsSubstring("step 1 is skipped") &&
+                        Catch::Matchers::ContainsSubstring("nothing is learned"));
 }
 
 /// The loss is the weight times a sample's number, so the gradient is the mean of the step's numbers.
@@ -169,6 +172,7 @@ const RankProgram draw_masks("draw_masks", [](Group& group, const Json&) {
     masks["before"] = mask();
     for (auto& positions : step) masks[std::to_string(positions.first)] = mask();
     masks["after"] = mask();
+    step.skip_update();
     step.update();
   }
   return masks;

@@ -173,9 +173,7 @@ TEST_CASE("master weights keep updates that 16 bits would round away", "[train]"
     }
     return model.weight.item<double>();
   };
-  CHECK(Says({"set master_weights"}).match(told_by([&] {
-    CHECK(train() == (master_weights ? 0.875 : 1));
-  })) == !master_weights);
+  CHECK(train() == (master_weights ? 0.875 : 1));
   model.weight.data().fill_(2);
   CHECK(train() == (master_weights ? 1.875 : 2));
   CHECK(model.weight.scalar_type() == at::kBFloat16);

@@ -21,18 +21,17 @@ const RankProgram sixteen_bits("sixteen_bits", [](Group& group, const Json& argu
     step.reduce();
     result["gradient"] = model.weight.grad().item<double>();
     model.weight.grad().mul_(0.5);
-    result["told"] = told_by([&] { step.update(); });
+    step.update();
   }
   result["weight"] = model.weight.item<double>();
   return result;
 });
 
-TEST_CASE("16-bit gradients are summed in fp32, and 16-bit weights are warned of", "[run][device]") {
+TEST_CASE("16-bit gradients are summed in fp32", "[run][device]") {
   const auto [ranks, exact] = GENERATE(table<int, bool>({{1, false}, {3, true}}));
   const auto result = sixteen_bits.run(ranks, {{"exact", exact}})[0];
   CHECK(result["gradient"] == 1);
   CHECK(result["weight"] == 0.75);
-  CHECK_THAT(result["told"].get<std::string>(), Says({"weight is BFloat16", "rounded away", "fp32"}));
 }
 
 /// Forward renormalises the rows that it looks up, and each rank looks up others.

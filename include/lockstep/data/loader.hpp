@@ -10,7 +10,9 @@
 #include <lockstep/data/detail/source.hpp>
 #include <lockstep/data/detail/step_reader.hpp>
 #include <lockstep/data/options.hpp>
+#include <lockstep/model/detail/modules.hpp>
 #include <lockstep/plan/progress.hpp>
+#include <utility>
 
 #include <fmt/format.h>
 
@@ -91,6 +93,8 @@ class Loader {
   }
 
   auto begin() {
+    if (!started_ && detail::batch_norm_users > 0 && !std::exchange(options_.for_batch_norm, true))
+      feed_.set_options(options_);
     if (!started_) feed_.start(state_.progress);
     started_ = true;
     epoch_ = state_.progress.epoch;

@@ -124,6 +124,7 @@ class DataParallel {
   Group group_;
   DataParallelOptions options_;
   ModelRef module_;
+  bool has_batch_norm_;
   std::unique_ptr<detail::Trainer> trainer_;
   std::shared_ptr<detail::TrainedModel> model_;
   std::shared_ptr<detail::ParallelSettings> announced_;

@@ -7,6 +7,7 @@
 #include <lockstep/core/detail/text.hpp>
 #include <lockstep/core/detail/weak_index.hpp>
 #include <lockstep/core/error.hpp>
+#include <lockstep/model/detail/modules.hpp>
 #include <lockstep/model/model_ref.hpp>
 #include <lockstep/model/optimizers.hpp>
 #include <lockstep/plan/detail/shares.hpp>
@@ -105,6 +106,7 @@ LOCKSTEP_INLINE DataParallel::DataParallel(const Group& group, const ModelRef& m
     : group_(group),
       options_(detail::agreed_on(group, options)),
       module_(model),
+      has_batch_norm_(detail::has_batch_norm(*model)),
       trainer_(std::make_unique<detail::Trainer>(group, detail::update_settings_of(options))) {
   detail::require(optimizers != nullptr || !options.shard_optimizer,
                   "DataParallel: shard_optimizer is set, which needs the optimizers; give them to the "
@@ -123,9 +125,13 @@ LOCKSTEP_INLINE DataParallel::DataParallel(const Group& group, const ModelRef& m
                                [this] { model_->buffers().note_start(); }});
   detail::WeakIndex<detail::ParallelSettings>::add(&*model, announced_);
   ++detail::state_of(group).data_parallels;
+  if (has_batch_norm_) ++detail::batch_norm_users;
 }
 
-LOCKSTEP_INLINE DataParallel::~DataParallel() { --detail::state_of(group_).data_parallels; }
+LOCKSTEP_INLINE DataParallel::~DataParallel() {
+  --detail::state_of(group_).data_parallels;
+  if (has_batch_norm_) --detail::batch_norm_users;
+}
 
 LOCKSTEP_INLINE std::ranges::iota_view<std::int64_t, std::int64_t> DataParallel::begin_step(
     std::int64_t steps_done, std::int64_t micro_batches) {

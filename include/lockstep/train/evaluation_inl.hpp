@@ -95,7 +95,7 @@ LOCKSTEP_INLINE ReadOptions EvaluationPass::batch_options() const {
                                    .batch = *options_.micro_batch * group_.size(),
                                    .micro_batch = options_.micro_batch,
                                    .loader = {.workers = options_.workers, .shuffle = false}});
-  options.lone_sample = LoneSample::keep;
+
   options.tells_epochs = false;
   return options;
 }

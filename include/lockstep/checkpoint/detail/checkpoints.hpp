@@ -348,6 +348,7 @@ inline std::optional<Checkpoints::Opened> Checkpoints::open_newest() {
   auto& [path, manifest, has_branched, state] = opened;
   path = group_.broadcast(path);
   if (path.empty()) return std::nullopt;
+  if (!options_.resume_from.empty()) has_branched = group_.broadcast(has_branched);
   if (group_.size() > 1) manifest = parse_manifest(group_.broadcast(encode_manifest(manifest, path)), path);
   state = std::make_unique<StreamedState>(group_, std::move(manifest.objects), manifest.format,
                                           std::move(tensors));

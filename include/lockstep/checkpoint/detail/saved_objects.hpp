@@ -208,7 +208,7 @@ class SavedObjects final : public StateRegistry {
 
   void note_tensors(const Entries& entries) {
     for (const auto& [path, found] : survey(entries))
-      initial_.insert_or_assign(path, TensorRecord(found.tensor));
+      initial_.insert_or_assign(path, TensorRecord(found.tensor, found.scope));
   }
 
   bool holds_parameters_of(const Optimizers& optimizers) const {

@@ -41,14 +41,18 @@ inline std::int64_t byte_offset(const at::Tensor& tensor) {
 /// One of the program's tensors, as it was at some moment. This keeps neither it nor its memory alive.
 class TensorRecord {
  public:
-  explicit TensorRecord(const at::Tensor& tensor)
-      : handle_(tensor.getIntrusivePtr()), form_(dtype_and_shape(tensor)), is_empty_(tensor.numel() == 0) {
+  explicit TensorRecord(const at::Tensor& tensor, std::string scope = {})
+      : scope_(std::move(scope)),
+        handle_(tensor.getIntrusivePtr()),
+        form_(dtype_and_shape(tensor)),
+        is_empty_(tensor.numel() == 0) {
     if (memory_of(tensor) == nullptr) return;
     memory_ = tensor.storage().getWeakStorageImpl();
     offset_ = byte_offset(tensor);
     strides_ = tensor.strides().vec();
   }
 
+  const std::string& scope() const { return scope_; }
   const std::string& form() const { return form_; }
   bool is_empty() const { return is_empty_; }
   std::int64_t offset() const { return offset_; }
@@ -67,6 +71,7 @@ class TensorRecord {
   }
 
  private:
+  std::string scope_;
   c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> handle_;
   std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> memory_;
   std::string form_;
@@ -116,10 +121,9 @@ class TensorOrigins {
     if (const auto name = name_of_handle(scope, tensor); !name.empty()) node["same_as"] = name;
     const auto* memory = memory_of(tensor);
     if (memory == nullptr || tensor.numel() == 0) return;
-    for (auto [user, end] = initial_users_.equal_range(memory); user != end; ++user) {
-      if (!(user->second + '/').starts_with(scope)) continue;
-      node["in_initial"] = user->second;
-      node["offset"] = byte_offset(tensor) - initial_.at(user->second).offset();
+    if (const auto* user = initial_path(initial_users_, memory, scope)) {
+      node["in_initial"] = *user;
+      node["offset"] = byte_offset(tensor) - initial_.at(*user).offset();
       return;
     }
     if (const auto use = uses_.find({scope, memory}); use != uses_.end() && use->second.tensors > 1) {
@@ -134,12 +138,22 @@ class TensorOrigins {
     std::int64_t tensors = 0;
   };
 
+  using Paths = std::multimap<const void*, std::string>;
+
+  /// A path of `key` that is there on whichever rank `scope` comes back: its own, or one in no part.
+  const std::string* initial_path(const Paths& paths, const void* key, const std::string& scope) const {
+    for (const auto& wanted : {scope, std::string()}) {
+      for (auto [user, end] = paths.equal_range(key); user != end; ++user) {
+        if (initial_.at(user->second).scope() == wanted) return &user->second;
+      }
+    }
+    return nullptr;
+  }
+
   /// The path by which all copies of one `Tensor` are known, since `resize_` or `set_data` changes them all.
   /// Empty if it is new and has no copy.
   std::string name_of_handle(const std::string& scope, const at::Tensor& tensor) const {
-    for (auto [user, end] = initial_handles_.equal_range(tensor.unsafeGetTensorImpl()); user != end; ++user) {
-      if ((user->second + '/').starts_with(scope)) return user->second;
-    }
+    if (const auto* user = initial_path(initial_handles_, tensor.unsafeGetTensorImpl(), scope)) return *user;
     const auto use = handles_.find({scope, tensor.unsafeGetTensorImpl()});
     return use != handles_.end() && use->second.tensors > 1 ? "new " + use->second.first : "";
   }
@@ -148,8 +162,8 @@ class TensorOrigins {
   const FoundTensors& present_;
   std::map<std::pair<std::string, const void*>, Use> uses_;  ///< By scope and memory.
   std::map<std::pair<std::string, const void*>, Use> handles_;
-  std::multimap<const void*, std::string> initial_handles_;
-  std::multimap<const void*, std::string> initial_users_;
+  Paths initial_handles_;
+  Paths initial_users_;
 };
 
 }  // namespace lockstep::detail

@@ -86,7 +86,7 @@ inline Progress fit_to_epoch(const StepRule& rule, const Progress& progress, std
 /// A step cut into micro-batches, and which of its samples are this rank's.
 inline std::pair<StepShare, Range> cut_step(const PlannedStep& plan, const ReadOptions& options,
                                             const Layout& layout) {
-  const MicroBatches cut(plan.size, micro_batch_of(options, layout), options.lone_sample);
+  const MicroBatches cut(plan.size, micro_batch_of(options, layout), options.for_batch_norm);
   const auto [count, own, samples] = replica_share(cut, layout, options.max_ranks);
   return {{.plan = plan,
            .micro_batches = count,
@@ -120,7 +120,7 @@ constexpr std::int64_t slots_of_rank(std::int64_t position, std::int64_t rank, s
 inline StepShare cut_round_robin_step(const PlannedStep& plan, std::int64_t slots, std::int64_t own,
                                       const ReadOptions& options, const Layout& layout) {
   const auto micro_batch = micro_batch_of(options, layout);
-  const MicroBatches cut(own, micro_batch, options.lone_sample);
+  const MicroBatches cut(own, micro_batch, options.for_batch_norm);
   const auto count = divide_up(divide_up(slots, layout.replicas()), micro_batch) * layout.replicas();
   return {.plan = plan,
           .micro_batches = count,

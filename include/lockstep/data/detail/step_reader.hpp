@@ -22,9 +22,9 @@ namespace lockstep::detail {
 struct ReadOptions : BatchOptions {
   ReadOptions(BatchOptions options = {}) : BatchOptions(std::move(options)) {}
 
-  LoneSample lone_sample = LoneSample::share;
-  bool tells_epochs = true;    ///< False for an evaluation, whose dataset may be the training's.
-  bool coarse_blocks = false;  ///< See `shuffle_of`.
+  bool for_batch_norm = false;  ///< See `MicroBatches`.
+  bool tells_epochs = true;     ///< False for an evaluation, whose dataset may be the training's.
+  bool coarse_blocks = false;   ///< See `shuffle_of`.
 };
 
 /// A step, and this rank's part in it.

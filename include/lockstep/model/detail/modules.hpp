@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <lockstep/core/detail/crc32c.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/model/optimizers.hpp>
@@ -51,6 +52,14 @@ inline std::uint32_t checksum_of(const at::Tensor& tensor) {
 }
 
 /// True if no parameter that is trained holds a NaN or an infinity. Waits for the device.
+inline bool has_batch_norm(const torch::nn::Module& model) {
+  return std::ranges::any_of(model.named_buffers().keys(),
+                             [](const std::string& name) { return name.ends_with("running_mean"); });
+}
+
+/// The live `DataParallel`s whose models have BatchNorm. A `Loader` is given no model, and asks here.
+inline std::atomic<int> batch_norm_users = 0;
+
 inline bool has_finite_parameters(const torch::nn::Module& model) {
   std::map<c10::DeviceType, at::Tensor> zeros;
   for (const auto& parameter : model.parameters()) {

@@ -12,25 +12,17 @@
 
 namespace lockstep::detail {
 
-/// The fate of a last micro-batch of one sample, from which BatchNorm can take no statistics.
-enum class LoneSample {
-  keep,
-  share,  ///< It gets half of the one before, if that has 3 or more.
-  merge,  ///< The same, and it joins one that has 2.
-};
-
 /// Samples cut into micro-batches of `most`, and a shorter last one.
 class MicroBatches {
  public:
   MicroBatches() = default;
-  MicroBatches(std::int64_t samples, std::int64_t most, LoneSample lone = LoneSample::keep)
+  /// BatchNorm can take no statistics from one sample. So `for_batch_norm`, such a last micro-batch gets half
+  /// of the one before, or joins it if that has only 2.
+  MicroBatches(std::int64_t samples, std::int64_t most, bool for_batch_norm = false)
       : samples_(samples), most_(most), count_(divide_up(samples, most)), last_((count_ - 1) * most) {
-    if (lone == LoneSample::keep || samples <= most || samples % most != 1) return;
-    if (most >= 3) {
-      last_ = samples - (most + 1) / 2;
-    } else if (lone == LoneSample::merge) {
-      last_ = (--count_ - 1) * most;
-    }
+    if (!for_batch_norm || samples <= most || samples % most != 1) return;
+    if (most == 2) --count_;
+    last_ = samples - (most == 2 ? 3 : (most + 1) / 2);
   }
 
   std::int64_t count() const { return count_; }

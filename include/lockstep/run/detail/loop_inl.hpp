@@ -111,13 +111,9 @@ LOCKSTEP_INLINE void RunLoop::start(Feed& feed) {
 }
 
 LOCKSTEP_INLINE ReadOptions RunLoop::read_options() const {
-  const bool has_batch_norm = std::ranges::any_of(trainer_.models(), [](const auto& named) {
-    const auto buffers = named.second->named_buffers().keys();
-    return std::ranges::any_of(buffers,
-                               [](const std::string& name) { return name.ends_with("running_mean"); });
-  });
   ReadOptions options = batch_options_of(options_);
-  if (has_batch_norm) options.lone_sample = LoneSample::merge;
+  options.for_batch_norm =
+      std::ranges::any_of(trainer_.models(), [](const auto& named) { return has_batch_norm(*named.second); });
   options.coarse_blocks = coarse_blocks_;
   return options;
 }
