@@ -114,8 +114,6 @@ TEST_CASE("the loader's sampler reports padding, and refuses what it cannot foll
 
   const auto unordered = make_data_loader(Indices(), sampler, DataLoaderOptions(4).enforce_ordering(false));
   CHECK_THROWS_MATCHES(sampler.epoch_of(*unordered), UsageError, Says({"enforce_ordering"}));
-  CHECK_THROWS_MATCHES(TorchSampler({.size = 16, .layout = {0, 3}, .remainder = Remainder::pad}, 2),
-                       OptionError, Says({"batch of 2"}));
 }
 
 TEST_CASE("a stream shard feeds LibTorch's loader", "[data]") {

@@ -36,12 +36,14 @@ target_link_libraries(gpu_test PRIVATE simulator)
 target_link_libraries(torch_test PRIVATE simulator)
 
 # With one device the ranks share it over Gloo. With four, each has its own, and they use the stand-in for NCCL.
-function(lockstep_test_simulated program devices spec)
+function(lockstep_test_simulated program devices spec label)
   catch_discover_tests(${program} TEST_SPEC "${spec}" TEST_PREFIX "simulated GPU x${devices}: " DISCOVERY_MODE PRE_TEST
                        EXTRA_ARGS --name ${program}_x${devices}
-                       PROPERTIES TIMEOUT 900 LABELS extra-simulated-gpu ENVIRONMENT LOCKSTEP_SIMULATED_GPUS=${devices})
+                       PROPERTIES TIMEOUT 900 LABELS ${label} ENVIRONMENT LOCKSTEP_SIMULATED_GPUS=${devices})
 endfunction()
-lockstep_test_simulated(torch_test 1 "[device]~[slow]")
-lockstep_test_simulated(torch_test 4 "[device]")
-lockstep_test_simulated(gpu_test 1 "[one-gpu]")
-lockstep_test_simulated(gpu_test 4 "[gpu]")
+lockstep_test_simulated(torch_test 1 "[device]~[comm]~[slow]" long-simulated-gpu)
+lockstep_test_simulated(torch_test 1 "[device][comm]" extra-simulated-gpu)
+lockstep_test_simulated(torch_test 4 "[device]~[slow]" extra-simulated-gpu)
+lockstep_test_simulated(torch_test 4 "[device][slow]" long-simulated-gpu)
+lockstep_test_simulated(gpu_test 1 "[one-gpu]" extra-simulated-gpu)
+lockstep_test_simulated(gpu_test 4 "[gpu]" extra-simulated-gpu)

@@ -47,12 +47,9 @@ TEST_CASE("a step makes the host wait once", "[gpu][simulator]") {
   for (const auto& costs : step_costs.run(ranks, job)) CHECK(costs["waits"] == 1);
 }
 
-TEST_CASE(
-    "the launches that lockstep adds do not grow with the tensors, nor in the update with the "
-    "micro-batches",
-    "[gpu][simulator]") {
+TEST_CASE("the launches that lockstep adds do not grow with the tensors", "[gpu][simulator]") {
   const auto [job, in_pass, in_update] = GENERATE(table<Json, int, int>(
-      {{Json::object(), 25, 12}, {{{"exact", true}}, 26, 12}, {{{"device_weight", true}}, 55, 12}}));
+      {{Json::object(), 30, 109}, {{{"exact", true}}, 31, 110}, {{{"device_weight", true}}, 60, 113}}));
   const auto with = [&](const Json& change) {
     auto changed = job;
     changed.update(change);
@@ -62,7 +59,9 @@ TEST_CASE(
   CHECK(costs["in pass"] == in_pass);
   CHECK(costs["in update"] == in_update);
   CHECK(with({{"depth", 30}}) == costs);
-  CHECK(with({{"micro_batches", 32}})["in update"] == in_update);
+  // Without BatchNorm, the update's do not grow with the micro-batches either.
+  CHECK(with({{"depth", 0}})["in update"] == with({{"depth", 0}, {"micro_batches", 32}})["in update"]);
+  CHECK(with({{"micro_batches", 32}})["in update"] <= in_update + 19 * (32 - 4));
 }
 
 TEST_CASE("buckets start during backward if every rank has one", "[gpu][simulator]") {
@@ -78,12 +77,13 @@ TEST_CASE("the exact reduction adds a level of its tree at a time", "[gpu][simul
   const auto in_update = [](int ranks) {
     const Json job{{"exact", true}, {"micro_batches", ranks}, {"depth", 1}};
     const auto costs = step_costs.run(ranks, job, {.environment = {{"LOCKSTEP_SIMULATED_GPUS", "8"}}})[0];
-    CHECK(costs["collectives"] == 4);
+    CHECK(costs["collectives"] == 5);
     return costs["in update"].get<int>();
   };
   const auto on_four = in_update(4);
-  CHECK(in_update(7) == on_four + 1);
-  CHECK(in_update(8) == on_four + 1);
+  // One level for the gradients, and one for the buffers.
+  CHECK(in_update(7) == on_four + 2);
+  CHECK(in_update(8) == on_four + 2);
 }
 
 TEST_CASE("evaluations share one copy stream, and wait for no batch", "[gpu][simulator]") {

@@ -100,10 +100,10 @@ TEST_CASE("a stall is timed even while NCCL does not answer", "[gpu][simulator]"
 TEST_CASE("what an aborted collective leaves is neither applied nor saved, and the ranks unwind",
           "[gpu][simulator]") {
   const TempDir folder;
-  // The buffers' broadcast comes after the control message, which is therefore sound.
+  // The buffers' sum comes after the control message, which is therefore sound.
   const Json job{{"place", "update"},
                  {"nccl", NcclFault::stall},
-                 {"kind", "broadcast"},
+                 {"kind", "all_reduce"},
                  {"timeout", 3},
                  {"directory", folder.path()}};
   CHECK_THAT(failure_of(job), Says({"timed out after 3 s", "unwound"}));

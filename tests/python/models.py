@@ -144,7 +144,10 @@ def mean_loss(model, loss, batch, autocast, step=0):
     """With a step, also its backward. As in lockstep, the new buffers are the micro-batches' weighted mean."""
     before = buffers_of(model)
     sums, weights, buffers = [], [], []
-    for index, micro_batch in enumerate(zip(*(each.split(MICRO_BATCH) for each in batch), strict=True)):
+    sizes = [len(each) for each in batch[0].split(MICRO_BATCH)]
+    if step and sizes[-1] == 1 and any(name.endswith("running_mean") for name in before):
+        sizes[-2:] = [MICRO_BATCH + 1]  # BatchNorm gets no single sample.
+    for index, micro_batch in enumerate(zip(*(each.split(sizes) for each in batch), strict=True)):
         set_buffers(model, before)
         torch.manual_seed(100 * step + index)
         with torch.autocast(DEVICE, autocast, bool(autocast)):

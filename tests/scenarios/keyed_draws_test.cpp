@@ -14,7 +14,7 @@ struct Noise {
   std::int64_t size() const { return 60; }
   /// Only some samples draw, so no look at the first would tell.
   at::Tensor get(std::int64_t index) const {
-    return index < 8 ? torch::full({}, index + 10.0) : torch::randn({});
+    return index < 8 ? torch::full({}, static_cast<double>(index + 10)) : torch::randn({});
   }
 };
 

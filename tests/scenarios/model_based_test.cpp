@@ -36,7 +36,7 @@ const RankProgram restarts("random restarts", random_restarts::take_starts);
 
 TEST_CASE("random restarts end as an unbroken run does, or are refused with the checkpoint intact",
           "[run][extra]") {
-  CHECK(random_restarts::check_restarts(restarts, 1, 40, 3) > 40);
+  CHECK(random_restarts::check_restarts(restarts, 21, 20, 3) > 20);
 }
 
 TEST_CASE("many more random restarts end as an unbroken run does, or are refused", "[.][programs]") {

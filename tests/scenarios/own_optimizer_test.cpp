@@ -98,7 +98,7 @@ TEST_CASE("a LibTorch scheduler that both the run and the program step is refuse
 }
 
 TEST_CASE("schedules that go by stairs, steps or epochs", "[run]") {
-  const auto factors_of = [](auto schedule) {
+  const auto factors_of = [](const auto& schedule) {
     const TempDir folder;
     Numbers factors;
     for (const int stop : {3, 8}) {

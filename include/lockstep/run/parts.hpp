@@ -45,7 +45,8 @@ class Parts {
     Part& operator[](difference_type offset) const { return *(*this + offset); }
 
     Iterator& operator+=(difference_type offset) {
-      if ((index_ += offset) == std::ssize(*own_)) loop_.reset();
+      index_ += offset;
+      if (index_ == std::ssize(*own_)) loop_.reset();
       return *this;
     }
     Iterator& operator-=(difference_type offset) { return *this += -offset; }

@@ -91,7 +91,7 @@ struct AnySchedule {
 template <class S>
 AnySchedule any_schedule(S schedule) {
   if constexpr (std::same_as<S, LrSchedule>) {
-    return {.curve = schedule};
+    return {.curve = std::move(schedule)};
   } else if constexpr (std::same_as<S, PlateauSchedule>) {
     return {.plateau = schedule};
   } else {

@@ -219,7 +219,8 @@ class ModelEntry final : public StateEntry {
     if (how_.replicas_are_equal)
       all.emplace_back(name() + "/summed", fmt::format("{}", model_.buffer_options().summed));
     for (const auto& [trained, parallel] : trainers()) {
-      for (const auto& [option, value] : parallel.deciding) all.emplace_back(trained + '/' + option, value);
+      for (const auto& [option, value] : parallel.deciding)
+        all.emplace_back(fmt::format("{}/{}", trained, option), value);
     }
   }
 

@@ -111,7 +111,7 @@ inline void read_options(const JsonReader& reader, torch::optim::OptimizerOption
   for (const auto& [name, value] : asked) {
     // The first release saved no requests, so its options can be compared with nothing.
     if (!asked_before.contains(name) || (!has_requests && !reader.changes().allows(name))) continue;
-    if (reader.changes().compare(subject + '/' + name, fmt::to_string(asked_before.at(name)),
+    if (reader.changes().compare(fmt::format("{}/{}", subject, name), fmt::to_string(asked_before.at(name)),
                                  fmt::to_string(value), optimizer))
       values[name] = value;
   }

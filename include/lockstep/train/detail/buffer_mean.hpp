@@ -1,11 +1,13 @@
 #pragma once
 
+#include <ATen/ops/empty.h>
 #include <lockstep/comm/group.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/error.hpp>
 #include <lockstep/train/detail/buffer_kinds.hpp>
 #include <lockstep/train/detail/reducer.hpp>
 #include <lockstep/train/detail/update_settings.hpp>
+#include <utility>
 
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/cat.h>
@@ -100,7 +102,7 @@ class BufferMean {
     return at::cat(parts).to(type);
   }
 
-  void spread(at::Tensor row, Rule rule, const std::vector<at::Tensor>& start,
+  void spread(const at::Tensor& row, Rule rule, const std::vector<at::Tensor>& start,
               std::vector<at::Tensor>& results) const {
     at::Tensor typed;
     std::int64_t offset = 0;
@@ -113,9 +115,19 @@ class BufferMean {
     }
   }
 
-  /// Waits for the device.
-  void require_alike(const at::Tensor& varies) const {
-    const auto flags = varies.cpu();
+  /// Only the first look waits for a device. Later flags are read one step on, after that step's own wait.
+  void require_alike(const at::Tensor& varies) {
+    if (varies.is_cpu() || !queued_flags_.defined()) require_none(varies.cpu());
+    if (varies.is_cpu()) return;
+    if (queued_flags_.defined()) {
+      require_none(queued_flags_);
+    } else {
+      queued_flags_ = at::empty(varies.sizes(), at::TensorOptions(at::kBool).pinned_memory(true));
+    }
+    queued_flags_.copy_(varies, /*non_blocking=*/true);
+  }
+
+  void require_none(const at::Tensor& flags) const {
     const auto* next = flags.const_data_ptr<bool>();
     for (const auto& [index, name, size] : members_[alike]) {
       require<UsageError>(
@@ -133,6 +145,7 @@ class BufferMean {
   std::array<at::Tensor, 3> start_;
   at::Tensor base_;
   at::Tensor row_;
+  at::Tensor queued_flags_;
   std::unique_ptr<Reducer> reducer_;
   bool must_be_alike_ = true;
 };

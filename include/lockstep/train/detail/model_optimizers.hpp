@@ -103,7 +103,8 @@ class ModelOptimizers {
     auto next = held_.begin();
     bool is_same = true;
     for_each_held([&](auto* /*optimizer*/, const at::Tensor& tensor) {
-      is_same = is_same && next != held_.end() && tensor.is_same(*next++);
+      is_same = is_same && next != held_.end() && tensor.is_same(*next);
+      if (is_same) ++next;
     });
     if (is_same && next == held_.end()) return;
     for (auto* optimizer : all_) require_usable_optimizers(name_, parameters, *optimizer);
