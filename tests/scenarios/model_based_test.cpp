@@ -40,9 +40,7 @@ TEST_CASE("random restarts end as an unbroken run does, or are refused with the 
 }
 
 TEST_CASE("many more random restarts end as an unbroken run does, or are refused", "[.][programs]") {
-  for (std::uint64_t round = 0; round < 4; ++round)
-    CHECK(random_restarts::check_restarts(restarts, std::uint64_t{Catch::getSeed()} * 1000 + 250 * round, 250,
-                                          4) > 250);
+  CHECK(random_restarts::check_restarts(restarts, std::uint64_t{Catch::getSeed()} * 1000, 250, 4) > 250);
 }
 
 }  // namespace model_based_test

@@ -33,10 +33,18 @@ inline at::Tensor gather_rows(const at::Tensor& tensor, std::span<const std::int
   shape[0] = std::ssize(indices);
   auto rows = at::empty(shape, tensor.options());
   const auto bytes = tensor.nbytes() / static_cast<std::size_t>(tensor.size(0));
-  const auto* in = static_cast<const char*>(tensor.const_data_ptr());
+  const auto row = [&, data = static_cast<const char*>(tensor.const_data_ptr())](std::size_t i) {
+    return data + static_cast<std::size_t>(indices[i]) * bytes;
+  };
   auto* out = static_cast<char*>(rows.data_ptr());
-  for (std::size_t i = 0; i < indices.size(); ++i)
-    std::memcpy(out + i * bytes, in + static_cast<std::size_t>(indices[i]) * bytes, bytes);
+  // The processor cannot foresee shuffled rows.
+  constexpr std::size_t cache_line = 64;
+  const auto ahead = std::min(bytes, 64 * cache_line);
+  for (std::size_t i = 0; i < indices.size(); ++i) {
+    for (std::size_t byte = 0; i + 2 < indices.size() && byte < ahead; byte += cache_line)
+      __builtin_prefetch(row(i + 2) + byte, /*write=*/0, /*locality=*/2);
+    std::memcpy(out + i * bytes, row(i), bytes);
+  }
   return rows;
 }
 
