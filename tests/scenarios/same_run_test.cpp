@@ -29,6 +29,15 @@ TEST_CASE("a new rate is refused until it is named, and then takes effect", "[ru
   CHECK(line.train() == near(0.495));
 }
 
+TEST_CASE("a restart that forgets steps that were passed over does not lock out the right command", "[run]") {
+  const TempDir folder;
+  LineProgram line(folder.path());
+  line.options.pass_over = {{2, 2}};
+  line.train(5);
+  CHECK_THROWS_MATCHES(LineProgram(folder.path()).train(7), OptionError, Says({"pass_over is 2-2"}));
+  CHECK(line.train() == near(0.1));
+}
+
 TEST_CASE("a restart that forgets its options hears of all at once, and of the flags that let them through",
           "[run]") {
   const TempDir folder;

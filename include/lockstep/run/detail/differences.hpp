@@ -35,18 +35,15 @@ inline void compare_length(const std::optional<Amount>& saved, const RunOptions&
   changes.compare("length", text_of(saved), text_of(length));
 }
 
-/// Only steps after the checkpoint's `step` can still be passed over, or trained on.
+/// Only steps after the checkpoint's `step` can still be passed over. Earlier ranges are compared too, or the
+/// next checkpoint would lose the record of them.
 inline void compare_pass_over(const std::vector<StepRange>& saved, const std::vector<StepRange>& current,
                               std::int64_t step, ResumeChanges& changes) {
-  const auto ahead = [&](const std::vector<StepRange>& ranges) {
-    std::vector<StepRange> later;
-    for (const auto& [first, last] : ranges) {
-      if (last > step) later.push_back({std::max(first, step + 1), last});
-    }
-    std::ranges::sort(later, {}, &StepRange::first);
-    return text_of(later);
+  const auto in_order = [](std::vector<StepRange> ranges) {
+    std::ranges::sort(ranges, {}, &StepRange::first);
+    return text_of(ranges);
   };
-  if (ahead(saved) != ahead(current)) changes.compare("pass_over", text_of(saved), text_of(current));
+  changes.compare("pass_over", in_order(saved), in_order(current));
   for (const auto& range : current) {
     if (range.first > step ||
         std::ranges::any_of(saved, [&](const auto& old) { return old.contains(range.first); }))
