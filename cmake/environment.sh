@@ -124,17 +124,38 @@ set_up_cuda_libtorch() {
   fi
 }
 
+libtorch_version() {
+  sed -n 's/^set(PACKAGE_VERSION "\([0-9]*\.[0-9]*\).*/\1/p' "$torch_prefix"/share/cmake/Torch/TorchConfigVersion.cmake
+}
+
 # The programs that tests and benchmarks compare with. Their PyTorch has LibTorch's version: it must run the same
 # kernels, and it exports models for it.
 set_up_peers() {
   local same
-  same=$(sed -n 's/^set(PACKAGE_VERSION "\([0-9]*\.[0-9]*\).*/\1/p' "$torch_prefix"/share/cmake/Torch/TorchConfigVersion.cmake)
+  same=$(libtorch_version)
   if [[ -n $conda_tool ]]; then
     conda_environment "$deps/peers" "pytorch=$same.*=$(has_gpu && echo cuda || echo cpu)*" pip "${peer_packages[@]}"
     # conda-forge's TensorBoard needs an older Abseil than its PyTorch does.
     [[ -x $peers/tensorboard ]] || "$peers/pip" install --quiet --root-user-action=ignore tensorboard >&2
   else
     pip_install "torch==$same.*" tensorboard "${peer_packages[@]}"
+  fi
+}
+
+# The libraries that the tested architectures come from. conda-forge's torchvision lags behind its PyTorch, and the
+# wheel in its place would break Transformers' imports, so those get a folder that only architectures.py looks in.
+set_up_model_libraries() {
+  local minor
+  minor=$(libtorch_version | cut -d. -f2)
+  local wanted=(timm diffusers scipy "torchvision==0.$((minor + 15)).*")
+  if [[ -z $conda_tool ]]; then
+    pip_install "torch==2.$minor.*" peft "${wanted[@]}"
+  elif [[ ! -f $deps/peers/architectures/installed ]]; then
+    say "installing into $deps/peers with pip: peft ${wanted[*]}"
+    local pip=("$peers/pip" install --quiet --root-user-action=ignore --no-deps)
+    "${pip[@]}" peft >&2
+    "${pip[@]}" --upgrade --target "$deps/peers/architectures" "${wanted[@]}" importlib_metadata zipp >&2
+    touch "$deps/peers/architectures/installed"
   fi
 }
 

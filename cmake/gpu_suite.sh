@@ -47,7 +47,7 @@ over_nccl() {
 # Inductor cannot compile for a simulated device, so a rehearsal runs these on the CPU.
 run_python_models() (
   [[ -z $simulated ]] || unset LOCKSTEP_TEST_DEVICE LOCKSTEP_SIMULATED_GPUS
-  ctest --test-dir "$gpu_build/tests/python" --exclude-regex '^on a CPU' --output-on-failure --parallel 4
+  ctest --test-dir "$gpu_build/tests/python" --exclude-regex '^on a CPU|^python.architectures' --output-on-failure --parallel 4
 )
 
 run_bench() {

@@ -29,7 +29,7 @@ model = AutoModelForCausalLM.from_pretrained(NAME, **dropout).to(arguments.devic
 
 
 def loss(model: torch.nn.Module, tokens: torch.Tensor) -> tuple[torch.Tensor, int]:
-    return model(tokens, labels=tokens, use_cache=False).loss, tokens[:, 1:].numel()
+    return model(tokens, labels=tokens).loss, tokens[:, 1:].numel()
 
 
 lockstep_export.export(model, loss, (rows[:2],), arguments.folder / "model.pt2", fixed=[1])

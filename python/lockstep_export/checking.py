@@ -1,103 +1,88 @@
-"""Compares a compiled graph with eager PyTorch, on the example and on smaller parts of it."""
+"""Compares a compiled graph with plain PyTorch on the real model, over several seeds, weights and sizes."""
 
 from collections.abc import Callable, Sequence
 
-import torch
 from torch import Tensor
 
-from .errors import ExportError
+from .comparing import difference, tolerances
+from .draws import DrawsInOrder
+from .errors import ExportError, first_line
 from .function import ModelFunction, Results
+from .rewrites import Kernels
 from .sizes import Sizes
 from .tracing import Trace
 
-Compiled = Callable[[list[Tensor]], list[Tensor]]
-
-
-def norm(tensor: Tensor) -> float:
-    """Of the finite elements."""
-    return float(
-        torch.linalg.vector_norm(
-            tensor.nan_to_num(0, 0, 0), dtype=torch.promote_types(tensor.dtype, torch.float32)
-        )
-    )
+Compiled = Callable[[list[Tensor]], Sequence[Tensor]]
+SEEDS = 3
 
 
 class Checker:
-    def __init__(self, function: ModelFunction, example: list[Tensor]) -> None:
-        """Runs the model first, so that its own errors come as they are."""
+    def __init__(self, function: ModelFunction, trace: Trace, compiled: Compiled) -> None:
         self.function = function
-        self.example = example
-        self.expected = self.eager(example)
-        if not self.expected.outputs[0].isfinite():
-            raise ExportError(
-                f"the example's loss is {self.expected.outputs[0]}; give one whose loss is finite"
-            )
-        # They are to catch a wrong graph, not rounding.
-        is_16_bit = function.autocast or any(each.itemsize == 2 for each in function.parameters.values())
-        self.tolerance, self.gradient_tolerance = (0.05, 0.25) if is_16_bit else (1e-3, 0.02)
+        self.trace = trace
+        self.compiled = compiled
+        self.calls = 0
 
-    def eager(self, batch: Sequence[Tensor]) -> Results:
-        self.seed()
-        return self.function(*self.function.inputs(batch))
-
-    def seed(self) -> None:
-        torch.default_generator.manual_seed(0)
-        if self.function.device.type == "cuda":
-            torch.cuda.default_generators[self.function.device_index].manual_seed(0)
-
-    def check(self, compiled: Compiled, trace: Trace, sizes: Sizes) -> None:
-        """Narrows `sizes` where the graph is wrong for a size of 1."""
-        self.require_match(compiled, trace, self.example, self.expected)
-        for symbol, size, batch in sizes.smaller_batches():
+    def check(self, sizes: Sizes) -> None:
+        """Narrows `sizes` where the graph is wrong for the smallest sizes."""
+        function = self.function
+        function.reset()
+        for _ in range(SEEDS):
+            self.require_match(function.example, *self.plain(function.example))
+            function.move_weights()
+        for symbols, size, batch in sizes.other_batches():
+            is_traced = all(size >= sizes.least_traced[each] for each in symbols)
             try:
-                expected = self.eager(batch)
-            except (RuntimeError, ValueError, IndexError, AssertionError):
+                inputs, expected = self.plain(batch)
+            except ExportError:
                 # Such as BatchNorm on one value, or labels that point past a cut.
-                expected = None
-            if size > 1:
-                if expected is not None:
-                    self.require_match(compiled, trace, batch, expected)
+                if not is_traced:
+                    sizes.require_more_than(symbols, size)
+                continue
+            if is_traced:
+                self.require_match(batch, inputs, expected)
                 continue
             # One sample may have no labels. Along another axis, no loss means that something became empty.
-            usable = expected is not None and (sizes.axes[symbol][1] == 0 or expected.outputs[0].isfinite())
-            if expected is None or not usable or self.difference(compiled, trace, batch, expected):
-                sizes.forbid_one(symbol)
+            first = next(iter(expected.outputs.values()))
+            usable = sizes.axes[symbols[0]][1] == 0 or not first.isnan().any()
+            if not usable or self.difference(inputs, expected):
+                sizes.require_more_than(symbols, size)
 
-    def require_match(self, compiled: Compiled, trace: Trace, batch: list[Tensor], expected: Results) -> None:
-        if difference := self.difference(compiled, trace, batch, expected):
+    def plain(self, batch: list[Tensor]) -> tuple[list[Tensor], Results]:
+        """Also returns the graph's inputs for that call. Each call has a seed of its own."""
+        self.calls += 1
+        inputs = self.function.inputs(batch)
+        return inputs, self.function.plain(batch, seed=self.calls)
+
+    def require_match(self, batch: list[Tensor], inputs: list[Tensor], expected: Results) -> None:
+        if found := self.difference(inputs, expected):
+            shapes = {
+                each.name: list(one.shape) for each, one in zip(self.function.call.inputs, batch, strict=True)
+            }
             raise ExportError(
-                f"the compiled {'training' if self.function.training else 'evaluation'} graph differs from eager "
-                f"PyTorch in {difference}, for inputs of {[list(each.shape) for each in batch]}; look for Python "
-                "state that changes between calls, or random numbers that are not PyTorch's"
+                f"the compiled {self.function.role} graph differs from plain PyTorch in {found}, for {shapes}; "
+                "look for Python state, for seeds that the code sets, and for sizes that need to be in fixed"
             )
 
-    def difference(self, compiled: Compiled, trace: Trace, batch: list[Tensor], expected: Results) -> str:
-        """Empty if there is none."""
-        if list(expected.gradients) != trace.gradients or len(expected.outputs) != trace.outputs:
-            return "which parameters it uses, or what it returns"
-        # A gradient that is 0 in theory is all rounding.
-        floor = 0.01 * max(map(norm, expected.gradients.values()), default=0)
-        labels = ["the loss", "the weight", *(f"output {index}" for index in range(2, trace.outputs))]
-        wanted = [
-            (label, each, self.tolerance, 1e-2) for label, each in zip(labels, expected.outputs, strict=True)
-        ]
-        wanted += [
-            (f"the gradient of {name}", each, self.gradient_tolerance, floor)
-            for name, each in expected.gradients.items()
-        ]
-        wanted += [
-            (f"the buffer {name}", expected.buffers[name], self.tolerance, 1e-2) for name in trace.buffers
-        ]
-        self.seed()
-        for (label, right, tolerance, least), found in zip(
-            wanted, compiled(self.function.inputs(batch)), strict=True
-        ):
-            if found.shape != right.shape or found.dtype != right.dtype:
-                return f"the shape or dtype of {label}"
-            # A tie may fall either way in an argmax.
-            if not right.is_floating_point():
-                continue
-            error = norm(found - right)
-            if error > tolerance * max(norm(right), least) or not found.isfinite().equal(right.isfinite()):
-                return f"{label}, by {error:.3g} of {norm(right):.3g}"
-        return ""
+    def difference(self, inputs: list[Tensor], expected: Results) -> str:
+        function = self.function
+        before = dict(zip(function.weights, inputs, strict=False))
+        function.seed(self.calls)
+        try:
+            flat = iter(self.compiled(list(inputs)))
+        except (RuntimeError, IndexError) as error:
+            return f"that it fails ({first_line(error)})"
+        names = self.trace.outputs, self.trace.gradients, self.trace.buffers
+        outputs, gradients, changed = ({name: next(flat) for name in each} for each in names)
+        found = Results(
+            outputs, gradients, {name: changed.get(name, before[name]) for name in function.buffers}
+        )
+        first = difference(expected, found, tolerances(function))
+        if not first or not self.trace.draw_orders:
+            return first
+        # Where PyTorch picks another layout or kernel than the trace has, its masks differ, and neither is wrong.
+        for name in function.buffers:
+            function.model.get_buffer(name).data.copy_(before[name])
+        with Kernels(), DrawsInOrder(self.trace.draw_orders):
+            expected = function.plain(inputs[len(before) :], seed=self.calls)
+        return difference(expected, found, tolerances(function)) and first

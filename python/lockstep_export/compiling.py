@@ -1,100 +1,52 @@
-"""Compiles a traced graph with AOTInductor, and checks it against eager PyTorch."""
+"""Compiles a traced graph with AOTInductor."""
 
 import ctypes
 import ctypes.util
-import hashlib
 import tempfile
 import warnings
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
-from unittest import mock
 
 import torch
 import torch._inductor.config
-from torch._inductor.codegen.cpp import CppKernel
 from torch._inductor.cpu_vec_isa import pick_vec_isa
 from torch._inductor.package import package_aoti
 
-from .checking import Checker
-from .errors import ExportError
+from . import patches
+from .checking import Compiled
+from .errors import ExportError, first_line
 from .function import ModelFunction
-from .sizes import Sizes
-from .tracing import Trace, is_fixed, trace
+from .tracing import Trace
 
 
-@dataclass(frozen=True)
-class CompiledGraph:
-    files: Any
-    description: dict[str, Any]
-
-
-def compile_graph(function: ModelFunction, fixed: bool | Collection[int], threads: int) -> CompiledGraph:
-    # The tracer takes a size of 1 for a constant.
-    example = [
-        torch.cat([each, each]) if each.shape[:1] == (1,) and not is_fixed(fixed, 0, each.dim()) else each
-        for each in function.example
-    ]
-    checker = Checker(function, example)
-    traced = trace(function, example, fixed)
-    digest = hashlib.sha256(f"{traced.graph.code} {threads}".encode()).hexdigest()[:16]
+def compile_trace(function: ModelFunction, trace: Trace, threads: int) -> tuple[Any, Compiled]:
+    """Returns the files for a package, and their code as a function."""
     with (
         compiler_settings(function.device, threads),
-        sums_of_any_length(traced),
+        patches.slices_by_example(),
+        patches.sums_of_any_length(trace.shape_env),
         tempfile.NamedTemporaryFile(suffix=".pt2") as package,
     ):
         try:
-            files = torch._inductor.aot_compile(traced.graph, tuple(function.inputs(example)))
+            files = aot_compile(trace, tuple(function.inputs(function.example)))
+            package_aoti(package.name, files)
+            loaded = torch._C._aoti.AOTIModelPackageLoader(
+                package.name, "model", True, 1, function.device_index
+            )
         except Exception as error:
-            raise ExportError(f"AOTInductor cannot compile the traced model: {error}") from error
-        package_aoti(package.name, files)
-        compiled = torch._C._aoti.AOTIModelPackageLoader(
-            package.name, "model", True, 1, function.device_index
-        )
-    sizes = Sizes(traced, example)
-    if (
-        function.training
-        and example[0].dim()
-        and not is_fixed(fixed, 0, example[0].dim())
-        and sizes.shapes[0][0].is_Integer
-    ):
-        warnings.warn(
-            f"the graph takes only micro-batches of {len(example[0])}, since the code makes a plain number of that size, as int() or "
-            "a loop does; change that, or name axis 0 in fixed and make all micro-batches full",
-            stacklevel=4,
-        )
-    checker.check(compiled.run, traced, sizes)
-    counts = {"outputs": traced.outputs, "gradients": traced.gradients, "buffers": traced.buffers}
-    return CompiledGraph(files, {"digest": digest, **counts, **sizes.as_json()})
+            raise ExportError(
+                f"AOTInductor cannot compile the {function.role} graph: {first_line(error)}. It needs a C++ "
+                "compiler; if that works, try fixed=True, or replace the operator that it names"
+            ) from error
+    return files, loaded.run
 
 
-@contextmanager
-def convolutions_of_any_batch() -> Iterator[None]:
-    """PyTorch picks a kernel by the batch size, and ties the graph to it. Up to 2D, all give the same strides."""
-    select = torch._C._select_conv_backend
-
-    def select_freely(*arguments: Any, **options: Any) -> Any:
-        images = arguments[0] if arguments else options["input"]
-        shape_env = images.fake_mode.shape_env if hasattr(images, "fake_mode") and images.dim() <= 4 else None
-        with shape_env.suppress_guards() if shape_env else nullcontext():
-            return select(*arguments, **options)
-
-    with mock.patch.object(torch._C, "_select_conv_backend", select_freely):
-        yield
-
-
-@contextmanager
-def sums_of_any_length(traced: Trace) -> Iterator[None]:
-    """Inductor picks one of two ways to sum by the example's size. Either is right, so that limits no size."""
-    choose = CppKernel.need_use_acc_helper
-
-    def choose_freely(*arguments: Any) -> bool:
-        with traced.shape_env.suppress_guards():
-            return bool(choose(*arguments))
-
-    with mock.patch.object(CppKernel, "need_use_acc_helper", choose_freely):
-        yield
+def aot_compile(trace: Trace, inputs: tuple[torch.Tensor, ...]) -> Any:
+    """Where Inductor cannot do without the example's sizes, what it assumes of them joins the graph's rules."""
+    with suppress(Exception), patches.general_kernels():
+        return torch._inductor.aot_compile(trace.graph, inputs)
+    return torch._inductor.aot_compile(trace.graph, inputs)
 
 
 @contextmanager

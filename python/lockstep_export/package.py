@@ -1,6 +1,5 @@
-"""The file: a PT2 archive of the two graphs, with the weights, a description and checksums added."""
+"""The file: a PT2 archive of the graphs, with the weights, a description and checksums added."""
 
-import inspect
 import json
 import os
 import platform
@@ -8,21 +7,33 @@ import re
 import tempfile
 import warnings
 import zipfile
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch._inductor.package import package_aoti
 
-from .compiling import CompiledGraph
 from .errors import ExportError
 from .function import ModelFunction
+from .sizes import Sizes
+from .tracing import Trace
 
 FORMAT = 1
 # Those among Linux's CPU flags that a compiler may use under -march=native.
 INSTRUCTIONS = re.compile(
     r"avx.*|amx.*|ss?se.*|fma4?|f16c|bmi.|abm|adx|popcnt|movbe|gfni|xop|apx.*|asimd.*|fphp|sve.*|bf16|i8mm|atomics"
 )
+
+
+@dataclass(frozen=True)
+class Graph:
+    function: ModelFunction
+    trace: Trace
+    sizes: Sizes
+    rules: dict[str, Any]
+    digest: str
+    files: Any
 
 
 def require_writable(path: Path) -> None:
@@ -49,7 +60,7 @@ def describe_weights(function: ModelFunction) -> list[dict[str, Any]]:
         warnings.warn(
             f"the model's state_dict has {others[0]}, which is no parameter or buffer, so weights that C++ "
             "exports will lack it; load them with strict=False",
-            stacklevel=4,
+            stacklevel=5,
         )
     return [
         {
@@ -57,21 +68,35 @@ def describe_weights(function: ModelFunction) -> list[dict[str, Any]]:
             "dtype": dtype_name(each.dtype),
             "shape": list(each.shape),
             "parameter": name in function.parameters,
-            "trainable": name in function.trainable,
+            "trainable": name in function.parameters and each.requires_grad,
             "persistent": name in function.parameters or name in exported,
         }
         for name, each in function.weights.items()
     ]
 
 
-def argument_names(function: ModelFunction) -> list[str]:
-    """Those that the loss has for the inputs, up to any `*batch`."""
-    positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-    parameters = inspect.signature(function.with_loss.loss[0]).parameters.values()
-    return [each.name for each in parameters if each.kind in positional][1 : 1 + len(function.example)]
+def describe_inputs(function: ModelFunction) -> dict[str, Any]:
+    return {
+        "inputs": [dtype_name(each.dtype) for each in function.example],
+        "arguments": [each.name for each in function.call.inputs if each.is_named],
+    }
 
 
-def describe(function: ModelFunction, graphs: dict[str, CompiledGraph]) -> dict[str, Any]:
+def describe_graph(graph: Graph) -> dict[str, Any]:
+    return {
+        "digest": graph.digest,
+        "outputs": len(graph.trace.outputs),
+        "output_names": graph.trace.outputs,
+        "gradients": graph.trace.gradients,
+        "buffers": graph.trace.buffers,
+        **graph.rules,
+        # The graphs of the loss share the package's.
+        **(describe_inputs(graph.function) if graph.function.role == "prediction" else {}),
+    }
+
+
+def describe(graphs: list[Graph]) -> dict[str, Any]:
+    function = graphs[0].function
     flags = re.search(r"^(?:flags|Features)\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     is_cuda = function.device.type == "cuda"
     return {
@@ -82,22 +107,21 @@ def describe(function: ModelFunction, graphs: dict[str, CompiledGraph]) -> dict[
         "device": function.device.type,
         "capability": "{}.{}".format(*torch.cuda.get_device_capability(function.device)) if is_cuda else "",
         "autocast": dtype_name(function.autocast) if function.autocast else "",
-        "inputs": [dtype_name(each.dtype) for each in function.example],
-        "arguments": argument_names(function),
+        **describe_inputs(function),
         "weights": describe_weights(function),
-        "graphs": {name: graph.description for name, graph in graphs.items()},
+        "graphs": {each.function.role: describe_graph(each) for each in graphs},
     }
 
 
-def write_package(path: Path, function: ModelFunction, graphs: dict[str, CompiledGraph]) -> None:
+def write_package(path: Path, graphs: list[Graph]) -> None:
     """A failure leaves what was at `path`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         partial = Path(folder, "model.pt2")
-        package_aoti(str(partial), {name: graph.files for name, graph in graphs.items()})
+        package_aoti(str(partial), {each.function.role: each.files for each in graphs})
         with zipfile.ZipFile(partial, "a") as archive:
-            archive.writestr("model/extra/lockstep.json", json.dumps(describe(function, graphs)))
-            for index, weight in enumerate(function.weights.values()):
+            archive.writestr("model/extra/lockstep.json", json.dumps(describe(graphs)))
+            for index, weight in enumerate(graphs[0].function.weights.values()):
                 flat = weight.detach().cpu().contiguous().view(-1)
                 archive.writestr(f"model/extra/weights/{index}", flat.view(torch.uint8).numpy().tobytes())
             # LibTorch's reader ignores the checksums in the archive.

@@ -1,28 +1,27 @@
 """Records a ModelFunction as a graph of operators whose batch has symbolic sizes."""
 
-import traceback
-from collections.abc import Callable, Collection
-from contextlib import nullcontext
+import itertools
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
-from unittest import mock
 
-import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import LocalSource
 from torch._subclasses import fake_tensor
 from torch.fx.experimental import symbolic_shapes as shapes
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.multiprocessing.reductions import StorageWeakRef
-from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
-from .errors import ExportError
+from . import patches
+from .branches import WAY_ROUND, Recorded, Replayed
+from .draws import Order, TracedDraws
+from .errors import ExportError, at, first_line, place_of
 from .function import ModelFunction, Results
+from .graphs import drop_unchanged_buffers, drop_unused, relax_views
+from .inputs import Input
+from .rewrites import Kernels, OpenSlices
+from .size_branches import RowBranches
+from .watching import Operations
 
 DEPENDS_ON_VALUES = (
     shapes.GuardOnDataDependentSymNode,
@@ -33,129 +32,114 @@ DEPENDS_ON_VALUES = (
 
 @dataclass(frozen=True)
 class Trace:
-    """The graph returns `outputs` tensors, then the gradients and the buffers that are named here."""
+    """The graph returns the outputs, then the gradients and the buffers that are named here."""
 
     graph: fx.GraphModule
     shape_env: shapes.ShapeEnv
     batch: list[Tensor]
-    outputs: int
+    outputs: list[str]
     gradients: list[str]
     buffers: list[str]
+    draw_orders: list[Order]
 
 
-class PlainShortAttention(TorchFunctionMode):  # type: ignore[misc, unused-ignore]
-    """On a CPU, batched products and a fused softmax beat the flash kernel while the scores fit in the cache."""
-
-    LONGEST = 128
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        key = args[1] if func is functional.scaled_dot_product_attention and len(args) > 1 else None
-        length = key.size(-2) if key is not None and key.is_cpu else None
-        with (
-            sdpa_kernel(SDPBackend.MATH)
-            if isinstance(length, int) and length <= self.LONGEST
-            else nullcontext()
-        ):
-            return func(*args, **(kwargs or {}))
-
-
-def symbolic_len(value: Any, plain_len: Callable[[Any], int] = len) -> Any:
-    """Python's own would make a constant of the batch size."""
-    return value.size(0) if isinstance(value, Tensor) and value.dim() > 0 else plain_len(value)
+def trace(function: ModelFunction) -> Trace:
+    function.reset()
+    with Recorded() as branches:
+        function.plain(function.example)
+    # Told that they are being compiled, libraries avoid more that cannot be traced. Some then call operators
+    # that exist only in Python, so that comes last.
+    ways = itertools.product((False, True), sorted({False, any(branches.full_selections.values())}))
+    for as_compiler, trust_selections in ways:
+        try:
+            with patches.announced_compilation() if as_compiler else nullcontext():
+                return record_for_any_rows(function, branches, trust_selections)
+        except ExportError:
+            raise
+        except Exception as error:  # noqa: BLE001
+            failure = error
+    raise ExportError(explain(failure)) from failure
 
 
-def is_fixed(fixed: bool | Collection[int], axis: int, dimensions: int) -> bool:
-    return fixed if isinstance(fixed, bool) else axis in fixed or axis - dimensions in fixed
+def record_for_any_rows(function: ModelFunction, branches: Recorded, trust_selections: bool) -> Trace:
+    def attempt(rows: RowBranches, watcher: AbstractContextManager[Any]) -> Trace:
+        return record(function, Replayed(branches, trust_selections), rows, watcher)
+
+    rows = RowBranches()
+    while True:
+        taken = Operations(with_sums=False)
+        traced = attempt(rows, taken)
+        idle = set()
+        for place in dict.fromkeys(rows.limiting):
+            # The other way may well raise.
+            with suppress(Exception):
+                attempt(RowBranches(rows.open, place), other := Operations(with_sums=False))
+                idle |= {place} if other.all == taken.all else set()
+        if not idle:
+            return traced
+        rows = RowBranches(rows.open | idle)
 
 
-def trace(function: ModelFunction, example: list[Tensor], fixed: bool | Collection[int]) -> Trace:
+def record(
+    function: ModelFunction, branches: Replayed, rows: RowBranches, watcher: AbstractContextManager[Any]
+) -> Trace:
+    function.reset()
+    function.seed(0)
     shape_env = shapes.ShapeEnv(duck_shape=False)
     mode = fake_tensor.FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True)
-    inputs = [mode.from_tensor(each, static_shapes=True) for each in function.inputs([])]
-    batch: list[Tensor] = []
-    for index, each in enumerate(example):
-        kinds = [
-            shapes.DimDynamic.STATIC if is_fixed(fixed, axis, each.dim()) else shapes.DimDynamic.DYNAMIC
-            for axis in range(each.dim())
-        ]
-        context: Any = shapes.StatelessSymbolicContext(dynamic_sizes=kinds)
-        batch.append(
-            mode.from_tensor(each.clone(), source=LocalSource(f"input{index}"), symbolic_context=context)
-        )
-
+    weights = [mode.from_tensor(each, static_shapes=True) for each in function.inputs([])]
+    batch = [symbolic(mode, index, each) for index, each in enumerate(function.call.inputs)]
     recorded: list[Results] = []
+    draws = TracedDraws()
 
     def flat(*tensors: Tensor) -> tuple[Tensor, ...]:
-        with PlainShortAttention():
-            recorded.append(function(*tensors))
+        with Kernels(), OpenSlices(), draws, branches, watcher:
+            recorded.append(function.functional(*tensors))
         return recorded[0].flat()
 
     try:
-        with mode, enable_python_dispatcher(), mock.patch("builtins.len", symbolic_len):
-            graph = make_fx(flat)(*inputs, *batch)
-    except Exception as error:
-        raise ExportError(explain(error)) from error
-    results = recorded[0]
-    changed = drop_unchanged_buffers(graph, function)
-    return Trace(graph, shape_env, batch, len(results.outputs), list(results.gradients), changed)
-
-
-def explain(error: Exception) -> str:
-    libraries = [Path(torch.__file__).parent, Path(__file__).parent]
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if not any(Path(frame.filename).is_relative_to(library) for library in libraries)
-    ]
-    place = f" at {frames[-1].filename}:{frames[-1].lineno}, `{frames[-1].line}`" if frames else ""
-    if isinstance(error, DEPENDS_ON_VALUES):
-        return (
-            f"the model cannot be traced{place}: what it does depends on a tensor's values, and a graph has one "
-            "path for all; use torch.where or a mask instead"
-        )
-    return (
-        f"the model runs, but cannot be traced{place}: {str(error).partition(chr(10))[0]}. Only PyTorch's "
-        "operators can be traced, not NumPy or other libraries; if the trouble is a size, try fixed=True"
+        with (
+            mode,
+            enable_python_dispatcher(),
+            rows.deciding(batch),
+            patches.symbolic_len(),
+            patches.general_kernels(),
+            patches.scripts_as_python(),
+            patches.scans_as_loops(),
+        ):
+            graph = make_fx(flat)(*weights, *batch)
+    finally:
+        function.reset()
+    branches.settle(graph, function)
+    changed = drop_unchanged_buffers(graph.graph, function)
+    drop_unused(graph.graph)
+    relax_views(graph.graph)
+    graph.recompile()
+    return Trace(
+        graph, shape_env, batch, list(recorded[0].outputs), list(recorded[0].gradients), changed, draws.orders
     )
 
 
-def storage_of(node: fx.Node) -> StorageWeakRef:
-    return StorageWeakRef(node.meta["val"].untyped_storage())
+def symbolic(mode: fake_tensor.FakeTensorMode, index: int, given: Input) -> Any:
+    kinds = [
+        shapes.DimDynamic.STATIC if axis in given.fixed else shapes.DimDynamic.DYNAMIC
+        for axis in range(given.example.dim())
+    ]
+    context: Any = shapes.StatelessSymbolicContext(dynamic_sizes=kinds)
+    return mode.from_tensor(
+        given.example.clone(), source=LocalSource(f"input{index}"), symbolic_context=context
+    )
 
 
-def written_storages(graph: fx.Graph) -> set[StorageWeakRef]:
-    written = set()
-    for node in graph.nodes:
-        if not isinstance(node.target, torch._ops.OpOverload):
-            continue
-        formals = node.target._schema.arguments
-        given = dict(zip((formal.name for formal in formals), node.args, strict=False)) | node.kwargs
-        for formal in formals:
-            # The schemas of some batch norms do not admit that they write their statistics.
-            is_statistic = formal.name in ("running_mean", "running_var") and given.get("training")
-            if is_statistic or (formal.alias_info and formal.alias_info.is_write):
-                written |= {storage_of(each) for each in tree_leaves(given.get(formal.name)) if each}
-    return written
-
-
-def drop_unchanged_buffers(graph: fx.GraphModule, function: ModelFunction) -> list[str]:
-    """Returns the names of the others."""
-    written = written_storages(graph.graph)
-    placeholders = dict(zip(function.weights, graph.graph.find_nodes(op="placeholder"), strict=False))
-    for name in function.parameters:
-        if storage_of(placeholders[name]) in written:
-            raise ExportError(
-                f"forward changes the parameter {name}, as Embedding's max_norm does, so ranks would drift "
-                "apart; change it in C++, after the update"
-            )
-    (output,) = graph.graph.find_nodes(op="output")
-    nodes = list(tree_leaves(output.args))
-    first = len(nodes) - len(function.buffers)
-    changed = {}
-    for name, node in zip(function.buffers, nodes[first:], strict=True):
-        (copy,) = placeholders[name].users
-        if storage_of(node) != storage_of(copy) or storage_of(node) in written:
-            changed[name] = node
-    output.args = ((*nodes[:first], *changed.values()),)
-    graph.recompile()
-    return list(changed)
+def explain(error: Exception) -> str:
+    place = at(place_of(error))
+    # The second is a tensor where a function wants a number.
+    if isinstance(error, DEPENDS_ON_VALUES) or (isinstance(error, TypeError) and "FakeTensor" in str(error)):
+        return (
+            f"the model cannot be traced{place}: what it does depends on a tensor's values, and {WAY_ROUND}"
+        )
+    return (
+        f"the model runs, but cannot be traced{place}: {first_line(error)}. Only PyTorch's operators can be "
+        "traced, not NumPy or other libraries, so do that work on the data beforehand; if the trouble is a "
+        "size, try fixed=True"
+    )

@@ -21,6 +21,23 @@ TEST_CASE("equal weights give equal bytes, whatever their strides", "[checkpoint
   CHECK(support::read_file(directory / "new/first") == support::read_file(directory / "second"));
 }
 
+TEST_CASE("an export may hold only what is trained, under other names", "[checkpoint]") {
+  const support::TempDir directory;
+  torch::nn::BatchNorm1d model(2);
+  model->bias.requires_grad_(false);
+  const auto rename = [](const std::string& name) {
+    return name.starts_with("running") ? "" : "new." + name;
+  };
+  export_weights(model, directory / "part", {.trainable_only = true, .rename = rename});
+  const auto written = load_safetensors(directory / "part").tensors;
+  CHECK(written.size() == 2);
+  CHECK(written.at("new.weight").equal(model->weight));
+  CHECK(written.contains("new.num_batches_tracked"));
+  CHECK_THROWS_MATCHES(
+      export_weights(model, directory / "part", {.rename = [](const auto&) { return "one"; }}), OptionError,
+      Says({"the name one"}));
+}
+
 TEST_CASE("one model's weights load from a checkpoint, or from the newest of a directory",
           "[checkpoint][device]") {
   const support::TempDir directory;

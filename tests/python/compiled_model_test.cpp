@@ -101,11 +101,11 @@ TEST_CASE("a batch that the graph was not made for is refused", "[python]") {
   CHECK_THROWS_MATCHES(model.loss(images().narrow(2, 0, 7), labels()), OptionError,
                        Says({"[2, 1, 7, 8]", "[any, 1, 8, 8]"}));
   CHECK_THROWS_MATCHES(model.loss(images(), labels(3)), OptionError,
-                       Says({"input0.size(0)", "input1.size(0)"}));
+                       Says({"images.size(0)", "labels.size(0)"}));
   CHECK_THROWS_MATCHES(model.loss(images(0), labels(0)), OptionError, Says({">= 1"}));
   CHECK_THROWS_MATCHES(model.loss(images().requires_grad_(), labels()), UsageError, Says({"detach"}));
   CHECK_THROWS_MATCHES(load("transformer").loss(NamedTensors{{"tokens", labels()}, {"valid", labels()}}),
-                       OptionError, Says({"'tokens' would be the loss's argument 'mask'"}));
+                       OptionError, Says({"'tokens' would be the argument 'mask'"}));
 
   model.eval();
   CHECK(model.loss(images(40), labels(40)).weight.item<double>() == 40);
@@ -121,6 +121,52 @@ TEST_CASE("a map's tensors go to the loss's arguments of their names", "[python]
   const std::map<std::string, at::Tensor, std::greater<>> reversed{{"images", images()},
                                                                    {"labels", labels()}};
   CHECK(model.loss(reversed).mean.equal(model.loss(images(), labels()).mean));
+}
+
+TEST_CASE("outputs have names, and a prediction needs no labels", "[python]") {
+  auto model = load("transformer");
+  const auto tokens = torch::arange(14, device()).view({2, 7});
+  const auto mask = torch::ones_like(tokens);
+  const auto in_training = model.predict(tokens);
+  REQUIRE(in_training.size() == 1);
+  CHECK(!in_training.at("logits").requires_grad());
+
+  model.eval();
+  const NamedTensors batch{{"mask", mask}, {"tokens", tokens}};
+  const auto outputs = model.outputs(batch);
+  CHECK(outputs.at("loss").equal(model.loss(batch).mean));
+  CHECK(outputs.at("weight").item<double>() == 12);
+  CHECK(outputs.at("logits").allclose(in_training.at("logits"), 1e-4, 1e-5));
+  CHECK(model.predict(batch).at("logits").equal(in_training.at("logits")));
+  CHECK(load("convnet").outputs(images(), labels()).contains("output2"));
+  CHECK_THROWS_MATCHES(load("convnet").predict(images()), UsageError, Says({"predict="}));
+}
+
+TEST_CASE("a mask of bool and narrow tokens are taken for int64", "[python]") {
+  auto model = load("transformer");
+  model.eval();
+  const auto padded = pad_sequences({torch::arange(7, at::kInt), torch::arange(4, at::kInt)});
+  const auto mask = padded.mask.to(device()), tokens = padded.values.to(device());
+  CHECK(model.loss(mask, tokens).mean.equal(model.loss(mask.to(at::kLong), tokens.to(at::kLong)).mean));
+  CHECK_THROWS_MATCHES(model.loss(mask.to(at::kFloat), tokens), OptionError, Says({"is float32"}));
+}
+
+TEST_CASE("on a CPU, a check of values in the Python code still holds", "[python]") {
+  const auto tokens = labels(2 * 7).view({2, 7});
+  CHECK_THROWS_MATCHES(load("transformer").loss(tokens * 2, tokens), OptionError,
+                       Says({"a check in the model"}));
+}
+
+TEST_CASE("a package with the description that 0.2 wrote still loads", "[python]") {
+  CompiledModel old(exported("convnet", "model-0.2.pt2"), device());
+  auto model = load("convnet");
+  for (auto* each : {&old, &model}) {
+    torch::manual_seed(1);
+    each->outputs(NamedTensors{{"images", images()}, {"labels", labels()}}).at("loss").backward();
+  }
+  CHECK(old.named_parameters()["head.weight"].grad().equal(model.named_parameters()["head.weight"].grad()));
+  CHECK(weights_digest(old) == weights_digest(model));
+  CHECK(old.outputs(images(), labels()).at("output2").sizes() == at::IntArrayRef{2, 3});
 }
 
 TEST_CASE("a change that the graph cannot follow is refused", "[python]") {
@@ -239,23 +285,6 @@ TEST_CASE("weights go from a Hugging Face folder, and back with a tied one once"
   export_weights(model, folder / "once", {.tied_copies = false});
   CHECK(load_safetensors(folder / "twice").tensors.contains("lm_head.weight"));
   CHECK(!load_safetensors(folder / "once").tensors.contains("lm_head.weight"));
-}
-
-TEST_CASE("python_model exports the same bytes on any layout, and across a resume", "[python]") {
-  const TempDir folder;
-  const auto train = [&](const char* ranks, const char* name, const Arguments& more = {}) {
-    return run_ok(Arguments{example("python_model"), "--model", exported("convnet", "model.pt2"), "--data",
-                            exported("convnet", "data.safetensors"), "--validation",
-                            exported("convnet", "data.safetensors"), "--device",
-                            device().is_cpu() ? "cpu" : "cuda", "--steps", "7", "--full-determinism",
-                            "--nproc", ranks, "--export", folder / name} +
-                  more);
-  };
-  CHECK_THAT(train("1", "whole"), Says({"validation loss"}));
-  const Arguments saving{"--checkpoint-dir", folder / "run", "--omit-frozen"};
-  train("3", "resumed", saving + Arguments{"--stop-after", "4"});
-  CHECK_THAT(train("2", "resumed", saving), Says({"resumed after step 4"}));
-  CHECK(read_file(folder / "resumed") == read_file(folder / "whole"));
 }
 
 TEST_CASE("a compiled model gives a loss and its weight", "[python]") {

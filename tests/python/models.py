@@ -8,10 +8,13 @@ import json
 import os
 import sys
 import warnings
+import zipfile
+import zlib
 from pathlib import Path
 
 import lockstep_export
 import torch
+from plain_step import step_loss
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.jit._script import script  # PyTorch 2.16 has no public name for these two.
@@ -26,15 +29,20 @@ def transformer():
     """Has tied weights, dropout, padding and ignored labels."""
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    config = GPT2Config(vocab_size=50, n_positions=16, n_embd=16, n_layer=1, n_head=2, use_cache=False)
+    config = GPT2Config(vocab_size=50, n_positions=16, n_embd=16, n_layer=1, n_head=2)
     tokens = torch.randint(50, (SAMPLES, 12))
     mask = (torch.arange(12) < torch.randint(5, 13, (SAMPLES, 1))).long()
 
     def loss(model, mask, tokens):
+        assert (mask <= 1).all()
         labels = tokens.masked_fill(mask == 0, -100)
-        return model(input_ids=tokens, attention_mask=mask, labels=labels).loss, mask[:, 1:].sum()
+        output = model(input_ids=tokens, attention_mask=mask, labels=labels)
+        weight = mask[:, 1:].sum()
+        accuracy = (output.logits[:, :-1].argmax(-1) == labels[:, 1:]).sum() / weight
+        return output.loss, weight, {"logits": output.logits, "accuracy": accuracy}
 
-    return GPT2LMHeadModel(config), loss, {"mask": mask, "tokens": tokens}, {}
+    options = {"predict": lambda model, tokens: model(tokens)}
+    return GPT2LMHeadModel(config), loss, {"mask": mask, "tokens": tokens}, options
 
 
 class ConvNet(nn.Module):
@@ -130,41 +138,35 @@ def scripted():
     return Gated(), regression, points(), {}
 
 
-def buffers_of(model):
-    return {name: each.clone() for name, each in model.named_buffers()}
-
-
-def set_buffers(model, values):
-    for name, value in values.items():
-        owner, _, last = name.rpartition(".")
-        setattr(model.get_submodule(owner), last, value.clone())
-
-
 def mean_loss(model, loss, batch, autocast, step=0):
-    """With a step, also its backward. As in lockstep, the new buffers are the micro-batches' weighted mean."""
-    before = buffers_of(model)
-    sums, weights, buffers = [], [], []
     sizes = [len(each) for each in batch[0].split(MICRO_BATCH)]
-    if step and sizes[-1] == 1 and any(name.endswith("running_mean") for name in before):
+    if step and sizes[-1] == 1 and any(name.endswith("running_mean") for name, _ in model.named_buffers()):
         sizes[-2:] = [MICRO_BATCH + 1]  # BatchNorm gets no single sample.
-    for index, micro_batch in enumerate(zip(*(each.split(sizes) for each in batch), strict=True)):
-        set_buffers(model, before)
-        torch.manual_seed(100 * step + index)
-        with torch.autocast(DEVICE, autocast, bool(autocast)):
-            mean, weight, *_ = loss(model, *micro_batch)
-        sums.append(mean * weight)
-        weights.append(weight)
-        buffers.append(buffers_of(model))
-    total = sum(sums) / sum(weights)
+    with torch.autocast(DEVICE, autocast, bool(autocast)):
+        total = step_loss(model, loss, zip(*(each.split(sizes) for each in batch), strict=True), step)
     if step:
         total.backward()
-    new = {
-        name: sum(each[name] * weight for each, weight in zip(buffers, weights, strict=True))
-        for name in before
-    }
-    mean = {name: each / sum(weights) for name, each in new.items() if each.is_floating_point()}
-    set_buffers(model, buffers[0] | mean)
     return total.item()
+
+
+def save_uneven(rows, path):
+    columns = {"tokens": rows, "mask": [[1] * len(row) for row in rows]}
+    lockstep_export.save_rows(columns, path, padding={"tokens": 0, "mask": 0})
+
+
+def describe_as_released(source, target):
+    """Compiled code runs only where it was made, so the release's description gets this machine's code."""
+    released = json.loads((Path(__file__).parents[1] / "release/0.2.0/package/lockstep.json").read_text())
+    with zipfile.ZipFile(source) as archive:
+        files = {name: archive.read(name) for name in archive.namelist()}
+    own = json.loads(files["model/extra/lockstep.json"])
+    released |= {key: own[key] for key in ("torch", "machine", "instructions", "device", "capability")}
+    files["model/extra/lockstep.json"] = json.dumps(released).encode()
+    checksums = {name.removeprefix("model/"): zlib.crc32(each) for name, each in files.items()}
+    files["model/extra/checksums.json"] = json.dumps(checksums).encode()
+    with zipfile.ZipFile(target, "w") as archive:
+        for name, each in files.items():
+            archive.writestr(name, each)
 
 
 def export(name, folder):
@@ -181,6 +183,12 @@ def export(name, folder):
         lockstep_export.export(model, loss, [each[:3] for each in inputs], folder / "model.pt2", **options)
     if name == "transformer":
         model.save_pretrained(folder / "hub", max_shard_size="8KB")
+        rows = [(row[mask == 1] % 10).tolist() for mask, row in zip(*data.values(), strict=True)]
+        save_uneven([[49] * 3, [49] * 5], folder / "unlike.safetensors")
+        save_uneven(rows, folder / "uneven.safetensors")
+        save_uneven([*rows, [1] * 17], folder / "too_long.safetensors")
+    if name == "convnet":
+        describe_as_released(folder / "model.pt2", folder / "model-0.2.pt2")
 
     optimizer = torch.optim.SGD(model.parameters(), RATE, momentum=0.9)
     starts = list(range(0, SAMPLES, BATCH))

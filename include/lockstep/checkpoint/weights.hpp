@@ -26,6 +26,10 @@ struct ExportOptions {
   /// A tied weight is written under each of its names, as `load_state_dict` needs. Otherwise it has only its
   /// first, as in Hugging Face's files.
   bool tied_copies = true;
+  /// Leaves out frozen parameters, and the buffers that a model from Python never changes.
+  bool trainable_only = false;
+  /// Turns a name in the model into the file's. An empty result leaves the tensor out.
+  std::function<std::string(const std::string&)> rename{};
 };
 
 /// What `allow_missing` and `allow_unexpected` let through.

@@ -151,8 +151,20 @@ inline void export_module(const torch::nn::Module& module, const std::filesystem
   } else {
     for (const auto& [name, tensor] : unique_weights(module)) weights[name] = tensor;
   }
-  for (const auto& name : MirrorModule::notes_in(module).not_persistent) weights.erase(name);
-  save_safetensors({.tensors = std::move(weights), .metadata = {{"format", "pt"}}}, path);
+  const auto notes = MirrorModule::notes_in(module);
+  const auto parameters = module.named_parameters();
+  NamedTensors written;
+  for (const auto& [name, tensor] : weights) {
+    const auto& first = notes.aliases.contains(name) ? notes.aliases.at(name) : name;
+    const bool is_fixed =
+        parameters.contains(first) ? !tensor.requires_grad() : notes.constant.contains(first);
+    if (notes.not_persistent.contains(name) || (options.trainable_only && is_fixed)) continue;
+    const auto in_file = options.rename ? options.rename(name) : name;
+    require(in_file.empty() || written.emplace(in_file, tensor).second,
+            "export_weights: rename gives {} the name {}, which another weight has; give each its own", name,
+            in_file);
+  }
+  save_safetensors({.tensors = std::move(written), .metadata = {{"format", "pt"}}}, path);
 }
 
 /// The model's name for a saved tensor. Empty if the tensor is to be left out.

@@ -1,6 +1,7 @@
 // Opt-in: not part of lockstep.hpp.
 #pragma once
 
+#include <lockstep/checkpoint/safetensors_contents.hpp>
 #include <lockstep/core/detail/json.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/error.hpp>
@@ -21,9 +22,9 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <ostream>
 #include <string>
-#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -36,7 +37,7 @@ struct WeightedLoss {
 };
 
 /// A model that `lockstep_export.export` wrote, as a module with Python's names for its weights. `train()`
-/// and `eval()` choose between its two graphs. The file holds native code, which loading runs.
+/// and `eval()` choose between the two graphs of the loss. The file holds native code, which loading runs.
 class CompiledModel : public detail::MirrorModule {
  public:
   /// Throws unless the file is undamaged, and was made for this LibTorch, this CPU and such a device.
@@ -54,10 +55,22 @@ class CompiledModel : public detail::MirrorModule {
 
   /// All that the Python loss returns. Only the first, the mean loss, has gradients.
   template <class... Batch>
-  std::vector<at::Tensor> forward(Batch... batch) {
-    std::vector<at::Tensor> inputs;
-    (append(inputs, batch), ...);
-    return run(inputs);
+  std::vector<at::Tensor> forward(const Batch&... batch) {
+    return run(training_.rules.inputs_from(batch...));
+  }
+
+  /// The same by name: "loss", "weight", and Python's names for the rest.
+  template <class... Batch>
+  NamedTensors outputs(const Batch&... batch) {
+    return named(is_training() ? training_ : evaluation_, forward(batch...));
+  }
+
+  /// What the Python `predict` returns, by name. It runs as in eval mode, and changes no buffer.
+  template <class... Batch>
+  NamedTensors predict(const Batch&... batch) {
+    if (!prediction_)
+      detail::fail<UsageError>("CompiledModel: the file has no prediction graph; export it with predict=");
+    return named(*prediction_, prediction_->run(checked_weights(), prediction_->rules.inputs_from(batch...)));
   }
 
   /// The precision that the model was exported with.
@@ -80,9 +93,9 @@ class CompiledModel : public detail::MirrorModule {
         device_(package.device()),
         precision_(package.description()["autocast"] == "bfloat16" ? Precision::bf16 : Precision::fp32),
         digest_(package.description()["graphs"]["training"]["digest"]),
-        arguments_(package.description()["arguments"].get<std::vector<std::string>>()),
         training_(package, "training"),
         evaluation_(package, "evaluation") {
+    if (package.description()["graphs"].contains("prediction")) prediction_.emplace(package, "prediction");
     for (const auto& form : package.description()["weights"])
       add_weight(form, package.weight(weights_.size()).to(device_));
   }
@@ -105,46 +118,25 @@ class CompiledModel : public detail::MirrorModule {
     weights_.push_back({names[0], tensor, tensor.sizes().vec(), tensor.scalar_type(), form["trainable"]});
   }
 
-  template <class Batch>
-  void append(std::vector<at::Tensor>& inputs, Batch& batch) const {
-    if constexpr (requires { std::string_view(batch.begin()->first); }) {
-      std::vector<decltype(&*batch.begin())> entries;
-      entries.reserve(batch.size());
-      for (auto& entry : batch) entries.push_back(&entry);
-      const auto place = [&](const auto* entry) { return place_of(entry->first); };
-      if (std::ranges::count(entries, arguments_.size(), place) == 0) std::ranges::sort(entries, {}, place);
-      for (auto* entry : entries) {
-        require_place(entry->first, inputs.size());
-        append(inputs, entry->second);
-      }
-    } else {
-      detail::for_each_tensor(batch, [&](const at::Tensor& tensor) { inputs.push_back(tensor); });
-    }
+  static NamedTensors named(const detail::CompiledGraph& graph, const std::vector<at::Tensor>& results) {
+    NamedTensors outputs;
+    for (const auto& name : graph.outputs) outputs.emplace(name, results[outputs.size()]);
+    return outputs;
   }
 
-  /// The position of the loss's argument with that name, or the number of arguments.
-  std::size_t place_of(std::string_view name) const {
-    return static_cast<std::size_t>(std::ranges::find(arguments_, name) - arguments_.begin());
-  }
-
-  /// A map's order is not the user's choice, and inputs of one shape and type would swap unnoticed.
-  void require_place(std::string_view name, std::size_t place) const {
-    if (place >= arguments_.size() || place_of(name) == place || place_of(name) == arguments_.size()) return;
-    detail::fail(
-        "CompiledModel: the map's '{}' would be the loss's argument '{}'; name its keys after the arguments, "
-        "{}, or pass the tensors one by one",
-        name, arguments_[place], arguments_);
+  std::vector<at::Tensor> checked_weights() const {
+    require_as_exported();
+    std::vector<at::Tensor> weights;
+    weights.reserve(weights_.size());
+    for (const auto& weight : weights_) weights.push_back(checked(weight));
+    return weights;
   }
 
   std::vector<at::Tensor> run(at::TensorList batch) {
-    require_as_exported();
     auto& graph = is_training() ? training_ : evaluation_;
-    std::vector<at::Tensor> weights;
-    weights.reserve(weights_.size() + batch.size());
-    for (const auto& weight : weights_) weights.push_back(checked(weight));
-    auto results = graph.run(std::move(weights), batch);
+    auto results = graph.run(checked_weights(), batch);
 
-    auto next = results.begin() + static_cast<std::ptrdiff_t>(graph.outputs);
+    auto next = results.begin() + std::ssize(graph.outputs);
     std::vector<at::Tensor> parameters, gradients, buffers;
     for (const auto index : training_.gradients) {
       auto gradient = is_training() ? std::move(*next++) : at::Tensor();
@@ -155,7 +147,7 @@ class CompiledModel : public detail::MirrorModule {
     buffers.reserve(graph.buffers.size());
     for (const auto index : graph.buffers) buffers.push_back(weights_[index].tensor);
     detail::copy_all(buffers, {next, results.end()});
-    results.resize(graph.outputs);
+    results.resize(graph.outputs.size());
     if (at::GradMode::is_enabled() && !parameters.empty()) {
       detail::KnownGradients::attach(
           results[0], std::move(parameters), std::move(gradients),
@@ -190,8 +182,7 @@ class CompiledModel : public detail::MirrorModule {
         !tensor.is_contiguous()) {
       detail::fail<UsageError>(
           "CompiledModel: {} is no longer contiguous {} {} on {}, as the graph needs; convert the model in "
-          "Python, "
-          "before the export",
+          "Python, before the export",
           weight.name, detail::name_of(weight.type), weight.shape, device_.str());
     }
     detail::require<UsageError>(
@@ -205,9 +196,9 @@ class CompiledModel : public detail::MirrorModule {
   c10::Device device_;
   Precision precision_;
   std::string digest_;
-  std::vector<std::string> arguments_;  ///< The names that the Python loss has for its inputs.
   detail::CompiledGraph training_;
   detail::CompiledGraph evaluation_;
+  std::optional<detail::CompiledGraph> prediction_;
   std::vector<Weight> weights_;
 };
 
