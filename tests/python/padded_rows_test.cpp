@@ -39,8 +39,12 @@ TEST_CASE("a resume knows padded rows by their values, and equal rows as InMemor
   const auto start = [&](auto dataset) {
     Run run(Group::single(),
             quiet({.micro_batch = 1, .length = steps(1), .checkpoints = {.directory = folder.path()}}));
+    torch::nn::Embedding model(10, 1);
+    torch::optim::SGD optimizer(model->parameters(), 0.1);
+    run.attach("model", model, optimizer);
     for (auto& step : run.steps(dataset)) {
-      for (auto& batch : step) CHECK(batch["label"].numel() == 1);
+      for (auto& batch : step) step.backward_mean(model(batch["label"]).mean(), 1);
+      step.update();
     }
   };
   auto tensors = file();
