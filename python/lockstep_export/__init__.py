@@ -86,7 +86,10 @@ def export(
             graphs = [checked_graph(*each, threads) for each in zip(functions, traces, strict=True)]
     finally:
         snapshot.restore()
-    write_package(path, graphs)
+    try:
+        write_package(path, graphs)
+    except OSError as error:
+        raise ExportError(f"cannot write {path}: {error.strerror}; name another file") from error
     print_rules(path, graphs)
 
 

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Any, Literal
 
 import torch
@@ -112,8 +113,13 @@ def fixed_axes(fixed: Fixed, inputs: list[Input]) -> list[Axes]:
 
 
 def prepared(given: Input, axes: Axes, device: torch.device) -> Input:
-    if not isinstance(axes, bool | Collection) or isinstance(axes, str):
-        raise ExportError(f"fixed is {axes!r} for {given.name}; give a list of axes, or True for all")
+    is_list = isinstance(axes, Collection) and all(
+        isinstance(each, Integral) and not isinstance(each, bool) for each in axes
+    )
+    if not is_list and not isinstance(axes, bool):
+        raise ExportError(
+            f"fixed is {axes!r} for {given.name}; give a list of axes, True for all, or a dictionary of those by input"
+        )
     tensor = given.example.detach().to(device).contiguous()
     every = range(tensor.dim())
     if isinstance(axes, bool):

@@ -28,16 +28,14 @@ def switch_mode(model: nn.Module, training: bool, keep_eval: Collection[nn.Modul
 
 def named_parts(model: nn.Module, wanted: Collection[str | nn.Module]) -> list[nn.Module]:
     parts = dict(model.named_modules(remove_duplicate=False))
-    for each in [wanted] if isinstance(wanted, str) else wanted:
+    wanted = [wanted] if isinstance(wanted, str) else wanted
+    for each in wanted:
         if each not in parts and each not in parts.values():
             raise ExportError(
                 f"keep_eval has {each if isinstance(each, str) else type(each).__name__}, which is no part of "
                 "the model; give a list of submodules, or of their names in named_modules()"
             )
-    return [
-        parts[each] if isinstance(each, str) else each
-        for each in ([wanted] if isinstance(wanted, str) else wanted)
-    ]
+    return [parts[each] if isinstance(each, str) else each for each in wanted]
 
 
 def parts_in_eval(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:

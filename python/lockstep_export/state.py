@@ -132,10 +132,7 @@ def holders_of(name: str, value: Any) -> Iterator[Holder]:
     elif isinstance(value, types.FunctionType):
         yield from function_holders(value)
     elif isinstance(value, types.MethodType):
-        yield attributes(name, value, ["__self__"])
-        yield from (
-            function_holders(inspect.unwrap(value.__func__)) if inspect.isfunction(value.__func__) else ()
-        )
+        yield attributes(name, value, ["__self__", "__func__"])
     elif isinstance(value, functools.partial):
         yield attributes(name + ".{}", value, ["func", "args", "keywords"])
     elif isinstance(value, type):
@@ -150,7 +147,8 @@ def holders_of(name: str, value: Any) -> Iterator[Holder]:
 
 def is_foreign(value: Any) -> bool:
     """True for an object of a library, such as a configuration, a noise scheduler or a logger."""
-    plain = (nn.Module, Tensor, dict, type, types.FunctionType, types.SimpleNamespace, argparse.Namespace)
+    functions = (types.FunctionType, types.MethodType, functools.partial)
+    plain = (nn.Module, Tensor, dict, type, types.SimpleNamespace, argparse.Namespace, *functions)
     return hasattr(value, "__dict__") and not isinstance(value, plain) and not is_users_class(type(value))
 
 
@@ -177,7 +175,7 @@ class Snapshot:
             waiting.extend(
                 (kind.__name__, kind, False) for kind in type(value).__mro__ if id(kind) not in seen
             )
-            is_inside_foreign |= is_foreign(value) and not isinstance(value, functools.partial)
+            is_inside_foreign |= is_foreign(value)
             for holder in holders_of(name, value):
                 self.holders.append(holder)
                 waiting.extend(

@@ -1,7 +1,7 @@
 """Records a ModelFunction as a graph of operators whose batch has symbolic sizes."""
 
 import itertools
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +21,7 @@ from .graphs import drop_unchanged_buffers, drop_unused, relax_views
 from .inputs import Input
 from .rewrites import Kernels, OpenSlices
 from .size_branches import RowBranches
-from .watching import Operations
+from .watching import Operation, Operations
 
 DEPENDS_ON_VALUES = (
     shapes.GuardOnDataDependentSymNode,
@@ -62,27 +62,25 @@ def trace(function: ModelFunction) -> Trace:
 
 
 def record_for_any_rows(function: ModelFunction, branches: Recorded, trust_selections: bool) -> Trace:
-    def attempt(rows: RowBranches, watcher: AbstractContextManager[Any]) -> Trace:
-        return record(function, Replayed(branches, trust_selections), rows, watcher)
+    def attempt(rows: RowBranches) -> tuple[Trace, list[Operation]]:
+        watcher = Operations(with_sums=False)
+        return record(function, Replayed(branches, trust_selections), rows, watcher), watcher.all
 
     rows = RowBranches()
     while True:
-        taken = Operations(with_sums=False)
-        traced = attempt(rows, taken)
+        traced, operations = attempt(rows)
         idle = set()
         for place in dict.fromkeys(rows.limiting):
             # The other way may well raise.
             with suppress(Exception):
-                attempt(RowBranches(rows.open, place), other := Operations(with_sums=False))
-                idle |= {place} if other.all == taken.all else set()
+                if attempt(RowBranches(rows.open, place))[1] == operations:
+                    idle.add(place)
         if not idle:
             return traced
         rows = RowBranches(rows.open | idle)
 
 
-def record(
-    function: ModelFunction, branches: Replayed, rows: RowBranches, watcher: AbstractContextManager[Any]
-) -> Trace:
+def record(function: ModelFunction, branches: Replayed, rows: RowBranches, watcher: Operations) -> Trace:
     function.reset()
     function.seed(0)
     shape_env = shapes.ShapeEnv(duck_shape=False)

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
@@ -45,29 +45,46 @@ class Reads(TorchFunctionMode):  # type: ignore[misc, unused-ignore]
 class Operation(NamedTuple):
     place: Place | None
     name: str
-    numbers: list[Any]  # Those among its arguments, and the sums of its results.
+    arguments: list[str]
+    sums: list[str]  # Of its results. A trace has none.
 
 
 class Operations(TorchFunctionMode):  # type: ignore[misc, unused-ignore]
-    """Lists the calls of PyTorch that compute tensors. A trace has no values to add up."""
+    """Lists the calls of PyTorch that compute tensors, and which tensors each takes."""
 
     def __init__(self, with_sums: bool = True) -> None:
         super().__init__()
         self.with_sums = with_sums
         self.all: list[Operation] = []
+        self.labels = WeakIdKeyDictionary()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        name = getattr(func, "__name__", "")
-        if (made := tensors_in(result)) and "empty" not in name and name != "contiguous":
-            numbers = [each for each in tree_leaves((args, kwargs)) if isinstance(each, int | float)]
-            with torch.no_grad():
-                numbers += [each.sum().item() for each in made if self.with_sums]
-            self.all.append(Operation(current_place(), name, [f"{each:.5g}" for each in numbers]))
+        name, made = getattr(func, "__name__", ""), tensors_in(result)
+        if name == "contiguous":
+            self.labels[result] = self.label(args[0])
+        elif made:
+            arguments = [self.label(each) for each in tree_leaves((args, kwargs))]
+            sums = [
+                f"{each.detach().sum().item():.5g}" for each in made if self.with_sums and "empty" not in name
+            ]
+            self.all.append(Operation(current_place(), name, arguments, sums))
+            self.labels.update(
+                {each: f"result {index} of {len(self.all)}" for index, each in enumerate(made)}
+            )
         return result
 
+    def label(self, value: Any) -> str:
+        """The same in two runs, for what stands in the same place in both."""
+        if not isinstance(value, Tensor):
+            return str(value)
+        first = f"input of {len(self.all)}" if isinstance(value, FakeTensor) else f"tensor {id(value)}"
+        return str(self.labels.setdefault(value, first))
+
     def first_difference(self, other: "Operations") -> Place | None:
-        return next((one.place for one, two in zip(self.all, other.all, strict=False) if one != two), None)
+
+        pairs = zip(self.all, other.all, strict=False)
+        return next((one.place for one, two in pairs if (one.name, one.sums) != (two.name, two.sums)), None)
 
 
 @contextmanager

@@ -135,6 +135,7 @@ class Refusals(unittest.TestCase):
         self.check("predict takes.*'x'", predict=lambda model, image: model(image))
         self.check("fixed names 'y'", fixed={"y": True})
         self.check("fixed is 1", fixed=1)
+        self.check("dictionary of those by input", fixed=[[1], []])
         self.check("keep_eval has norm", keep_eval=["norm"])
         self.check("float16; give torch.bfloat16", autocast=torch.float16)
         self.check("threads is 0", threads=0)

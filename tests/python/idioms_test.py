@@ -268,6 +268,20 @@ class PythonState(Idioms):
         self.check_right(model)
         self.assertEqual(len(model[1].seen), 3)
 
+    def test_what_a_method_changes_in_a_librarys_object_is_put_back(self):
+        class Task:
+            def __init__(self):
+                self.noise = torch.distributions.Normal(torch.zeros(4), 1)
+
+            def loss(self, model, x):
+                self.noise.loc = self.noise.loc + 0
+                return mean_square(model, x + self.noise.loc)
+
+        task = Task()
+        first = task.noise.loc
+        self.export(network(), task.loss)
+        self.assertIs(task.noise.loc, first)
+
     def test_numpy_is_refused(self):
         self.check_refused(
             r"idioms_test.py:\d+.*NumPy",
@@ -313,8 +327,16 @@ class Branches(Idioms):
 
     def test_a_branch_on_the_rows_limits_them_only_if_it_matters(self):
         self.check_right(network(Calling(lambda self, x: x.contiguous() if len(x) >= 64 else x)))
-        graph = self.export(network(Calling(lambda self, x: x * 2 if len(x) >= 64 else x)))
-        self.assertEqual(graph.sizes.summary(), "x [a, 4], where a <= 63")
+        one, two = torch.ones(4), torch.full((4,), 2.0)
+        for function in (
+            lambda self, x: x * 2 if len(x) >= 64 else x,
+            lambda self, x: x * (two if len(x) >= 64 else one),
+            lambda self, x: (x, x * 2)[bool(len(x) >= 64)],
+            lambda self, x: nn.functional.gelu(x, approximate="tanh" if len(x) >= 64 else "none"),
+        ):
+            self.assertEqual(
+                self.export(network(Calling(function))).sizes.summary(), "x [a, 4], where a <= 63"
+            )
 
 
 if __name__ == "__main__":
