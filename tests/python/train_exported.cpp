@@ -3,6 +3,9 @@
 #include <lockstep/lockstep.hpp>
 #include <lockstep/python/compiled_model.hpp>
 
+#include <fmt/ranges.h>
+#include <torch/optim/sgd.h>
+
 #include <fstream>
 
 namespace {
