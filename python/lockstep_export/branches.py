@@ -93,6 +93,8 @@ class Replayed(TorchDispatchMode):  # type: ignore[misc, unused-ignore]
 
     def settle(self, graph: fx.GraphModule, function: ModelFunction) -> None:
         """Refuses a branch that data, weights or chance can turn, unless the other way raises or does nothing."""
+        if not self.places:
+            return
         varying = nodes_that_vary(graph.graph, function)
         assertions = defaultdict(list)
         for node in graph.graph.find_nodes(op="call_function", target=aten._assert_async.msg):

@@ -214,13 +214,12 @@ class Snapshot:
         for key in self.tensors:
             self.restore_values(key)
 
-    def restore_values(self, key: int) -> Tensor:
+    def restore_values(self, key: int) -> None:
         _, tensor, copy = self.tensors[key]
         if tensor.shape != copy.shape or tensor.dtype != copy.dtype:
             tensor.data = copy.to(tensor.device, copy=True)
         elif not have_same_values(tensor, copy):
             tensor.data.copy_(copy)
-        return tensor
 
 
 def is_small(tensor: Tensor) -> bool:
