@@ -76,6 +76,8 @@ conda_cuda_libraries() {
   conda_libraries "$1" "$2" "${toolkit[@]}"
 }
 
+set_up_small_libraries() { conda_environment "$deps/small" fmt nlohmann_json cli11 'catch2>=3'; }
+
 use_wheel() {
   has_compiler || fail "there is no C++ compiler; install g++ 12 or newer, or set CXX"
   need git "install it, so that CMake can fetch the small libraries that the system lacks"

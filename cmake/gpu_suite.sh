@@ -1,11 +1,11 @@
 # shellcheck shell=bash disable=SC2154
-# ./run pack-deps and ./run test-gpu.
+# ./run pack-deps, ./run test-gpu and ./run test-cuda-host.
 
 # A prefix of conda-forge's builds, which run on any recent Linux, with the C++ runtime that they need.
 pack_deps() {
   local folder=$1 from=$deps/small path
   [[ -n $conda_tool ]] || fail "pack-deps needs micromamba, mamba or conda; or put the libraries' sources in a folder"
-  conda_environment "$from" fmt nlohmann_json cli11 'catch2>=3'
+  set_up_small_libraries
   mkdir -p "$folder"
   folder=$(cd "$folder" && pwd)
   (
@@ -21,8 +21,13 @@ pack_deps() {
 
 # run_shards PROGRAM SPEC: several processes at a time, each with a share of the tests.
 run_shards() {
-  local program=$gpu_build/tests/$1 shards index failed=0 started=()
-  shards=$(($(nproc) / 3 > 2 ? $(nproc) / 3 : 2))
+  local program=$gpu_build/tests/$1 shards limit index failed=0 started=()
+  # Every job has a rank on the first GPU, and Catch2 fails a shard that has no test.
+  shards=$("$program" "$2" --list-tests --verbosity quiet | wc -l)
+  for limit in 5 $(($(nproc) / 3 > 2 ? $(nproc) / 3 : 2)); do
+    shards=$((shards < limit ? shards : limit))
+  done
+  ((shards > 0)) || return
   for ((index = 0; index < shards; index++)); do
     "$program" "$2" --order decl --shard-count "$shards" --shard-index "$index" --durations yes --colour-mode none \
       >"$gpu_build/shard-$index.txt" 2>&1 &
@@ -108,4 +113,30 @@ test_gpu() {
   done
   say "the report is $report"
   return $failed
+}
+
+# test_host_code_of VERSION [CTEST ARGS]: the version may be "newest".
+test_host_code_of() {
+  local version=${1#newest} folder=$build_dir-cuda-host-$1 PATH=$PATH
+  local venv=$deps/wheel${version:+-$version}
+  local peers=$venv/bin
+  use_wheel
+  pip_install safetensors
+  # Without NDEBUG, LibTorch's RecordFunction would have another layout than the wheel was built with.
+  configure test "$folder" -DLOCKSTEP_QUICK=ON -DLOCKSTEP_NULL_RUNTIME=ON '-DCMAKE_CXX_FLAGS_RELEASE=-O0 -DNDEBUG'
+  build "$folder" cuda_host_test
+  ctest --test-dir "$folder/tests/cuda_host" --output-on-failure --no-tests=error --parallel "$jobs" "${@:2}"
+}
+
+test_cuda_host() {
+  local wanted
+  has_nvcc || fail "nvcc is missing; install the CUDA 13 toolkit, or set CUDA_HOME"
+  export TORCH_CUDA_ARCH_LIST=9.0
+  if [[ -z ${LOCKSTEP_DEPS:-} && -n $conda_tool ]]; then
+    set_up_small_libraries
+    LOCKSTEP_DEPS=$deps/small
+  fi
+  for wanted in ${LOCKSTEP_TORCH:-2.11 newest}; do
+    test_host_code_of "$wanted" "$@"
+  done
 }

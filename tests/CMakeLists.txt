@@ -29,7 +29,7 @@ file(GLOB pure_tests CONFIGURE_DEPENDS core/*.cpp plan/*.cpp report/*.cpp parity
 foreach(test checkpoint/manifest checkpoint/safetensors_header checkpoint/save_clock checkpoint/store
              comm/environment comm/wire
              data/block_cache data/file_list data/prefetcher data/step_reader data/text_lines data/token_formats
-             train/loss_scaler)
+             train/loss_scaler train/sum_route)
   list(APPEND pure_tests ${CMAKE_CURRENT_SOURCE_DIR}/${test}_test.cpp)
 endforeach()
 lockstep_add_test_program(pure_test ${pure_tests})
@@ -58,6 +58,10 @@ lockstep_add_test_program(torch_test support/main.cpp ${torch_tests})
 lockstep_use_torch(torch_test)
 lockstep_discover_tests(torch_test)
 
+option(LOCKSTEP_NULL_RUNTIME "Add the tests on the null CUDA runtime, for PyTorch's CUDA wheel" OFF)
+if(LOCKSTEP_NULL_RUNTIME)
+  add_subdirectory(cuda_host)
+endif()
 add_subdirectory(examples)
 add_subdirectory(benchmarks)
 add_subdirectory(headers)

@@ -4,6 +4,7 @@ import hashlib
 import os
 import warnings
 from collections.abc import Callable, Collection
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import nn
 from . import patches
 from .checking import Checker
 from .compiling import compile_trace
+from .determinism import choices_of_the_trace
 from .errors import ExportError
 from .function import ModelFunction, Role, device_of
 from .inputs import Call, Example, Fixed, loss_call, prediction_call
@@ -73,6 +75,7 @@ def export(
     try:
         with (
             torch.random.fork_rng([device] if device.type == "cuda" else []),
+            choices_of_the_trace() if device.type == "cuda" else nullcontext(),
             patches.convolutions_of_any_batch(),
             patches.grouped_products_in_fp32(),
             no_attention_shortcuts(),

@@ -15,6 +15,7 @@ from torch._inductor.package import package_aoti
 
 from . import patches
 from .checking import Compiled
+from .determinism import deterministic
 from .errors import ExportError, first_line
 from .function import ModelFunction
 from .tracing import Trace
@@ -26,6 +27,8 @@ def compile_trace(function: ModelFunction, trace: Trace, threads: int) -> tuple[
         compiler_settings(function.device, threads),
         patches.slices_by_example(),
         patches.sums_of_any_length(trace.shape_env),
+        patches.masks_of_any_length(),
+        patches.device_of_the_loader(),
         tempfile.NamedTemporaryFile(suffix=".pt2") as package,
     ):
         try:
@@ -66,20 +69,12 @@ def compiler_settings(device: torch.device, threads: int) -> Iterator[None]:
     # Inductor's probe for them fails. The check of the result takes the probe's place.
     if sleef := ctypes.util.find_library("sleef"):
         ctypes.CDLL(sleef, ctypes.RTLD_GLOBAL)
-    before = (
-        torch.are_deterministic_algorithms_enabled(),
-        torch.is_deterministic_algorithms_warn_only_enabled(),
-    )
-    # Or threads would add into one gradient in any order.
-    torch.use_deterministic_algorithms(device.type != "cpu" or threads > 1)
-    try:
-        with torch._inductor.config.patch(settings):
-            if device.type == "cpu" and not pick_vec_isa():
-                warnings.warn(
-                    "Inductor uses no vector instructions here, so the model will be slower than eager "
-                    "PyTorch; unset ATEN_CPU_CAPABILITY and TORCHINDUCTOR_VEC_ISA_OK, if they are set",
-                    stacklevel=2,
-                )
-            yield
-    finally:
-        torch.use_deterministic_algorithms(before[0], warn_only=before[1])
+    # Without the switch, threads would add into one gradient in any order.
+    with deterministic(device.type != "cpu" or threads > 1), torch._inductor.config.patch(settings):
+        if device.type == "cpu" and not pick_vec_isa():
+            warnings.warn(
+                "Inductor uses no vector instructions here, so the model will be slower than eager "
+                "PyTorch; unset ATEN_CPU_CAPABILITY and TORCHINDUCTOR_VEC_ISA_OK, if they are set",
+                stacklevel=2,
+            )
+        yield

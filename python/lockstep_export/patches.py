@@ -6,12 +6,15 @@ import inspect
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor, _meta_registrations
+from torch._inductor import lowering
 from torch._inductor.codegen.cpp import CppKernel
+from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 from torch._inductor.graph import GraphLowering
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -113,10 +116,10 @@ def slices_by_example() -> Iterator[None]:
     """Under `general_kernels`, Inductor cannot tell which of a slice's end and its axis is the smaller."""
     lower = GraphLowering.call_function
 
-    def lower_by_example(lowering: Any, target: Any, *arguments: Any) -> Any:
+    def lower_by_example(graph: Any, target: Any, *arguments: Any) -> Any:
         is_slice = target in (torch.ops.aten.slice.Tensor, torch.ops.aten.slice_scatter.default)
         with shape_config.patch(backed_size_oblivious=False) if is_slice else nullcontext():
-            return lower(lowering, target, *arguments)
+            return lower(graph, target, *arguments)
 
     with mock.patch.object(GraphLowering, "call_function", lower_by_example):
         yield
@@ -132,4 +135,40 @@ def sums_of_any_length(shape_env: ShapeEnv) -> Iterator[None]:
             return bool(choose(*arguments))
 
     with mock.patch.object(CppKernel, "need_use_acc_helper", choose_freely):
+        yield
+
+
+@contextmanager
+def masks_of_any_length() -> Iterator[None]:
+    """Attention on a GPU needs a mask whose rows begin at multiples of 8.
+
+    Inductor pads them for the forward pass. For the backward it goes by the example's length, or forgets to.
+    """
+    forward = torch.ops.aten._scaled_dot_product_efficient_attention.default
+    backward = torch.ops.aten._scaled_dot_product_efficient_attention_backward.default
+    constrain = general_kernels()(lowering.sdpa_constraint)
+
+    def constrain_backward(node: Any, *arguments: Any, **options: Any) -> Any:
+        # The backward takes a gradient, and then the forward's query, key, value and mask.
+        as_forward = SimpleNamespace(target=forward, args=node.args[1:5])
+        (*_, mask), _ = constrain(as_forward, None, None, None, arguments[4])
+        others, options = constrain(node, *arguments[:4], None, *arguments[5:], **options)
+        return (*others[:4], mask, *others[5:]), options
+
+    with mock.patch.dict(
+        lowering._maybe_layout_constraints, {forward: constrain, backward: constrain_backward}
+    ):
+        yield
+
+
+@contextmanager
+def device_of_the_loader() -> Iterator[None]:
+    """Inductor writes the number of the export's GPU into calls such as `randn`, and every rank would draw there."""
+    describe = CppWrapperCpu.codegen_device
+
+    def describe_loaded(wrapper: Any, device: torch.device) -> str:
+        text = str(describe(wrapper, device))
+        return f"{text.partition(',')[0]}, this->device_idx_" if device.type == "cuda" else text
+
+    with mock.patch.object(CppWrapperCpu, "codegen_device", describe_loaded):
         yield

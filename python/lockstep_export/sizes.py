@@ -107,7 +107,15 @@ class Sizes:
         """The example cut or repeated to sizes that the conditions allow, with the symbols that differ."""
         for symbols in self.groups:
             size = self.example_values[symbols[0]]
-            for candidates in (range(size + 1, 2 * size + 1), range(size - 1, 2, -1), {2} - {size}, [1]):
+            # On a GPU, attention pads a mask unless 8 divides its length.
+            aligned = {max(size // 8, 1) * 8} - {size} if self.inputs[0].example.is_cuda else set()
+            for candidates in (
+                range(size + 1, 2 * size + 1),
+                range(size - 1, 2, -1),
+                aligned,
+                {2} - {size},
+                [1],
+            ):
                 for other in candidates:
                     values = self.example_values | dict.fromkeys(symbols, other)
                     if all(each.subs(values) for each in self.conditions):

@@ -14,6 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from . import patches
 from .branches import WAY_ROUND, Recorded, Replayed
+from .determinism import deterministic
 from .draws import Order, TracedDraws
 from .errors import ExportError, at, first_line, place_of
 from .function import ModelFunction, Results
@@ -99,6 +100,8 @@ def record(function: ModelFunction, branches: Replayed, rows: RowBranches, watch
         with (
             mode,
             enable_python_dispatcher(),
+            # The kind of attention is chosen here, and that of cuDNN would ignore the switch later.
+            deterministic(True) if function.device.type == "cuda" else nullcontext(),
             rows.deciding(batch),
             patches.symbolic_len(),
             patches.general_kernels(),

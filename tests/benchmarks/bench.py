@@ -5,7 +5,9 @@ reach different losses are one. Python's sampler needs about 5 GB of memory.
 """
 
 import argparse
+import itertools
 import json
+import operator
 import os
 import statistics
 import subprocess
@@ -13,6 +15,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -20,6 +23,7 @@ import lockstep_export
 import torch
 from compile_times import COMPILED, PLAIN, compile_times
 from gpt import Gpt, loss_and_tokens, random_walks
+from network import Network
 from safetensors.torch import load_file, save_file
 from sides import PEERS, TIME_LIMIT, BenchmarkError, Job, Side, Spread, running, take_turns
 
@@ -45,6 +49,7 @@ GOALS = {
     "checkpoint_peak": ("<=", 1.05),
     "recomputed_activations": ("<=", 0.35),
     "fingerprints_vs_none": ("<=", 1.05),
+    "network_bytes_vs_ring": ("<=", 1.1),
 }
 # Rounding may move two right runs apart over hundreds of steps. The warm-up is allowed a thousandth of it.
 LOSS_DRIFT = 0.02
@@ -258,6 +263,26 @@ class Benchmark:
         show(f"{description}, one short sample for each rank: ms a step", times, 1000)
         self.results["sharded_vs_whole"] = show_ratio(times, "sharded", "exact")
 
+    def network(self) -> None:
+        description, job = self.training_job(replace(LARGE, context=8, micro_batches=16))
+        gradient_bytes = sum(each.nbytes for each in load_file(job["weights"]).values())
+        ways = {"plain": ("lockstep", False), "exact": ("exact", False), "exact, sharded": ("exact", True)}
+        ratios: Series = {}
+        for hosts, (way, (name, shards)) in itertools.product((2, 4), ways.items()):
+            ranks, steps = 2 * hosts, 1 if self.smoke else 4
+            side = self.trainers(job | {"ranks": ranks, "shard_optimizer": shards}, [name])[name]
+            with ExitStack() as stack:
+                network = Network(hosts, stack)
+                (job_on_hosts,) = stack.enter_context(running({way: replace(side, places=network.places(2))}))
+                job_on_hosts.work(2)
+                before = network.bytes_sent()
+                job_on_hosts.work(steps)
+                most = max(map(operator.sub, network.bytes_sent(), before)) / steps
+            ratios[f"{hosts} hosts, {way}"] = [most / (2 * gradient_bytes * (ranks - 1) / ranks)]
+        show(f"{description}, 2 ranks on each host: bytes that the busiest host sends, over a ring's", ratios)
+        worst = max(ratio for name, (ratio,) in ratios.items() if "exact" in name)
+        self.results["network_bytes_vs_ring"] = Spread.of([worst])
+
     def activations(self) -> None:
         size = Size("12-layer", width=256, layers=12, micro_batch=8, context=256, burst=1, micro_batches=1)
         rest = self.peak(replace(size, micro_batch=1, context=2), ranks=1)
@@ -348,6 +373,7 @@ MEASURES: dict[Callable[[Benchmark], None], list[str]] = {
     Benchmark.sharded_memory: ["sharded_bytes_a_parameter", "sharded_rss_vs_zero", "checkpoint_peak"],
     Benchmark.fingerprints: ["fingerprints_vs_none"],
     Benchmark.sharded_time: ["sharded_vs_whole"],
+    Benchmark.network: ["network_bytes_vs_ring"],
     Benchmark.activations: ["recomputed_activations"],
     Benchmark.loader: ["loader_vs_torch"],
     Benchmark.sampler: ["sampler_vs_torch"],

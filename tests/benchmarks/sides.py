@@ -15,7 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,9 +40,18 @@ class BenchmarkError(Exception):
 
 
 @dataclass(frozen=True)
+class Place:
+    """Where a rank runs: the words before its command, and its variables."""
+
+    prefix: list[str]
+    variables: dict[str, str]
+
+
+@dataclass(frozen=True)
 class Side:
     program: Path
     job: Job
+    places: Sequence[Place] = ()  # With none, the ranks are on this host.
 
 
 class Running:
@@ -61,7 +70,9 @@ class Running:
         job = json.dumps({**side.job, "requests": str(folder)})
         self.started = time.perf_counter()
         if side.program != PEERS:
-            self.start([str(side.program), job], {})  # It starts its other ranks itself.
+            # With no places, it starts its other ranks itself.
+            for each in side.places or [Place([], {})]:
+                self.start([*each.prefix, str(side.program), job], each.variables)
             return
         for rank in range(ranks):
             place = {"RANK": rank}

@@ -44,6 +44,18 @@ TEST_CASE("the parser and the tensor reader agree on the size of each safetensor
   }
 }
 
+TEST_CASE("the further types of 8 bits have the names that safetensors gives them", "[checkpoint]") {
+  const auto [name, type] =
+      GENERATE(table<std::string, at::ScalarType>({{"F8_E8M0", at::kFloat8_e8m0fnu},
+                                                   {"F8_E4M3FNUZ", at::kFloat8_e4m3fnuz},
+                                                   {"F8_E5M2FNUZ", at::kFloat8_e5m2fnuz}}));
+  const support::TempDir directory;
+  const auto values = torch::tensor({0.5, 4.0});
+  save_safetensors({.tensors = {{"t", values.to(type)}}}, directory / "file");
+  CHECK_THAT(support::read_file(directory / "file"), Says({'"' + name + '"'}));
+  CHECK(load_safetensors(directory / "file").tensors.at("t").to(at::kFloat).equal(values));
+}
+
 TEST_CASE("tensors go to a safetensors file and back", "[checkpoint]") {
   const support::TempDir directory;
   const auto path = directory / "table.safetensors";

@@ -158,9 +158,20 @@ TEST_CASE("local ranks share the cores without oversubscribing them", "[comm]") 
   CHECK(share_of_threads(8, 0, affinities) == 4);
   CHECK(share_of_threads(1, 0, affinities) == 1);
   CHECK(share_of_threads(8, 3, affinities) == 4);
-  const auto member = with_local_ranks({.rank = 2, .size = 4}, affinities);
-  CHECK(member.local_rank == 1);
-  CHECK(member.local_size == 2);
+}
+
+TEST_CASE("local ranks are counted where a launcher gives none, or gives all the same", "[comm]") {
+  const std::vector<RankAffinity> affinities{affinity('a', 0, 1), affinity('b', 0, 1), affinity('a', 0, 1),
+                                             affinity('b', 0, 1)};
+  const auto of_rank_2 = [&](const std::vector<int>& given) {
+    Membership member{.rank = 2, .size = 4};
+    if (given[2] >= 0) member.local_rank = given[2];
+    member = with_local_ranks(member, affinities, Hosts({"a", "b", "a", "b"}), given);
+    return std::pair(*member.local_rank, *member.local_size);
+  };
+  CHECK(of_rank_2({-1, -1, -1, -1}) == std::pair(1, 2));
+  CHECK(of_rank_2({0, 0, 0, 0}) == std::pair(1, 2));
+  CHECK(of_rank_2({1, 0, 0, 1}) == std::pair(0, 2));
 }
 
 TEST_CASE("a rank takes the GPU of its local rank, and a missing one is an error", "[comm]") {

@@ -63,11 +63,15 @@ bool says(Process& process, const std::string& text) {
   return process.wait_until([&] { return process.output().find(text) != std::string::npos; });
 }
 
-/// What a process printed apart from the notes of the test, and those on starting Gloo.
+/// What a process printed apart from the notes of the test, and those on starting Gloo. On a real GPU only
+/// lockstep's lines count, since PyTorch logs NCCL's errors as soon as it sees them.
 std::string complaint(const std::string& output) {
+  const bool may_log = support::device().is_cuda() && std::getenv("LOCKSTEP_SIMULATED_GPUS") == nullptr &&
+                       output.find("lockstep: ") != std::string::npos;
   std::istringstream lines(output);
   std::string rest;
   for (std::string line; std::getline(lines, line);) {
+    if (may_log && !line.starts_with("lockstep: ")) continue;
     if (line != "trouble begins" && line.find("Gloo") == std::string::npos && !line.empty())
       rest += line + '\n';
   }

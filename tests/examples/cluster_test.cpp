@@ -233,25 +233,61 @@ class Host {
   Process holder_{words("unshare --net sleep 900")};
 };
 
-// Needs root.
-TEST_CASE("a cut link ends both hosts with a clear error, and a resume ends with the same bytes",
-          "[.][network]") {
-  const std::array<Host, 2> hosts;
-  hosts[0].ip(fmt::format("link add wire type veth peer name wire netns {}", hosts[1].id()));
-  for (int rank = 0; rank < 2; ++rank) {
-    hosts[rank].ip(fmt::format("address add 192.0.2.{}/24 dev wire", rank + 1));
-    hosts[rank].ip("link set wire up");
+/// Hosts at 192.0.2.1 and up, each with a link named wire to a bridge. Needs root.
+class Network {
+ public:
+  explicit Network(int hosts) : hosts_(hosts) {
+    bridge_.ip("link add switch up type bridge");
+    for (int number = 1; const auto& host : hosts_) {
+      bridge_.ip(fmt::format("link add port{} up master switch type veth peer name wire netns {}", number,
+                             host.id()));
+      host.ip(fmt::format("address add 192.0.2.{}/24 dev wire", number++));
+      host.ip("link set wire up");
+    }
   }
-  const Training training;
-  const auto start = [&](const std::string& flags) {
+
+  const Host& operator[](int host) const { return hosts_[host]; }
+
+  /// `placement` has the host of each rank.
+  std::deque<Process> start(const std::vector<int>& placement, const Arguments& command) const {
     std::deque<Process> ranks;
-    for (int rank = 0; rank < 2; ++rank) {
-      const auto variables =
-          fmt::format("env RANK={} WORLD_SIZE=2 MASTER_ADDR=192.0.2.1 MASTER_PORT=29500", rank);
-      ranks.emplace_back(hosts[rank].inside() + words(variables) + training.command(flags));
+    for (const int host : placement) {
+      const auto variables = fmt::format("env RANK={} WORLD_SIZE={} MASTER_ADDR=192.0.2.1 MASTER_PORT=29500",
+                                         ranks.size(), placement.size());
+      ranks.emplace_back(hosts_[host].inside() + words(variables) + command);
     }
     return ranks;
+  }
+
+ private:
+  Host bridge_;
+  std::deque<Host> hosts_;
+};
+
+TEST_CASE("gpt exports the same bytes on one host, and on hosts of 1, 2 and 3 ranks", "[.][network]") {
+  const support::TempDir folder;
+  const auto gpt = [&](const std::string& name, const std::string& flags) {
+    return Arguments{support::example("gpt"), "--export", folder / name} +
+           words("--device cpu --full-determinism --steps 5 --batch 34 --micro-batch 2 --sample-length 0 " +
+                 flags);
   };
+  support::run_ok(gpt("one", "--nproc 2"));
+  const Network network(3);
+  for (const auto& placement : {std::vector{0, 1, 1, 2, 2, 2}, std::vector{0, 1, 2, 0, 1, 0}}) {
+    for (const auto* flags : {"", "--shard-optimizer"}) {
+      CAPTURE(placement, flags);
+      for (auto& rank : network.start(placement, gpt("several", flags))) REQUIRE(rank.wait().status == 0);
+      CHECK((support::read_file(folder / "several") == support::read_file(folder / "one")));
+      std::filesystem::remove(folder / "several");
+    }
+  }
+}
+
+TEST_CASE("a cut link ends both hosts with a clear error, and a resume ends with the same bytes",
+          "[.][network]") {
+  const Network hosts(2);
+  const Training training;
+  const auto start = [&](const std::string& flags) { return hosts.start({0, 1}, training.command(flags)); };
 
   auto cut = start("--checkpoint-every 5 --timeout 5");
   REQUIRE(training.saves_after(0, cut[0]));

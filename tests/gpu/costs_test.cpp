@@ -1,4 +1,6 @@
 // What lockstep adds to a step, as the simulator counts it.
+#include <lockstep/checkpoint/detail/safetensors_io.hpp>
+
 #include "gpu/layers.hpp"
 #include "gpu/simulator/simulator.hpp"
 
@@ -65,11 +67,11 @@ TEST_CASE("the launches that lockstep adds do not grow with the tensors", "[gpu]
 }
 
 TEST_CASE("buckets start during backward if every rank has one", "[gpu][simulator]") {
-  // The gradients fill 8 buckets.
-  const auto [micro_batches, exact, early] =
-      GENERATE(table<int, bool, int>({{2, false, 8}, {2, true, 2}, {1, false, 0}}));
+  // The gradients fill 8 buckets. On more than two ranks, the exact sum has gathered all but the last again.
+  const auto [ranks, micro_batches, exact, early] = GENERATE(
+      table<int, int, bool, int>({{2, 2, false, 8}, {2, 2, true, 8}, {4, 4, true, 8 + 7}, {2, 1, false, 0}}));
   for (const auto& costs :
-       step_costs.run(2, {{"micro_batches", micro_batches}, {"exact", exact}, {"bucket_bytes", 512}}))
+       step_costs.run(ranks, {{"micro_batches", micro_batches}, {"exact", exact}, {"bucket_bytes", 512}}))
     CHECK(costs["early collectives"] == early);
 }
 
@@ -103,6 +105,16 @@ TEST_CASE("evaluations share one copy stream, and wait for no batch", "[gpu][sim
   };
   const auto waits = evaluate(4).first;
   CHECK(evaluate(41) == std::pair(waits, std::int64_t{0}));
+}
+
+TEST_CASE("pinned copies fill the blocks that larger ones have begun", "[gpu][simulator]") {
+  lockstep::detail::PinnedBlocks blocks;
+  const auto large = blocks.allocate_like(torch::empty({600}));
+  const auto small = blocks.allocate_like(torch::empty({3, 50}, at::kDouble));
+  CHECK(large.storage().nbytes() == 4096);
+  CHECK(small.is_alias_of(large));
+  CHECK(small.const_data_ptr() >= large.const_data_ptr<float>() + 600);
+  CHECK_FALSE(blocks.allocate_like(torch::empty({200})).is_alias_of(large));
 }
 
 TEST_CASE("a background save waits for the device twice: for its copy, and to learn that it is finite",

@@ -21,6 +21,7 @@ const RankProgram calls_before_update("collectives before the update", [](Group&
     for (auto& step : layers.run.steps(numbers(64))) {
       uneven_pass(layers, step, group, job);
       if (calls) {
+        torch::cuda::synchronize(group.device().index());  // As the loading of a kernel does.
         const auto ones = torch::ones({5}, group.device());
         group.all_reduce(ones);
         group.broadcast(ones);
@@ -44,6 +45,24 @@ TEST_CASE("collectives may come between a backward and its update, whatever the 
   CAPTURE(job);
   const auto digests = agreed(calls_before_update.run(3, job));
   CHECK(digests[0] == digests[1]);
+}
+
+const RankProgram calls_in_pass("collectives in a pass", [](Group& group, const Json& job) {
+  Layers layers(group, Layers::options(job));
+  for (auto& step : layers.run.steps(numbers(64))) {
+    for (auto& ids : step) {
+      if (group.is_main() || step.number() != 3) step.backward_mean(layers.loss(ids), ids.size(0));
+      torch::cuda::synchronize(group.device().index());
+      group.barrier();
+    }
+    step.update();
+  }
+  return Json(layers.run.progress().steps);
+});
+
+TEST_CASE("a collective may follow each backward, also where a rank leaves that out", "[gpu]") {
+  const Json job{{"exact", GENERATE(false, true)}, {"micro_batches", 2}, {"timeout_ms", 20'000}};
+  CHECK(agreed(calls_in_pass.run(2, job)) == 4);
 }
 
 const RankProgram breaks("break before the update", [](Group& group, const Json& job) {

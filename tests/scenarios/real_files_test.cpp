@@ -119,7 +119,7 @@ TEST_CASE(
   write_with_header(folder / "model.safetensors",
                     R"({"LayerNorm.gamma":{"dtype":"F32","shape":[2],"data_offsets":[0,8]},)"
                     R"("LayerNorm.beta":{"dtype":"F32","shape":[2],"data_offsets":[8,16]},)"
-                    R"("scales\u001b[2J":{"dtype":"F8_E8M0","shape":[3],"data_offsets":[16,19]}})",
+                    R"("scales\u001b[2J":{"dtype":"F6_E2M3","shape":[3],"data_offsets":[16,19]}})",
                     std::string(reinterpret_cast<const char*>(values.data()), 16) + "abc");
   write_file(folder / "manifest.json", R"({"name": "an app"})");
   Bert model;
@@ -128,7 +128,7 @@ TEST_CASE(
       Says({"classifier.bias, classifier.weight", "scales\\x1b[2J"}) && !Says({"LayerNorm", "\x1b"}));
   CHECK(values_of(torch::cat(model.norm->parameters())) == std::vector<double>{2, 3, 4, 5});
   CHECK_THROWS_MATCHES(load_safetensors(folder / "model.safetensors"), FileError,
-                       Says({"scales\\x1b[2J", "F8_E8M0"}));
+                       Says({"scales\\x1b[2J", "F6_E2M3"}));
   CHECK_THROWS_MATCHES(load_safetensors(folder / "\x1b]0;title\a"), FileError, Says({"\\x1b]0;title\\x07"}));
 }
 

@@ -44,6 +44,9 @@ std::unique_ptr<torch::optim::Optimizer> make_optimizer(const std::string& kind,
 
 const RankProgram training("sharding: run", [](Group& group, const Json& arguments) {
   const bool narrow = arguments.value("bf16", false);
+  if (arguments.contains("hosts"))
+    lockstep::detail::state_of(group).hosts =
+        lockstep::detail::Hosts(arguments["hosts"].get<std::vector<std::string>>());
   Run run(group, quiet({.batch = BatchSchedule::parse("0:2 2:22"),
                         .micro_batch = 2,
                         .length = steps(7),
@@ -91,6 +94,18 @@ TEST_CASE("sharding changes no bit, on any layout, and keeps each state once",
   const auto expected = training.run(1, arguments)[0];
   for (const int ranks : {2, 3, 5})
     CHECK(agreed(training.run(ranks, with(arguments, {{"shard", true}}))) == expected);
+}
+
+TEST_CASE("the placement of ranks on hosts changes no bit, with or without sharding",
+          "[train][device][slow][extra]") {
+  const Json arguments{{"bucket", 200'000}, {"max_ranks", 11}};
+  const auto expected = training.run(1, arguments)[0];
+  for (const Json& hosts : {Json{"a", "b", "b", "b"}, Json{"a", "b", "c", "a"}}) {
+    for (const bool shard : {false, true}) {
+      CAPTURE(hosts, shard);
+      CHECK(agreed(training.run(4, with(arguments, {{"hosts", hosts}, {"shard", shard}}))) == expected);
+    }
+  }
 }
 
 TEST_CASE("sharding may change at a resume, and a checkpoint's bytes do not show it",

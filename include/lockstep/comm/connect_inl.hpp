@@ -15,10 +15,8 @@
 
 #include <array>
 #include <exception>
-#include <filesystem>
 #include <memory>
 #include <string>
-#include <system_error>
 #include <utility>
 
 namespace lockstep {
@@ -33,9 +31,7 @@ inline std::string broadcast_text(const BroadcastBytes& broadcast, const std::st
 
 /// Collective. Stops at the first rank that is elsewhere.
 inline bool share_loopback(const BroadcastBytes& broadcast, int size) {
-  std::error_code ignored;
-  const auto own = fmt::format("{} {}", own_affinity().host.data(),
-                               std::filesystem::read_symlink("/proc/self/ns/net", ignored).string());
+  const auto own = network_identity();
   const auto first = broadcast_text(broadcast, own, 0);
   for (int rank = 1; rank < size; ++rank) {
     if (broadcast_text(broadcast, own, rank) != first) return false;

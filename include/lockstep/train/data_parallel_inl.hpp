@@ -61,7 +61,8 @@ inline const DataParallelOptions& agreed_on(const Group& group, const DataParall
        {"check_replicas_every", fmt::to_string(options.check_replicas_every)},
        {"shard_optimizer", fmt::to_string(options.shard_optimizer)},
        {"expected_weight", fmt::to_string(options.expected_weight)},
-       {"reduction.bucket_bytes", fmt::to_string(options.reduction.bucket_bytes)}});
+       {"reduction.bucket_bytes", fmt::to_string(options.reduction.bucket_bytes)},
+       {"reduction.overlap", fmt::to_string(options.reduction.overlap)}});
   require_agreement(group, settings);
   return options;
 }

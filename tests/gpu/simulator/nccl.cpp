@@ -5,6 +5,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <deque>
+#include <numeric>
 #include <set>
 #include <thread>
 
@@ -141,6 +142,23 @@ class Work final : public c10d::Work {
   Clock clock_;
 };
 
+/// One direction of a batch of messages, which are consecutive parts of one tensor.
+struct Messages {
+  Splits splits{};
+  at::Tensor first{};
+
+  WorkPtr add(const at::Tensor& message, int peer) {
+    if (!first.defined()) first = message;
+    splits[peer] = message.numel();
+    return {};
+  }
+
+  at::Tensor take() {
+    return std::exchange(first, {}).as_strided(
+        {std::accumulate(splits.begin(), splits.end(), std::int64_t{0})}, {1});
+  }
+};
+
 class Nccl final : public c10d::Backend {
  public:
   explicit Nccl(Communicator& communicator)
@@ -172,12 +190,23 @@ class Nccl final : public c10d::Backend {
     return launch("all_gather", all, own, lockstep::detail::start_all_gather<c10d::Backend>);
   }
 
-  WorkPtr alltoall_base(at::Tensor& received, at::Tensor& sent, Splits& from, Splits& to,
-                        const c10d::AllToAllOptions&) override {
-    return launch("all_to_all", received, sent, [from, to](auto& gloo, auto& out, auto& in) mutable {
-      return lockstep::detail::start_all_to_all(gloo, out, in, from, to);
-    });
+  void startCoalescing() override { sends_ = receives_ = {.splits = Splits(getSize())}; }
+
+  WorkPtr send(std::vector<at::Tensor>& tensors, int peer, int) override {
+    return sends_.add(tensors[0], peer);
   }
+  WorkPtr recv(std::vector<at::Tensor>& tensors, int peer, int) override {
+    return receives_.add(tensors[0], peer);
+  }
+
+  WorkPtr endCoalescing() override {
+    return launch("all_to_all", receives_.take(), sends_.take(),
+                  [from = receives_.splits, to = sends_.splits](auto& gloo, auto& out, auto& in) mutable {
+                    return lockstep::detail::start_all_to_all(gloo, out, in, from, to);
+                  });
+  }
+
+  c10d::ErrorType getError() override { return c10d::ErrorType::SUCCESS; }
 
   void abort() override {
     std::unique_lock lock(library().mutex);
@@ -244,6 +273,7 @@ class Nccl final : public c10d::Backend {
   Communicator& communicator_;
   std::optional<c10::Stream> stream_;
   std::set<std::string> connected_;
+  Messages sends_, receives_;
   std::thread thread_;
 };
 

@@ -35,6 +35,7 @@ struct SavedState {
   Json objects = Json::object();
   Safetensors file{};
   int format = checkpoint_format;
+  PinnedBlocks pinned{};
   std::unordered_set<c10::Device> copying_from{};  ///< Devices to wait for before pinned copies are read.
   /// Fills a contiguous tensor on the CPU with the values of a placeholder, a tensor on the meta device.
   std::function<at::Tensor(const at::Tensor& placeholder, at::Tensor out)> load{};
@@ -127,7 +128,9 @@ class JsonWriter final : public StateWriter {
   void values(const at::Tensor& value) const {
     if (!value.defined()) return;
     const bool queued = walk_ == Walk::background && !value.is_cpu();
-    refer_to(walk_ == Walk::background || walk_ == Walk::snapshot ? host_copy(value, queued) : value);
+    refer_to(walk_ == Walk::background || walk_ == Walk::snapshot
+                 ? host_copy(value, queued ? &state_->pinned : nullptr)
+                 : value);
     if (queued) state_->copying_from.insert(value.device());
     if (!value.is_cpu()) (*node_)["on_device"] = true;
   }

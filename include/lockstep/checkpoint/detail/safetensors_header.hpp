@@ -27,9 +27,9 @@ inline constexpr std::string_view safetensors_metadata_key = "__metadata__";
 /// 0 for a type that is not supported.
 inline std::int64_t safetensors_element_bytes(std::string_view dtype) {
   constexpr std::pair<std::string_view, int> sizes[] = {
-      {"BOOL", 1}, {"U8", 1},  {"I8", 1},   {"F8_E4M3", 1}, {"F8_E5M2", 1}, {"U16", 2},
-      {"I16", 2},  {"F16", 2}, {"BF16", 2}, {"U32", 4},     {"I32", 4},     {"F32", 4},
-      {"U64", 8},  {"I64", 8}, {"F64", 8},  {"C64", 8}};
+      {"BOOL", 1}, {"U8", 1},   {"I8", 1},      {"F8_E4M3", 1},     {"F8_E5M2", 1},    {"U16", 2}, {"I16", 2},
+      {"F16", 2},  {"BF16", 2}, {"U32", 4},     {"I32", 4},         {"F32", 4},        {"U64", 8}, {"I64", 8},
+      {"F64", 8},  {"C64", 8},  {"F8_E8M0", 1}, {"F8_E4M3FNUZ", 1}, {"F8_E5M2FNUZ", 1}};
   for (const auto& [name, bytes] : sizes) {
     if (name == dtype) return bytes;
   }

@@ -3,6 +3,7 @@
 #include <lockstep/checkpoint/detail/safetensors_header.hpp>
 #include <lockstep/checkpoint/safetensors_contents.hpp>
 #include <lockstep/core/detail/file.hpp>
+#include <lockstep/core/detail/math.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/error.hpp>
 
@@ -12,9 +13,11 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <bit>
 #include <concepts>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -22,10 +25,25 @@
 namespace lockstep::detail {
 
 inline constexpr std::pair<std::string_view, at::ScalarType> safetensors_dtypes[] = {
-    {"BOOL", at::kBool},  {"U8", at::kByte},   {"I8", at::kChar},    {"F8_E4M3", at::kFloat8_e4m3fn},
-    {"U16", at::kUInt16}, {"I16", at::kShort}, {"F16", at::kHalf},   {"F8_E5M2", at::kFloat8_e5m2},
-    {"U32", at::kUInt32}, {"I32", at::kInt},   {"F32", at::kFloat},  {"BF16", at::kBFloat16},
-    {"U64", at::kUInt64}, {"I64", at::kLong},  {"F64", at::kDouble}, {"C64", at::kComplexFloat}};
+    {"BOOL", at::kBool},
+    {"U8", at::kByte},
+    {"I8", at::kChar},
+    {"F8_E4M3", at::kFloat8_e4m3fn},
+    {"U16", at::kUInt16},
+    {"I16", at::kShort},
+    {"F16", at::kHalf},
+    {"F8_E5M2", at::kFloat8_e5m2},
+    {"U32", at::kUInt32},
+    {"I32", at::kInt},
+    {"F32", at::kFloat},
+    {"BF16", at::kBFloat16},
+    {"U64", at::kUInt64},
+    {"I64", at::kLong},
+    {"F64", at::kDouble},
+    {"C64", at::kComplexFloat},
+    {"F8_E8M0", at::kFloat8_e8m0fnu},
+    {"F8_E4M3FNUZ", at::kFloat8_e4m3fnuz},
+    {"F8_E5M2FNUZ", at::kFloat8_e5m2fnuz}};
 
 /// LibTorch's name for a type that safetensors lacks.
 inline std::string safetensors_dtype(const at::Tensor& tensor) {
@@ -39,11 +57,34 @@ inline std::string dtype_and_shape(const at::Tensor& tensor) {
   return fmt::format("{} {}", safetensors_dtype(tensor), tensor.sizes().vec());
 }
 
+/// Hands out pinned memory. LibTorch rounds each block up to a power of two and keeps it, so tensors fill
+/// what earlier ones have left of theirs.
+class PinnedBlocks {
+ public:
+  at::Tensor allocate_like(const at::Tensor& tensor) {
+    const auto bytes = tensor.numel() * tensor.element_size();
+    const auto taken = divide_up(bytes, alignment) * alignment;
+    const auto smallest = free_.lower_bound(taken);
+    const auto size = static_cast<std::int64_t>(std::bit_ceil(static_cast<std::uint64_t>(taken)));
+    const auto block = smallest != free_.end()
+                           ? free_.extract(smallest).mapped()
+                           : at::empty({size}, at::TensorOptions(at::kByte).pinned_memory(true));
+    if (block.numel() > taken) free_.emplace(block.numel() - taken, block.slice(0, taken));
+    return block.slice(0, 0, bytes).view(tensor.scalar_type()).view(tensor.sizes());
+  }
+
+ private:
+  static constexpr std::int64_t alignment = 64;
+
+  std::multimap<std::int64_t, at::Tensor> free_;  ///< By size.
+};
+
 /// Dense, contiguous, on the CPU, and shared with nothing. With `pinned`, a GPU's copy is only queued.
-inline at::Tensor host_copy(const at::Tensor& tensor, bool pinned = false) {
+inline at::Tensor host_copy(const at::Tensor& tensor, PinnedBlocks* pinned = nullptr) {
   const auto values = tensor.detach();
-  return at::empty(values.sizes(), at::TensorOptions(values.scalar_type()).pinned_memory(pinned))
-      .copy_(values.layout() == at::kStrided ? values : values.to_dense(), /*non_blocking=*/pinned);
+  const bool queued = pinned != nullptr && values.numel() > 0;
+  return (queued ? pinned->allocate_like(values) : at::empty(values.sizes(), values.scalar_type()))
+      .copy_(values.layout() == at::kStrided ? values : values.to_dense(), /*non_blocking=*/queued);
 }
 
 inline at::Tensor host_view_or_copy(const at::Tensor& tensor) {

@@ -27,10 +27,7 @@ namespace lockstep::detail {
 class BackendChannel final : public Channel {
  public:
   BackendChannel(BackendPtr backend, ChannelId id, std::shared_ptr<Watchdog> watchdog)
-      : backend_(std::move(backend)),
-        on_host_(backend_->getBackendName() == c10d::GLOO_BACKEND_NAME),
-        id_(id),
-        watchdog_(std::move(watchdog)) {
+      : backend_(std::move(backend)), on_host_(is_gloo(*backend_)), id_(id), watchdog_(std::move(watchdog)) {
     watchdog_->register_backend(backend_);
   }
 
@@ -76,8 +73,17 @@ class BackendChannel final : public Channel {
                      std::vector<std::int64_t> in_splits) override {
     auto staged_out = stage_output(out);
     auto staged_in = stage(in);
-    return start(out, staged_out,
-                 [&] { return start_all_to_all(*backend_, staged_out, staged_in, out_splits, in_splits); });
+    return start(out, staged_out, [&] {
+      return on_host_ ? start_all_to_all(*backend_, staged_out, staged_in, out_splits, in_splits)
+                      : start_sends_and_receives(*backend_, out, in, out_splits, in_splits);
+    });
+  }
+
+  /// Collective, before any other on NCCL. The watchdog times it, since it may block while NCCL connects.
+  void bind_to(c10::Device gpu) {
+    begun_ = watchdog_->collectives().begin(id_);
+    diagnosed(*watchdog_, [&] { bind_nccl(*backend_, gpu); });
+    watchdog_->collectives().end(id_, begun_);
   }
 
   /// Handles to the group may outlive the job. From here on their collectives throw.
@@ -111,7 +117,7 @@ class BackendChannel final : public Channel {
     const auto done = [work, on_host = on_host_] { return on_host && work->isCompleted(); };
     return Pending(
         done, [watchdog = watchdog_, work, target, staged, on_host = on_host_, id = id_, number = begun_] {
-          if (on_host && id == ChannelId::step) stay_awake_for(*work);
+          if (on_host && id != ChannelId::host) stay_awake_for(*work);
           diagnosed(*watchdog, [&] { work->wait(); });
           if (on_host) watchdog->collectives().end(id, number);
           if (!staged.is_same(target)) target.copy_(staged);

@@ -16,6 +16,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <cstdlib>
 #include <future>
 #include <memory>
 #include <optional>
@@ -28,8 +29,13 @@
 #error "lockstep needs a LibTorch with Gloo. Link lockstep::torch, which defines USE_C10D_GLOO if it has it."
 #endif
 
-#ifdef USE_C10D_NCCL
+// From 2.16 on, LibTorch has only its second backend for NCCL.
+#if defined(USE_C10D_NCCL) && __has_include(<torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>)
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+#define LOCKSTEP_NCCL_BACKEND c10d::ProcessGroupNCCL
+#elif defined(USE_C10D_NCCL)
+#include <torch/csrc/distributed/c10d/nccl2/ProcessGroupNCCL.hpp>
+#define LOCKSTEP_NCCL_BACKEND c10d::nccl2::ProcessGroupNCCL
 #endif
 
 namespace lockstep::detail {
@@ -110,13 +116,13 @@ inline BackendPtr connect_gloo(const StorePtr& store, const Membership& member, 
 
 using NcclConnector = BackendPtr (*)(const StorePtr&, const Membership&, std::chrono::milliseconds timeout);
 
-#ifdef USE_C10D_NCCL
+#ifdef LOCKSTEP_NCCL_BACKEND
 inline BackendPtr connect_nccl(const StorePtr& store, const Membership& member,
                                std::chrono::milliseconds timeout) {
   // Streams of this priority are not in the pool that programs draw from, and overlap better.
-  auto options = c10d::ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);
+  auto options = LOCKSTEP_NCCL_BACKEND::Options::create(/*is_high_priority_stream=*/true);
   options->timeout = timeout;
-  return c10::make_intrusive<c10d::ProcessGroupNCCL>(store, member.rank, member.size, options);
+  return c10::make_intrusive<LOCKSTEP_NCCL_BACKEND>(store, member.rank, member.size, options);
 }
 #else
 inline constexpr NcclConnector connect_nccl = nullptr;
@@ -124,6 +130,26 @@ inline constexpr NcclConnector connect_nccl = nullptr;
 
 /// Null if this LibTorch has no NCCL. The tests put a stand-in here.
 inline constinit NcclConnector nccl_connector = connect_nccl;
+
+inline bool is_gloo(const c10d::Backend& backend) {
+  return backend.getBackendName() == c10d::GLOO_BACKEND_NAME;
+}
+
+/// Call before there are threads to read the environment. PyTorch's own watchdog would otherwise end the
+/// process on an error of NCCL's, before the cause is known. torchrun asks for that by default, so it is
+/// overwritten.
+inline void leave_nccl_errors_to_us() { ::setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0", 1); }
+
+/// The second backend makes its communicator here, and the first in its first collective.
+inline void bind_nccl(c10d::Backend& nccl, c10::Device gpu) {
+  if (nccl.getBackendName() == "nccl2") nccl.setBoundDeviceId(gpu);
+}
+
+/// The second backend notes NCCL's errors on the communicator, and not on the collectives that wait.
+inline std::optional<std::string> error_of(c10d::Backend& backend) {
+  if (is_gloo(backend) || backend.getError() == c10d::ErrorType::SUCCESS) return std::nullopt;
+  return "NCCL error in its communicator; NCCL_DEBUG=WARN shows which";
+}
 
 /// After an error of NCCL's, PyTorch leaves this key in the store, and ends any job that finds it there 8
 /// minutes later. torchrun keeps its store over restarts.
@@ -140,7 +166,7 @@ inline void wait_for_disconnect(c10d::Backend& gloo, int peer, std::chrono::mill
 
 /// Closes a backend's connections, so that whatever waits on them, here or on other ranks, fails.
 inline void abort_backend(c10d::Backend& backend) {
-  if (backend.getBackendName() != c10d::GLOO_BACKEND_NAME) return backend.abort();
+  if (!is_gloo(backend)) return backend.abort();
   // Gloo has no abort, but closes all its connections when a receive on an open one times out.
   for (int peer = 0; peer < backend.getSize(); ++peer) {
     if (peer != backend.getRank()) wait_for_disconnect(backend, peer, std::chrono::milliseconds(1));
@@ -157,6 +183,29 @@ inline std::vector<std::future<void>> start_aborts(const std::vector<BackendPtr>
     std::thread(std::move(task)).detach();
   }
   return aborts;
+}
+
+/// An all-to-all for NCCL. PyTorch's own sends empty messages too, for which NCCL connects every pair of
+/// ranks.
+inline WorkPtr start_sends_and_receives(c10d::Backend& nccl, const at::Tensor& out, const at::Tensor& in,
+                                        const std::vector<std::int64_t>& out_splits,
+                                        const std::vector<std::int64_t>& in_splits) {
+  nccl.startCoalescing();
+  std::int64_t sent = 0, received = 0;
+  for (int peer = 0; peer < nccl.getSize(); ++peer) {
+    // With no message at all there would be no work to wait for.
+    const bool is_self = peer == nccl.getRank();
+    if (is_self || in_splits[peer] > 0) {
+      std::vector message{in.narrow(0, std::exchange(sent, sent + in_splits[peer]), in_splits[peer])};
+      nccl.send(message, peer, 0);
+    }
+    if (is_self || out_splits[peer] > 0) {
+      std::vector message{
+          out.narrow(0, std::exchange(received, received + out_splits[peer]), out_splits[peer])};
+      nccl.recv(message, peer, 0);
+    }
+  }
+  return nccl.endCoalescing();
 }
 
 // These two collectives were renamed after 2.10. Templates, so that only the name in use must exist.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <lockstep/comm/detail/hosts.hpp>
 #include <lockstep/comm/options.hpp>
 
 #include <ATen/core/Tensor.h>
@@ -77,6 +78,9 @@ class Channel {
 /// collectives of the step channel are pending.
 inline constexpr const char* update_activity = "update";
 
+/// The label of a wait for the OverlapVote.
+inline constexpr const char* vote_activity = "backward";
+
 inline constexpr const char* nccl_start_activity = "the start of NCCL";
 
 /// What a rank is doing, for failure reports. Its main thread writes this, and its watchdog reads it.
@@ -91,7 +95,7 @@ inline std::string describe_activity(std::string_view label, std::int64_t step) 
                      step >= 0 ? fmt::format(" at step {}", step) : "");
 }
 
-class Channel;
+class OverlapVote;
 
 /// What the handles of one group share.
 struct GroupState {
@@ -99,6 +103,7 @@ struct GroupState {
   int size = 1;
   int local_rank = 0;
   int local_size = 1;
+  Hosts hosts{};
   c10::Device device = c10::kCPU;
   std::shared_ptr<Activity> activity = std::make_shared<Activity>();
   std::atomic<bool> interrupted = false;  ///< True if a run was paused, and has not gone on.
@@ -117,6 +122,7 @@ struct GroupState {
   std::shared_ptr<Channel> host_channel{};
   std::shared_ptr<Channel> device_channel{};
   std::shared_ptr<Channel> step_channel{};
+  std::shared_ptr<OverlapVote> overlap_vote{};  ///< Set on NCCL.
 };
 
 }  // namespace lockstep::detail

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <lockstep/comm/detail/channel.hpp>
+#include <lockstep/comm/detail/overlap_vote.hpp>
 #include <lockstep/comm/detail/wire.hpp>
 #include <lockstep/comm/group.hpp>
 #include <lockstep/comm/options.hpp>
@@ -12,6 +13,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <exception>
@@ -56,7 +58,10 @@ inline void require_sound_results(const Group& group) {
 
 /// Collective.
 inline void require_clear_step_channel(const Group& group) {
-  const auto counts = group.all_gather(state_of(group).abandoned_collectives.load());
+  auto& state = state_of(group);
+  decline_overlap(state);
+  const auto counts = group.all_gather(
+      std::array{state.abandoned_collectives.load(), state.overlap_vote ? state.overlap_vote->count() : 0});
   require<GroupError>(std::ranges::count(counts, counts[0]) == group.size(),
                       "Group: an earlier loop was left before its update, with gradients sent by only some "
                       "ranks; start the job again, or call steps() on that Run before it is destroyed");

@@ -26,13 +26,16 @@
 namespace lockstep::detail {
 
 /// A rank's channels. Collectives are numbered on each, which shows who has not reached one.
-enum class ChannelId { host, device, step };
+enum class ChannelId { host, device, step, vote };
+
+/// A collective's number for each channel.
+using ChannelNumbers = std::array<std::int64_t, 4>;
 
 /// What a rank publishes with each heartbeat.
 struct RankStatus {
-  std::int64_t heartbeats = 0;                ///< Stops rising if the process freezes.
-  std::array<std::int64_t, 3> collectives{};  ///< Begun so far, by channel.
-  std::int64_t update_waits_for = 0;  ///< The step channel's collective that its update waits for, or 0.
+  std::int64_t heartbeats = 0;   ///< Stops rising if the process freezes.
+  ChannelNumbers collectives{};  ///< Begun so far.
+  ChannelNumbers waits_for{};    ///< What its training step cannot go on without, or 0.
   std::string activity = "before its start";
 
   std::int64_t begun(ChannelId channel) const { return collectives[static_cast<std::size_t>(channel)]; }
@@ -40,7 +43,7 @@ struct RankStatus {
   void fields(auto&& field) {
     field("heartbeats", heartbeats);
     field("collectives", collectives);
-    field("update_waits_for", update_waits_for);
+    field("waits_for", waits_for);
     field("activity", activity);
   }
 };
@@ -183,14 +186,14 @@ class JobStore {
 };
 
 /// For a rank that waits in its latest collective of the host channel. If the next rank has not begun that
-/// one, and waits in an update for a collective that this rank has not begun, neither can ever go on. Some
+/// one, and waits in its step for a collective that this rank has not begun, neither can ever go on. Some
 /// rank has such a neighbour whenever the job is split that way, so each rank checks only its next.
 inline std::optional<std::string> find_deadlock(const JobStore& store, const Membership& member,
                                                 const RankStatus& mine) {
   const int next = (member.rank + 1) % member.size;
   const auto other = store.status(next);
   if (other.begun(ChannelId::host) >= mine.begun(ChannelId::host) ||
-      other.update_waits_for <= mine.begun(ChannelId::step)) {
+      std::ranges::equal(other.waits_for, mine.collectives, std::less_equal())) {
     return std::nullopt;
   }
   return fmt::format(

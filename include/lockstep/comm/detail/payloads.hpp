@@ -1,6 +1,7 @@
 #pragma once
 
 #include <lockstep/comm/detail/channel.hpp>
+#include <lockstep/comm/detail/overlap_vote.hpp>
 #include <lockstep/comm/detail/wire.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/detail/text.hpp>
@@ -62,6 +63,7 @@ inline at::Tensor all_gather_bytes(GroupState& group, std::string_view bytes, st
 /// Collective, for several ranks. Checks that all make the same `call`.
 inline std::vector<CallFrame> all_gather_frames(GroupState& group, std::string_view call,
                                                 std::string_view payload) {
+  decline_overlap(group);
   CallFrame mine{.step = group.activity->step,
                  .step_collectives = group.step_channel ? group.step_channel->begun() : 0,
                  .payload_size = payload.size()};

@@ -4,7 +4,6 @@
 #include <lockstep/comm/detail/job_store.hpp>
 #include <lockstep/model/detail/device.hpp>
 
-#include <array>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
@@ -30,8 +29,8 @@ class PendingCollectives {
   };
 
   struct Snapshot {
-    std::array<std::int64_t, 3> begun{};
-    std::array<std::int64_t, 3> latest_pending{};  ///< 0 for none.
+    ChannelNumbers begun{};
+    ChannelNumbers latest_pending{};  ///< 0 for none.
   };
 
   /// Returns its number on the channel.
@@ -80,7 +79,7 @@ class PendingCollectives {
     const auto entries = entries_;
     lock.unlock();
     try {
-      std::array<std::int64_t, 3> ended{};
+      ChannelNumbers ended{};
       for (const auto& entry : entries) {
         if (!entry.work || !entry.work->isCompleted()) continue;
         if (entry.is_nccl && entry.work->exception()) std::rethrow_exception(entry.work->exception());
@@ -97,7 +96,7 @@ class PendingCollectives {
  private:
   mutable std::mutex mutex_;
   std::vector<Entry> entries_;
-  std::array<std::int64_t, 3> begun_{};
+  ChannelNumbers begun_{};
 };
 
 }  // namespace lockstep::detail

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <lockstep/comm/detail/environment.hpp>
+#include <lockstep/comm/detail/hosts.hpp>
 #include <lockstep/comm/options.hpp>
 #include <lockstep/core/detail/require.hpp>
 
@@ -16,9 +17,13 @@
 #include <array>
 #include <chrono>
 #include <cstddef>
+#include <filesystem>
+#include <fstream>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
+#include <system_error>
 #include <utility>
 #include <vector>
 
@@ -37,8 +42,26 @@ inline RankAffinity own_affinity() {
   return affinity;
 }
 
-/// Fills in what the launcher did not say.
-inline Membership with_local_ranks(Membership member, const std::vector<RankAffinity>& affinities) {
+/// A text that is equal for two processes if they share their loopback interface.
+inline std::string network_identity() {
+  std::string boot;
+  std::getline(std::ifstream("/proc/sys/kernel/random/boot_id"), boot);
+  std::error_code ignored;
+  return fmt::format("{} {} {}", own_affinity().host.data(), boot,
+                     std::filesystem::read_symlink("/proc/self/ns/net", ignored).string());
+}
+
+/// Fills in what the launcher did not say, and counts again if it gave two ranks of a host one number, as
+/// torchrun's --virtual-local-rank does. `given` are the local ranks of all ranks, negative where unknown.
+inline Membership with_local_ranks(Membership member, const std::vector<RankAffinity>& affinities,
+                                   const Hosts& hosts, const std::vector<int>& given) {
+  const auto& own_host = hosts.ranks_on(hosts.host_of(member.rank));
+  std::set<int> taken;
+  if (std::ranges::any_of(own_host,
+                          [&](int rank) { return given[rank] >= 0 && !taken.insert(given[rank]).second; })) {
+    member.local_rank = static_cast<int>(std::ranges::find(own_host, member.rank) - own_host.begin());
+    member.local_size = static_cast<int>(own_host.size());
+  }
   const auto is_neighbour = [&](const RankAffinity& affinity) {
     return affinity.host == affinities[member.rank].host;
   };

@@ -7,6 +7,7 @@
 #include <lockstep/comm/detail/collectives.hpp>
 #include <lockstep/comm/detail/environment.hpp>
 #include <lockstep/comm/detail/job_store.hpp>
+#include <lockstep/comm/detail/overlap_vote.hpp>
 #include <lockstep/comm/detail/payloads.hpp>
 #include <lockstep/comm/detail/placement.hpp>
 #include <lockstep/comm/detail/signals.hpp>
@@ -108,8 +109,10 @@ class Session {
       : options_(std::move(options)), member_(member) {
     // Set before there are threads to read the environment.
     const std::string interface = endpoint.one_host ? "lo" : options_.network_interface;
-    if (!interface.empty() && options_.device != DeviceChoice::cpu && gpu_count() > 0)
-      ::setenv("NCCL_SOCKET_IFNAME", ("=" + interface).c_str(), 0);
+    if (options_.device != DeviceChoice::cpu && gpu_count() > 0) {
+      if (!interface.empty()) ::setenv("NCCL_SOCKET_IFNAME", ("=" + interface).c_str(), 0);
+      leave_nccl_errors_to_us();
+    }
     make_room_for_sockets(member);
     state_->rank = member.rank;
     state_->size = member.size;
@@ -158,7 +161,9 @@ class Session {
     const auto affinities = group.all_gather(own_affinity());
     require_own_processes(group);
     joined_job_size = group.size();
-    member_ = with_local_ranks(member_, affinities);
+    state_->hosts = Hosts(group.all_gather(network_identity()));
+    member_ = with_local_ranks(member_, affinities, state_->hosts,
+                               group.all_gather(member_.local_rank.value_or(-1)));
     state_->local_rank = *member_.local_rank;
     state_->local_size = *member_.local_size;
     if (member_.launcher != Launcher::host && !process_environment("OMP_NUM_THREADS")) {
@@ -169,12 +174,15 @@ class Session {
     require_agreement(group, {{"device", device_kind(state_->device)}});
     const bool nccl = agree_on_nccl(group);
     const SigpipeBlock no_sigpipe;
+    const auto over_gloo = [&](const std::string& name, ChannelId id) {
+      return add_channel(connect_gloo(store_->section(name), member_, gloo_device_, backend_timeout()), id);
+    };
     if (nccl) {
+      state_->overlap_vote = std::make_shared<OverlapVote>(over_gloo("vote", ChannelId::vote), member_.size);
       connect_gpus();
     } else {
       state_->device_channel = state_->host_channel;
-      state_->step_channel = add_channel(
-          connect_gloo(store_->section("step"), member_, gloo_device_, backend_timeout()), ChannelId::step);
+      state_->step_channel = over_gloo("step", ChannelId::step);
     }
     return group;
   }
@@ -186,20 +194,13 @@ class Session {
                                                       : "launch (its body has returned)");
     const auto interruptions =
         all_gather_checked(*state_, "the end of the job", interrupted ? "interrupted" : "");
-    // A shutdown would wait for good for buckets that some ranks never sent.
-    const bool must_abort = state_->step_channel_is_uneven && !nccl_backends_.empty();
-    if (!must_abort) {
-      for (const auto& backend : nccl_backends_) backend->shutdown();
-      closed_nccl_ = true;
-    }
+    for (const auto& backend : nccl_backends_) backend->shutdown();
+    closed_nccl_ = true;
     watchdog_->stop_watching();
     // Nobody closes a connection until all watchdogs have stopped.
     try {
       host_backend_->barrier()->wait(std::chrono::seconds(5));
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the first rank to finish disconnects.
-    }
-    if (must_abort) {
-      for (const auto& abort : start_aborts(nccl_backends_)) abort.wait_for(std::chrono::seconds(5));
     }
     finished_ = true;
     return std::any_of(interruptions.begin(), interruptions.end(),
@@ -247,7 +248,7 @@ class Session {
     return opening.get();
   }
 
-  std::shared_ptr<Channel> add_channel(const BackendPtr& backend, ChannelId id) {
+  std::shared_ptr<BackendChannel> add_channel(const BackendPtr& backend, ChannelId id) {
     if (id == ChannelId::host) host_backend_ = backend;
     return channels_.emplace_back(std::make_shared<BackendChannel>(backend, id, watchdog_));
   }
@@ -277,6 +278,7 @@ class Session {
     const auto connect = [&](const std::string& name, ChannelId id) {
       nccl_backends_.push_back(nccl_connector(store_->section(name), member_, backend_timeout()));
       auto channel = add_channel(nccl_backends_.back(), id);
+      channel->bind_to(state_->device);
       // NCCL connects on first use. If it cannot, that should be an error of the start.
       const auto probe = at::zeros({1}, state_->device);
       channel->all_reduce(probe).wait();

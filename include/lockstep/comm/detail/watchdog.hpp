@@ -191,8 +191,10 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   void poll_collectives() {
     std::unique_lock lock(mutex_);
     while (!changed_.wait_for(lock, polling_period, [&] { return stopping_ || failure_; })) {
+      const auto backends = backends_;
       lock.unlock();
-      const auto error = collectives_.poll();
+      auto error = collectives_.poll();
+      for (const auto& backend : backends) error = error ? error : error_of(*backend);
       lock.lock();
       if (!error) continue;
       backend_failed_ = true;
@@ -224,9 +226,13 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
                           [&] { return stopping_ || (proposal_ && beats_waited == 0) || failure_; });
       if (stopping_ || failure_) return std::nullopt;
       const auto [begun, pending] = collectives_.snapshot();
-      const bool updating = std::string_view(activity_->label.load()) == update_activity;
-      const RankStatus mine{heartbeats, begun,
-                            updating ? pending[static_cast<std::size_t>(ChannelId::step)] : 0, here()};
+      RankStatus mine{.heartbeats = heartbeats, .collectives = begun, .activity = here()};
+      if (const std::string_view label = activity_->label.load();
+          label == update_activity || label == vote_activity) {
+        const auto channel =
+            static_cast<std::size_t>(label == update_activity ? ChannelId::step : ChannelId::vote);
+        mine.waits_for[channel] = pending[channel];
+      }
       const bool in_group_call = pending[static_cast<std::size_t>(ChannelId::host)] > 0;
       auto proposal = proposal_;
       lock.unlock();

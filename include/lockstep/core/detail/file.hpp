@@ -191,7 +191,8 @@ inline std::shared_ptr<const char> map_bytes(const std::filesystem::path& path, 
                      path.string(), file.size(), bytes.end);
   const auto before = bytes.begin % ::sysconf(_SC_PAGESIZE);
   const auto length = static_cast<std::size_t>(before + bytes.size());
-  void* pages = ::mmap(nullptr, length, PROT_READ, MAP_SHARED, file.descriptor(), bytes.begin - before);
+  // Nothing writes, so the pages are shared all the same. FUSE with direct I/O refuses MAP_SHARED.
+  void* pages = ::mmap(nullptr, length, PROT_READ, MAP_PRIVATE, file.descriptor(), bytes.begin - before);
   if (pages == MAP_FAILED) fail_on_file("map", path, errno);
   // Only hints: read these bytes now, and none of their neighbours, which a shuffle does not want next.
   ::madvise(pages, length, MADV_RANDOM);

@@ -25,7 +25,7 @@ class Transfer {
   /// With `workers`, whatever the source does on the device goes on the copy stream too. Without, it stays on
   /// the loop's stream, and so sees what the loop has written.
   Transfer(c10::Device device, bool workers) : device_(device), workers_(workers) {
-    if (!device.is_cpu()) stream_ = copy_stream(device);
+    if (!device.is_cpu()) stream_ = side_stream(device, SideWork::copies);
   }
 
   /// A guard to hold while the source is called.

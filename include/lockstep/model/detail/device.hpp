@@ -15,13 +15,19 @@
 #include <concepts>
 #include <cstdlib>
 #include <exception>
+#include <map>
 #include <mutex>
 #include <optional>
 #include <string>
 #include <string_view>
-#include <unordered_map>
+#include <utility>
 
-#ifdef USE_C10D_NCCL
+// CMake defines this for a CUDA LibTorch. One that has NCCL is such a build too, unless it is for ROCm.
+#if !defined(LOCKSTEP_CUDA) && defined(USE_C10D_NCCL) && !defined(USE_ROCM) && !defined(__HIP_PLATFORM_AMD__)
+#define LOCKSTEP_CUDA
+#endif
+
+#ifdef LOCKSTEP_CUDA
 #include <ATen/cuda/CUDAContextLight.h>
 #endif
 
@@ -37,7 +43,7 @@ inline std::string device_kind(c10::Device device) {
 
 /// The device's model. Checkpoints store this text, so its wording never changes.
 inline std::string device_model(c10::Device device) {
-#ifdef USE_C10D_NCCL
+#ifdef LOCKSTEP_CUDA
   if (device.is_cuda()) return at::cuda::getDeviceProperties(device.index())->name;
 #endif
   return device.is_cpu() ? "CPU with " + at::get_cpu_capability() : c10::DeviceTypeName(device.type());
@@ -45,7 +51,7 @@ inline std::string device_model(c10::Device device) {
 
 /// A GPU's compute capability, as "9.0". Empty for a CPU.
 inline std::string compute_capability([[maybe_unused]] c10::Device device) {
-#ifdef USE_C10D_NCCL
+#ifdef LOCKSTEP_CUDA
   if (device.is_cuda()) {
     const auto* properties = at::cuda::getDeviceProperties(device.index());
     return std::to_string(properties->major) + '.' + std::to_string(properties->minor);
@@ -56,7 +62,7 @@ inline std::string compute_capability([[maybe_unused]] c10::Device device) {
 
 /// A text that is equal for two processes of one host if they have the same GPU, whatever each can see.
 inline std::string gpu_identity(c10::Device gpu) {
-#ifdef USE_C10D_NCCL
+#ifdef LOCKSTEP_CUDA
   const auto& uuid = at::cuda::getDeviceProperties(gpu.index())->uuid;
   return {uuid.bytes, sizeof uuid.bytes};
 #else
@@ -85,15 +91,20 @@ inline c10::Stream current_stream(c10::Device gpu) {
   return c10::impl::VirtualGuardImpl(gpu.type()).getStream(gpu);
 }
 
-/// The stream for copies to a GPU. Each GPU has one, since the pool is small, and the allocator caches memory
-/// by stream.
-inline c10::Stream copy_stream(c10::Device gpu) {
+enum class SideWork { copies, sums };
+
+/// A stream beside the program's. Each GPU has one for each kind of work, since the pool is small, and the
+/// allocator caches memory by stream. Sums have the priority of NCCL's kernels, which wait for them.
+inline c10::Stream side_stream(c10::Device gpu, SideWork work) {
   static std::mutex mutex;
-  static std::unordered_map<c10::Device, c10::Stream> streams;
+  static std::map<std::pair<c10::DeviceIndex, SideWork>, c10::Stream> streams;
   const std::scoped_lock lock(mutex);
-  if (!streams.contains(gpu))
-    streams.emplace(gpu, c10::impl::VirtualGuardImpl(gpu.type()).getStreamFromGlobalPool(gpu));
-  return streams.at(gpu);
+  const std::pair key(gpu.index(), work);
+  if (!streams.contains(key)) {
+    streams.emplace(
+        key, c10::impl::VirtualGuardImpl(gpu.type()).getStreamFromGlobalPool(gpu, work == SideWork::sums));
+  }
+  return streams.at(key);
 }
 
 /// What `later` is given from now on waits for what `earlier` has been given so far.

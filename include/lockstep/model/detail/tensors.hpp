@@ -77,9 +77,18 @@ inline void copy_all(const std::vector<at::Tensor>& to, const std::vector<at::Te
   const at::NoGradGuard no_grad;
   std::map<at::ScalarType, std::pair<std::vector<at::Tensor>, std::vector<at::Tensor>>> by_type;
   for (std::size_t index = 0; index < to.size(); ++index) {
-    auto& [targets, sources] = by_type[to[index].scalar_type()];
-    targets.push_back(to[index]);
-    sources.push_back(from[index]);
+    const auto type = to[index].scalar_type();
+    // CUDA's batched copy has no wide unsigned types.
+    const bool as_signed = c10::isBarebonesUnsignedType(type) && from[index].scalar_type() == type;
+    const auto viewed = [&](const at::Tensor& tensor) {
+      return as_signed ? tensor.view(type == at::kUInt16   ? at::kShort
+                                     : type == at::kUInt32 ? at::kInt
+                                                           : at::kLong)
+                       : tensor;
+    };
+    auto& [targets, sources] = by_type[type];
+    targets.push_back(viewed(to[index]));
+    sources.push_back(viewed(from[index]));
   }
   for (const auto& [type, lists] : by_type) at::_foreach_copy_(lists.first, lists.second);
 }

@@ -45,6 +45,11 @@ class SumTree {
     return merges;
   }
 
+  /// True if two nodes are the halves of a larger one.
+  bool are_siblings(Range left, Range right) const {
+    return left.end == right.begin && merges_after(right, left.begin) > 0;
+  }
+
  private:
   struct Node {
     int depth;

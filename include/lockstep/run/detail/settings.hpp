@@ -86,6 +86,7 @@ inline NamedTexts shared_settings(const RunOptions& options) {
        {"checkpoints.every", text_of<Amount>(options.checkpoints.every)},
        {"stop.after_steps", text_of(options.stop.after_steps)},
        {"reduction.bucket_bytes", fmt::to_string(options.reduction.bucket_bytes)},
+       {"reduction.overlap", fmt::to_string(options.reduction.overlap)},
        {"shard_optimizer", fmt::to_string(options.shard_optimizer)},
        {"pass_over", text_of(options.pass_over)},
        {"fingerprints", options.fingerprints.empty() ? "unset" : "set"},

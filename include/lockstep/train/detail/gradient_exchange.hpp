@@ -2,22 +2,28 @@
 
 #include <lockstep/comm/detail/channel.hpp>
 #include <lockstep/comm/detail/collectives.hpp>
+#include <lockstep/comm/detail/overlap_vote.hpp>
 #include <lockstep/comm/group.hpp>
 #include <lockstep/core/detail/math.hpp>
+#include <lockstep/model/detail/device.hpp>
 #include <lockstep/plan/detail/shares.hpp>
+#include <lockstep/train/detail/buckets.hpp>
 #include <lockstep/train/detail/gradient_stack.hpp>
 #include <lockstep/train/detail/sharding.hpp>
+#include <lockstep/train/detail/sum_route.hpp>
 #include <lockstep/train/detail/tree_adder.hpp>
 
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/_foreach_add.h>
-#include <ATen/ops/stack.h>
+#include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/tensor.h>
+#include <c10/core/StreamGuard.h>
 
 #include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -35,64 +41,81 @@ class GradientExchange {
       : group_(group),
         stack_(stack),
         exact_(full_determinism),
-        algorithm_(owners.empty() ? choose_algorithm(group, full_determinism) : Algorithm::to_owners) {
+        is_sharded_(!owners.empty()),
+        algorithm_(choose_algorithm()) {
     if (group.size() == 1) return;
-    for (std::size_t arena = 0; arena < stack.arenas().size(); ++arena)
-      owners.empty() ? cut_into_buckets(arena, bucket_bytes) : cut_by_owners(arena, bucket_bytes, owners);
+    for (std::size_t arena = 0; arena < stack.arenas().size(); ++arena) {
+      if (is_sharded_) {
+        const OwnedChunks chunks(stack, arena, owners, group.size());
+        counted_elsewhere_.push_back(
+            at::tensor(chunks.counted_by, at::kInt).ne(group.rank()).to(group.device()));
+        cut_by_owners(buckets_, stack, arena, bucket_bytes, chunks);
+      } else {
+        cut_evenly(buckets_, stack, arena, bucket_bytes, group.size());
+      }
+    }
     std::ranges::stable_sort(buckets_, {}, &Bucket::parameters_needed);
+    if (!is_sharded_ && algorithm_ != Algorithm::all_reduce) give_owners();
+    pending_.resize(buckets_.size());
+    if (step_channel(group).is_nccl()) stream_ = side_stream(group.device(), SideWork::sums);
   }
 
   GradientExchange(const GradientExchange&) = delete;
   GradientExchange& operator=(const GradientExchange&) = delete;
 
   ~GradientExchange() {
-    state_of(group_).abandoned_collectives += static_cast<std::int64_t>(started_ + added_);
+    state_of(group_).abandoned_collectives += collectives_;
+    if (is_under_way()) ignoring_device_errors([&] { join_stream(); });
   }
 
   void begin(std::int64_t leaves) {
-    // NCCL connects within a first call, which would make a backward wait for the other ranks. And a kernel
-    // that an idle rank answers only in its update can block whatever this rank does until then.
-    starts_early_ = !is_nccl() || (has_finished_once_ && leaves >= group_.size());
+    has_approved_ = false;
     if (!exact_) leaves = group_.size();
-    if (algorithm_ == Algorithm::all_reduce || algorithm_ == Algorithm::swap || leaves == leaves_) return;
+    if (algorithm_ == Algorithm::all_reduce || leaves == leaves_) return;
     leaves_ = leaves;
-    const SumTree tree(leaves);
-    node_counts_.clear();
-    std::vector<int> merges;
-    for (int rank = 0; rank < group_.size(); ++rank) {
-      const auto nodes = tree.nodes_in(share_of(leaves, rank, group_.size()));
-      node_counts_.push_back(std::ssize(nodes));
-      for (const auto& node : nodes) merges.push_back(tree.merges_after(node));
+    if (algorithm_ == Algorithm::tree) {
+      route_ = route_of_sum(state_of(group_).hosts, group_.rank(), group_.size(), leaves);
+      own_nodes_ = std::ssize(SumTree(leaves).nodes_in(share_of(leaves, group_.rank(), group_.size())));
+    } else {
+      route_.resize(1);
     }
-    for (auto& scratch : scratch_) scratch.adder = TreeAdder(merges);
+    scratch_.assign(route_.size(), {});
   }
 
-  /// During backward: goes on with the buckets that hold nothing but the first `ready` parameters, as far
-  /// as it can without waiting. Another rank may send nothing until its update, and the user may put a
-  /// collective of their own before that.
+  /// From here on, this rank must come to `start_ready_buckets` for all parameters with no wait for another.
+  void begin_last_backward() {
+    // NCCL connects within a first call, which would hold up the backward.
+    if (stream_ && has_finished_once_ && buckets_.size() > 1)
+      has_approved_ = state_of(group_).overlap_vote->approve();
+  }
+
+  /// During backward: goes on with the buckets that hold nothing but the first `ready` parameters. On Gloo it
+  /// stops where it would wait: another rank may send nothing until its update, and the user may put a
+  /// collective of their own before that. On NCCL, only a stream waits.
   void start_ready_buckets(std::size_t ready) {
-    if (starts_early_) advance(ready, false);
+    if (buckets_.empty() || buckets_[0].parameters_needed > ready) return;
+    if (!stream_ || wins_vote()) advance(buckets_.size(), ready, /*may_wait=*/stream_.has_value());
   }
 
-  bool is_nccl() const { return group_.size() > 1 && step_channel(group_).is_nccl(); }
-
-  void start_all_buckets() { advance(stack_.parameters().size(), true); }
+  void start_all_buckets() { advance(buckets_.size(), stack_.parameters().size(), /*may_wait=*/true); }
 
   /// Waits for the buckets, which must all have started. Returns the squared norm of the whole sum, on the
   /// device.
   at::Tensor finish() {
-    if (algorithm_ != Algorithm::all_reduce && !buckets_.empty()) add_received(buckets_.size() - 1);
-    for (auto& bucket : buckets_) bucket.pending.wait();
-    started_ = added_ = 0;
+    advance(buckets_.size() + stages(), 0, /*may_wait=*/true);
+    for (auto& pending : pending_) pending.wait();
+    join_stream();
+    turn_ = 0;
+    collectives_ = 0;
     has_finished_once_ = true;
-    if (algorithm_ != Algorithm::to_owners) return stack_.squared_norm();
+    if (!is_sharded_) return stack_.squared_norm();
     // One rank gives each chunk's norm and the others give 0, so this sum does not round.
     return stack_.squared_norm([&](std::size_t arena, const at::Tensor& norms) {
       step_channel(group_).all_reduce(norms.masked_fill_(counted_elsewhere_[arena], 0)).wait();
     });
   }
 
-  bool is_under_way() const { return started_ > 0; }
+  bool is_under_way() const { return collectives_ > 0; }
 
  private:
   enum class Algorithm {
@@ -100,199 +123,173 @@ class GradientExchange {
     /// Two ranks hold the two halves of the tree, so each sends its sum to the other. That takes one round
     /// where Gloo's all-reduce takes two.
     swap,
-    /// Each rank gets one slice of every tree node and finishes the tree for it; an all-gather follows.
-    slices,
-    /// Each rank gets every tree node of its own parameters, and finishes the tree for them.
-    to_owners,
+    /// Every tree node goes to the owners of its elements, which finish the tree. Unless the optimizer is
+    /// sharded, each rank owns one slice of a bucket, and an all-gather follows.
+    tree,
   };
 
-  struct Bucket {
-    std::size_t arena;
-    Range range;
-    std::size_t parameters_needed;
-    OwnedSegments owned{};  ///< In place of the range, for `to_owners`.
-    Pending pending{};
-  };
-  struct Scratch {
-    at::Tensor sent;
-    at::Tensor received;
-    TreeAdder adder;
-  };
+  Algorithm choose_algorithm() const {
+    const bool needs_order = exact_ || is_sharded_;
+    if (group_.size() == 2 && (needs_order || group_.device().is_cpu())) return Algorithm::swap;
+    return group_.size() > 2 && needs_order ? Algorithm::tree : Algorithm::all_reduce;
+  }
 
-  /// How many of the stack's parameters must be ready for an arena to be complete up to an offset. The count
-  /// never falls from call to call.
-  struct ParametersBefore {
-    const GradientStack& stack;
-    std::size_t arena;
-    std::size_t next = 0;
-    std::size_t count = 0;
-
-    std::size_t operator()(std::int64_t end) {
-      const auto& slots = stack.slots();
-      for (; next < slots.size() && (slots[next].arena != arena || slots[next].range.begin < end); ++next) {
-        if (slots[next].arena == arena) count = next + 1;
+  void give_owners() {
+    for (auto& [arena, range, needed, owned] : buckets_) {
+      for (int rank = 0; rank < group_.size(); ++rank) {
+        const auto slice = share_of(range.size(), rank, group_.size());
+        const Range own{range.begin + slice.begin, range.begin + slice.end};
+        owned.push_back({{arena, algorithm_ == Algorithm::swap ? range : own}});
       }
-      return count;
-    }
-  };
-
-  static Algorithm choose_algorithm(const Group& group, bool full_determinism) {
-    if (group.size() == 2 && (full_determinism || group.device().is_cpu())) return Algorithm::swap;
-    return full_determinism ? Algorithm::slices : Algorithm::all_reduce;
-  }
-
-  /// Starts the buckets that are ready, in order. All but `all_reduce` must add what they receive, and do so
-  /// one bucket behind: send 0, send 1, add 0, send 2, add 1, and so on. Two scratch buffers alternate, so
-  /// bucket i cannot start until bucket i - 2 is complete. Unless `may_wait`, this returns where it would
-  /// have to wait.
-  void advance(std::size_t ready, bool may_wait) {
-    const auto blocks = [&](std::size_t index) { return !may_wait && !buckets_[index].pending.done(); };
-    const auto can_start = [&] {
-      return started_ < buckets_.size() && buckets_[started_].parameters_needed <= ready;
-    };
-    if (algorithm_ == Algorithm::all_reduce) {
-      for (; can_start(); ++started_) {
-        buckets_[started_].pending = step_channel(group_).all_reduce(values(buckets_[started_]));
-      }
-      return;
-    }
-    while (true) {
-      if (added_ + 1 < started_) {
-        if (blocks(added_)) return;
-        add_received(added_++);
-      }
-      if (!can_start() || (started_ >= 2 && blocks(started_ - 2))) return;
-      if (started_ >= 2) buckets_[started_ - 2].pending.wait();
-      if (algorithm_ == Algorithm::swap) swap(started_);
-      if (algorithm_ == Algorithm::slices) scatter(started_);
-      if (algorithm_ == Algorithm::to_owners) send_to_owners(started_);
-      ++started_;
     }
   }
 
-  /// Buckets ignore the edges of parameters, so that a huge one does not make a huge bucket.
-  void cut_into_buckets(std::size_t arena, std::int64_t bucket_bytes) {
-    const auto& flat = stack_.arenas()[arena];
-    const auto length = divide_up(bucket_bytes, flat.element_size() * group_.size()) * group_.size();
-    ParametersBefore needed{stack_, arena};
-    for (std::int64_t begin = 0; begin < flat.numel(); begin += length) {
-      const auto end = std::min(begin + length, flat.numel());
-      buckets_.push_back({arena, {begin, end}, needed(end)});
+  bool wins_vote() const {
+    const ActivityScope activity(group_, vote_activity);
+    return has_approved_ && state_of(group_).overlap_vote->is_unanimous();
+  }
+
+  void join_stream() const {
+    if (stream_) order_streams(*stream_, current_stream(group_.device()));
+  }
+
+  /// A bucket has a stage for each hop, one to put its sum in place, and one to wait for its all-gather.
+  std::size_t stages() const { return algorithm_ == Algorithm::all_reduce ? 1 : route_.size() + 2; }
+
+  /// Runs a pipeline up to the end of `ticks`. In tick t, bucket t takes its first stage, bucket t - 1 its
+  /// second, and so on, so each hop needs two buffers. Returns early at a bucket that is not ready and,
+  /// unless `may_wait`, where it would have to wait.
+  void advance(std::size_t ticks, std::size_t ready, bool may_wait) {
+    if (stream_) order_streams(current_stream(group_.device()), *stream_);
+    const c10::OptionalStreamGuard on_stream(stream_);
+    for (; turn_ < ticks * stages(); ++turn_) {
+      const auto tick = turn_ / stages(), stage = turn_ % stages();
+      if (tick < stage || tick - stage >= buckets_.size()) continue;
+      const auto index = tick - stage;
+      auto& pending = pending_[index];
+      if (stage == 0 ? buckets_[index].parameters_needed > ready : !may_wait && !pending.done()) return;
+      pending.wait();
+      const auto begun = step_channel(group_).begun();
+      pending = take_stage(index, stage);
+      collectives_ += step_channel(group_).begun() - begun;
     }
   }
 
-  void cut_by_owners(std::size_t arena, std::int64_t bucket_bytes, const std::vector<int>& owners) {
-    const auto& flat = stack_.arenas()[arena];
-    const OwnedChunks chunks(stack_, arena, owners, group_.size());
-    counted_elsewhere_.push_back(at::tensor(chunks.counted_by, at::kInt).ne(group_.rank()).to(flat.device()));
-    auto rounds = cut_into_rounds(chunks.alone, divide_up(bucket_bytes, flat.element_size() * group_.size()));
-    // Shared chunks go in one bucket, or a rank's sum would replace what it has yet to send to another.
-    if (!std::ranges::all_of(chunks.shared, &std::vector<Segment>::empty)) rounds.push_back(chunks.shared);
-    ParametersBefore needed{stack_, arena};
-    for (auto& round : rounds) {
-      std::int64_t end = 0;
-      for (const auto& segments : round)
-        end = std::max(end, segments.empty() ? 0 : segments.back().range.end);
-      buckets_.push_back({arena, {}, needed(end), std::move(round)});
-    }
+  Pending take_stage(std::size_t index, std::size_t stage) {
+    if (algorithm_ == Algorithm::all_reduce) return step_channel(group_).all_reduce(values(buckets_[index]));
+    if (stage > route_.size()) return {};
+    if (algorithm_ == Algorithm::swap) return stage == 0 ? swap(index) : add_swapped(index);
+    if (stage > 0) scratch_[stage - 1][index % 2].add(route_[stage - 1].sum);
+    return stage < route_.size() ? send(index, stage) : deliver(index);
   }
 
-  at::Tensor values(const Bucket& bucket, int level = 0) const {
-    return stack_.arenas(level)[bucket.arena].slice(0, bucket.range.begin, bucket.range.end);
+  at::Tensor values(const Bucket& bucket) const {
+    return stack_.arenas()[bucket.arena].slice(0, bucket.range.begin, bucket.range.end);
   }
 
-  const at::Tensor& receive_buffer(std::size_t index, std::int64_t size) {
-    auto& [sent, received, adder] = scratch_[index % 2];
-    if (!received.defined() || received.dtype() != sent.dtype()) received = sent.new_empty({0});
-    return received.resize_({size});
+  std::vector<at::Tensor> views_for(const Bucket& bucket, int owner) const {
+    return views_of(stack_.arenas(), bucket.owned[owner]);
   }
 
-  void swap(std::size_t index) {
-    auto& bucket = buckets_[index];
-    const auto& sent = scratch_[index % 2].sent = values(bucket);
-    std::vector splits(2, sent.numel());
-    splits[group_.rank()] = 0;
-    bucket.pending =
-        step_channel(group_).all_to_all(receive_buffer(index, sent.numel()), sent, splits, splits);
+  /// A rank with no micro-batch sends the -0.0 that its stack is filled with.
+  Pending swap(std::size_t index) {
+    const auto& bucket = buckets_[index];
+    const int other = 1 - group_.rank();
+    const auto sent = joined(views_for(bucket, other), stack_.arenas()[bucket.arena]);
+    std::vector<std::int64_t> to_each(2), from_each(2);
+    to_each[other] = sent.numel();
+    from_each[other] = total_size(bucket.owned[group_.rank()]);
+    const auto& received = scratch_[0][index % 2].make_row(sent, from_each[other]);
+    return step_channel(group_).all_to_all(received, sent, std::move(from_each), std::move(to_each));
   }
 
-  void scatter(std::size_t index) {
-    auto& bucket = buckets_[index];
-    auto& sent = scratch_[index % 2].sent;
-    const auto slice = bucket.range.size() / group_.size();
-    const auto own_nodes = node_counts_[group_.rank()];
-
-    if (own_nodes <= 1) {
-      sent = values(bucket).slice(0, 0, own_nodes * bucket.range.size());
-    } else {
-      std::vector<at::Tensor> nodes;
-      nodes.reserve(own_nodes);
-      for (int level = 0; level < own_nodes; ++level)
-        nodes.push_back(values(bucket, level).view({-1, slice}));
-      sent = at::stack(nodes, 1).view(-1);
-    }
-    const auto& received = receive_buffer(index, scratch_[index % 2].adder.nodes() * slice);
-
-    auto from_each = node_counts_;
-    for (auto& count : from_each) count *= slice;
-    bucket.pending = step_channel(group_).all_to_all(received, sent, std::move(from_each),
-                                                     std::vector(group_.size(), own_nodes * slice));
+  Pending add_swapped(std::size_t index) {
+    const auto own = views_for(buckets_[index], group_.rank());
+    if (!own.empty()) at::_foreach_add_(own, split_like(scratch_[0][index % 2].row(), own));
+    return {};
   }
 
-  /// In a group of two, each rank has one node or none, and adds the other's to its own.
-  void send_to_owners(std::size_t index) {
-    auto& bucket = buckets_[index];
-    const bool is_pair = group_.size() == 2;
-    std::vector<at::Tensor> views;
-    std::vector<std::int64_t> to_each(node_counts_.size()), from_each(node_counts_.size());
-    std::int64_t incoming = 0;
+  /// Each rank gets its owners' elements of the first node, then those of the second, and so on.
+  Pending send(std::size_t index, std::size_t hop) {
+    const auto& bucket = buckets_[index];
+    const auto nodes = hop == 0 ? nodes_on_stack(bucket) : nodes_in_row(index, hop - 1);
+    const auto places = hop == 0 ? OwnedSegments() : places_in_row(bucket, route_[hop - 1]);
+    std::vector<Segment> segments;
+    std::vector<std::int64_t> to_each(group_.size());
     for (int rank = 0; rank < group_.size(); ++rank) {
-      if (is_pair && rank == group_.rank()) continue;
-      const auto own_nodes = is_pair ? 1 : node_counts_[group_.rank()];
-      for (int level = 0; level < own_nodes; ++level)
-        append_views(views, stack_.arenas(level), bucket.owned[rank]);
-      to_each[rank] = own_nodes * total_size(bucket.owned[rank]);
-      incoming += from_each[rank] =
-          (is_pair ? 1 : node_counts_[rank]) * total_size(bucket.owned[group_.rank()]);
+      for (std::size_t node = 0; node < nodes.size(); ++node) {
+        for (const int owner : route_[hop].owners_for[rank]) {
+          for (const auto& segment : (hop == 0 ? bucket.owned : places)[owner]) {
+            append_segment(segments, {node, segment.range});
+            to_each[rank] += segment.range.size();
+          }
+        }
+      }
     }
-    auto& sent = scratch_[index % 2].sent;
-    sent.reset();
-    sent = joined(views, stack_.arenas()[bucket.arena]);
-    bucket.pending = step_channel(group_).all_to_all(receive_buffer(index, incoming), sent,
-                                                     std::move(from_each), std::move(to_each));
+    const auto node_size = total_size(bucket.owned, route_[hop].owners_for[group_.rank()]);
+    auto from_each = route_[hop].nodes_from;
+    for (auto& count : from_each) count *= node_size;
+    const auto sent = joined(views_of(nodes, segments), stack_.arenas()[bucket.arena]);
+    const auto& received = scratch_[hop][index % 2].make_row(sent, route_[hop].sum.row_size * node_size);
+    return step_channel(group_).all_to_all(received, sent, std::move(from_each), std::move(to_each));
   }
 
-  void add_received(std::size_t index) {
-    auto& bucket = buckets_[index];
-    bucket.pending.wait();
-    auto& [sent, received, adder] = scratch_[index % 2];
-    if (algorithm_ == Algorithm::to_owners) {
-      const auto own = views_of(stack_.arenas(), bucket.owned[group_.rank()]);
-      if (own.empty()) return;
-      if (group_.size() == 2) return at::_foreach_add_(own, split_like(received, own));
-      return at::_foreach_copy_(own, split_like(adder.add(received), own));
+  std::vector<at::Tensor> nodes_on_stack(const Bucket& bucket) const {
+    std::vector<at::Tensor> nodes(own_nodes_);
+    for (int level = 0; level < own_nodes_; ++level) nodes[level] = stack_.arenas(level)[bucket.arena];
+    return nodes;
+  }
+
+  /// The nodes that the additions after a hop have left.
+  std::vector<at::Tensor> nodes_in_row(std::size_t index, std::size_t hop) const {
+    const auto& row = scratch_[hop][index % 2].row();
+    const auto& sum = route_[hop].sum;
+    std::vector<at::Tensor> nodes;
+    for (const auto& result : sum.results) {
+      const auto size = row.numel() / sum.row_size;
+      nodes.push_back(row.narrow(0, result.position * size, size));
     }
-    if (algorithm_ == Algorithm::swap) {
-      sent.add_(received);
-      return;
+    return nodes;
+  }
+
+  /// Where each owner's elements lie in a node that came by `hop`.
+  OwnedSegments places_in_row(const Bucket& bucket, const Hop& hop) const {
+    OwnedSegments places(group_.size());
+    std::int64_t end = 0;
+    for (const int owner : hop.owners_for[group_.rank()]) {
+      const auto begin = std::exchange(end, end + total_size(bucket.owned[owner]));
+      places[owner] = {{0, {begin, end}}};
     }
-    bucket.pending = step_channel(group_).all_gather(values(bucket), adder.add(received));
+    return places;
+  }
+
+  Pending deliver(std::size_t index) {
+    const auto sum = nodes_in_row(index, route_.size() - 1).front();
+    if (!is_sharded_) return step_channel(group_).all_gather(values(buckets_[index]), sum);
+    const auto own = views_for(buckets_[index], group_.rank());
+    if (!own.empty()) at::_foreach_copy_(own, split_like(sum, own));
+    return {};
   }
 
   Group group_;
   const GradientStack& stack_;
   bool exact_;
+  bool is_sharded_;
   Algorithm algorithm_;
   std::vector<Bucket> buckets_;
-  std::size_t started_ = 0;
-  std::size_t added_ = 0;
-  bool starts_early_ = false;
-  bool has_finished_once_ = false;
-  std::int64_t leaves_ = 0;
   std::vector<at::Tensor> counted_elsewhere_;  ///< For each arena, which chunks' norms other ranks give.
-  std::vector<std::int64_t> node_counts_;      ///< By rank.
+  std::optional<c10::Stream> stream_;          ///< Set on NCCL, so that backward waits for no addition.
 
-  std::array<Scratch, 2> scratch_;
+  std::int64_t leaves_ = 0;
+  std::int64_t own_nodes_ = 0;
+  std::vector<Hop> route_;
+  std::vector<std::array<TreeAdder, 2>> scratch_;  ///< By hop.
+
+  std::vector<Pending> pending_;  ///< By bucket.
+  std::size_t turn_ = 0;          ///< The stages that the pipeline has gone through.
+  std::int64_t collectives_ = 0;  ///< Begun since the last `finish`.
+  bool has_approved_ = false;
+  bool has_finished_once_ = false;
 };
 
 }  // namespace lockstep::detail

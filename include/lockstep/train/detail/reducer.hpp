@@ -140,23 +140,20 @@ class Reducer {
                         const at::Tensor& zero_weight = {}) {
     skip_to(micro_batch);
     open_leaf(zero_weight);
+    const bool overlaps = settings_.reduction.overlap && next_ + 1 == share_.end;
+    const auto close = [&] {
+      auto used = close_leaf();
+      if (overlaps) exchange_.start_ready_buckets(size());
+      return used;
+    };
     try {
+      if (overlaps) exchange_.begin_last_backward();
       backward();
     } catch (...) {
-      close_leaf();
+      close();
       throw;
     }
-    auto used = close_leaf();
-    if (next_ == share_.end) end_pass();
-    return used;
-  }
-
-  /// After this rank's last micro-batch. On NCCL, all ranks that had a backward have then launched the same
-  /// collectives, so that none is left waiting on the device.
-  void end_pass() {
-    if (!settings_.reduction.overlap || !exchange_.is_nccl() || share_.end == max_count) return;
-    skip_to(share_.end);
-    exchange_.start_ready_buckets(size());
+    return close();
   }
 
   /// Collective. Starts whatever has not been sent yet.

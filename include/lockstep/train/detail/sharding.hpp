@@ -10,6 +10,7 @@
 #include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/cat.h>
 #include <c10/core/GradMode.h>
+#include <c10/util/FunctionRef.h>
 
 #include <algorithm>
 #include <cstddef>
@@ -64,6 +65,21 @@ inline std::int64_t total_size(const std::vector<Segment>& segments) {
                          [](auto sum, const Segment& each) { return sum + each.range.size(); });
 }
 
+inline std::int64_t total_size(const OwnedSegments& owned, const std::vector<int>& owners) {
+  return std::accumulate(owners.begin(), owners.end(), std::int64_t{0},
+                         [&](auto sum, int owner) { return sum + total_size(owned[owner]); });
+}
+
+/// Joins `next` to the last segment if it continues that.
+inline void append_segment(std::vector<Segment>& segments, const Segment& next) {
+  if (!segments.empty() && segments.back().item == next.item &&
+      segments.back().range.end == next.range.begin) {
+    segments.back().range.end = next.range.end;
+  } else {
+    segments.push_back(next);
+  }
+}
+
 /// Rounds that each take up to `length` elements from the front of every rank's segments, so that all links
 /// are in use at once. Large segments go alone, since joining them would cost a copy.
 inline std::vector<OwnedSegments> cut_into_rounds(const OwnedSegments& owned, std::int64_t length) {
@@ -101,12 +117,8 @@ struct OwnedChunks {
     std::vector<int> needing;
     const auto close_chunk = [&] {
       const auto begin = std::ssize(counted_by) * chunk;
-      for (const int rank : needing) {
-        auto& segments = (needing.size() == 1 ? alone : shared)[rank];
-        if (segments.empty() || segments.back().range.end != begin)
-          segments.push_back({arena, {begin, begin}});
-        segments.back().range.end += chunk;
-      }
+      for (const int rank : needing)
+        append_segment((needing.size() == 1 ? alone : shared)[rank], {arena, {begin, begin + chunk}});
       counted_by.push_back(needing.front());
       needing.clear();
     };
@@ -146,7 +158,44 @@ inline std::vector<at::Tensor> split_like(const at::Tensor& row, const std::vect
   return row.split_with_sizes(sizes);
 }
 
-/// Collective, on the step channel. Gives every rank the values that each tensor has on its owner.
+/// Collective, on the step channel. `owners_sent(from, to)` names the owners whose segments one rank sends to
+/// another.
+inline void pass_on(const Group& group, const std::vector<at::Tensor>& flats,
+                    const std::vector<OwnedSegments>& rounds,
+                    c10::function_ref<std::vector<int>(int from, int to)> owners_sent) {
+  std::vector<std::vector<int>> outgoing(group.size()), incoming(group.size());
+  for (int rank = 0; rank < group.size(); ++rank) {
+    if (rank == group.rank()) continue;
+    outgoing[rank] = owners_sent(group.rank(), rank);
+    incoming[rank] = owners_sent(rank, group.rank());
+  }
+  Pending under_way;
+  for (const auto& round : rounds) {
+    std::vector<at::Tensor> sources, targets;
+    std::vector<std::int64_t> to_each, from_each;
+    for (int rank = 0; rank < group.size(); ++rank) {
+      for (const int owner : outgoing[rank]) append_views(sources, flats, round[owner]);
+      for (const int owner : incoming[rank]) append_views(targets, flats, round[owner]);
+      to_each.push_back(total_size(round, outgoing[rank]));
+      from_each.push_back(total_size(round, incoming[rank]));
+    }
+    const auto received =
+        targets.size() == 1
+            ? targets[0]
+            : flats[0].new_empty({std::accumulate(from_each.begin(), from_each.end(), std::int64_t{0})});
+    auto next = step_channel(group).all_to_all(received, joined(sources, received), std::move(from_each),
+                                               std::move(to_each));
+    under_way.wait();
+    under_way = std::move(next);
+    if (targets.size() <= 1) continue;
+    under_way.wait();
+    at::_foreach_copy_(targets, split_like(received, targets));
+  }
+  under_way.wait();
+}
+
+/// Collective, on the step channel. Gives every rank the values that each tensor has on its owner. They cross
+/// the network once for each host.
 inline void share_from_owners(const Group& group, const std::vector<at::Tensor>& tensors,
                               const std::vector<int>& owners, std::int64_t bucket_bytes) {
   const at::NoGradGuard no_grad;
@@ -158,30 +207,18 @@ inline void share_from_owners(const Group& group, const std::vector<at::Tensor>&
     bytes.push_back(dense.back().as_strided({tensor.numel()}, {1}).view(at::kByte));
     owned[owners[index]].push_back({index, {0, bytes.back().numel()}});
   }
-  auto& channel = step_channel(group);
-  Pending under_way;
-  for (const auto& round : cut_into_rounds(owned, divide_up(bucket_bytes, group.size()))) {
-    const auto own = views_of(bytes, round[group.rank()]);
-    std::vector<at::Tensor> copies, targets;
-    std::vector<std::int64_t> to_each(round.size()), from_each(round.size());
-    std::int64_t incoming = 0;
-    for (int rank = 0; rank < group.size(); ++rank) {
-      if (rank == group.rank()) continue;
-      copies.insert(copies.end(), own.begin(), own.end());
-      to_each[rank] = total_size(round[group.rank()]);
-      append_views(targets, bytes, round[rank]);
-      incoming += from_each[rank] = total_size(round[rank]);
-    }
-    const auto received = targets.size() == 1 ? targets[0] : bytes[0].new_empty({incoming});
-    auto next =
-        channel.all_to_all(received, joined(copies, received), std::move(from_each), std::move(to_each));
-    under_way.wait();
-    under_way = std::move(next);
-    if (targets.size() <= 1) continue;
-    under_way.wait();
-    at::_foreach_copy_(targets, split_like(received, targets));
+  const auto rounds = cut_into_rounds(owned, divide_up(bucket_bytes, group.size()));
+  const auto& hosts = state_of(group).hosts;
+  if (hosts.count() > 1) {
+    pass_on(group, bytes, rounds, [&](int from, int to) {
+      return hosts.relay(hosts.host_of(to), from) == to ? std::vector{from} : std::vector<int>();
+    });
   }
-  under_way.wait();
+  if (hosts.has_neighbours()) {
+    pass_on(group, bytes, rounds, [&](int from, int to) {
+      return hosts.host_of(from) == hosts.host_of(to) ? hosts.relayed_by(from) : std::vector<int>();
+    });
+  }
   for (std::size_t index = 0; index < tensors.size(); ++index) {
     if (!dense[index].is_alias_of(tensors[index])) tensors[index].copy_(dense[index]);
   }

@@ -164,11 +164,8 @@ class TrainedModel {
   }
 
   /// After this rank's last micro-batch.
-  void end_pass() {
-    if (!gradients_ || gradients_->reduced) return;
-    remove_pending_gradients();
-    reducer_->end_pass();
-    put_pending_gradients();
+  void end_pass() const {
+    if (gradients_ && !gradients_->reduced) put_pending_gradients();
   }
 
   /// Collective. Completes the exchange that some ranks began in a step that was then dropped.

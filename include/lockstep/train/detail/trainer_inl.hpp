@@ -1,6 +1,7 @@
 #pragma once
 
 #include <lockstep/comm/detail/collectives.hpp>
+#include <lockstep/comm/detail/overlap_vote.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/detail/stopwatch.hpp>
 #include <lockstep/core/detail/text.hpp>
@@ -116,6 +117,9 @@ LOCKSTEP_INLINE void Trainer::begin_step(const StepInfo& step) {
   for (const auto& model : trained_) model->begin_step();
   if (fingerprint_) fingerprint_->begin_step();
   state_->begin_step(step);
+  if (const auto& vote = state_of(group_).overlap_vote;
+      vote && settings_.reduction.overlap && step.micro_batches)
+    vote->open();
 }
 
 LOCKSTEP_INLINE void Trainer::repeat_pass() { state_->repeat_pass(); }
@@ -144,6 +148,7 @@ LOCKSTEP_INLINE bool Trainer::next_micro_batch() {
   const auto index = next_micro_batch_++;
   if (feed_ != nullptr && index < step.own.end) load(index);
   state_->begin_micro_batch(index);
+  if (index >= step.own.end) decline_overlap(state_of(group_));
   return index < step.own.end;
 }
 
@@ -193,11 +198,13 @@ LOCKSTEP_INLINE void Trainer::end_pass() {
       buffers->put_back();  // A micro-batch was begun and not ended.
     }
   }
+
   for (const auto& model : trained_) model->end_pass();
   state_->end_pass(/*complete=*/true);
 }
 
 LOCKSTEP_INLINE void Trainer::leave_pass() noexcept {
+  decline_overlap(state_of(group_));
   if (feed_ != nullptr) feed_->unload();
   autocast_.reset();
   if (state_->phase() != Phase::in_pass) return;
@@ -233,6 +240,7 @@ LOCKSTEP_INLINE UpdateResult Trainer::update(TrainedModel& model) {
 }
 
 LOCKSTEP_INLINE UpdateResult Trainer::sum_and_judge(TrainedModel& model) {
+  decline_overlap(state_of(group_));
   state_->require_complete_pass();
   // After `reduce` the sums stand, and only their norm and the ranks' requests may have changed.
   const bool is_summed = model.is_reduced();
@@ -288,6 +296,7 @@ LOCKSTEP_INLINE void Trainer::require_complete_step() const {
 }
 
 LOCKSTEP_INLINE void Trainer::leave_loop() noexcept {
+  decline_overlap(state_of(group_));
   state_->leave_loop();
   for (const auto& model : trained_) model->remove_pending_gradients();
   feed_ = nullptr;
