@@ -77,6 +77,7 @@ void accept_flags_that_change_no_plan(CLI::App& app) {
                            "--tensorboard",
                            "--export",
                            "--mix",
+                           "--restarts",
                            "--fingerprints",
                            "--resume-from",
                            "--pass-over"}) {

@@ -146,7 +146,10 @@ def masks_of_any_length() -> Iterator[None]:
     """
     forward = torch.ops.aten._scaled_dot_product_efficient_attention.default
     backward = torch.ops.aten._scaled_dot_product_efficient_attention_backward.default
-    constrain = general_kernels()(lowering.sdpa_constraint)
+
+    def constrain(*arguments: Any, **options: Any) -> Any:
+        with general_kernels():
+            return lowering.sdpa_constraint(*arguments, **options)
 
     def constrain_backward(node: Any, *arguments: Any, **options: Any) -> Any:
         # The backward takes a gradient, and then the forward's query, key, value and mask.

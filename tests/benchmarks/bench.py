@@ -49,6 +49,7 @@ GOALS = {
     "checkpoint_peak": ("<=", 1.05),
     "recomputed_activations": ("<=", 0.35),
     "fingerprints_vs_none": ("<=", 1.05),
+    "rescue_vs_none": ("<=", 1.01),
     "network_bytes_vs_ring": ("<=", 1.1),
 }
 # Rounding may move two right runs apart over hundreds of steps. The warm-up is allowed a thousandth of it.
@@ -153,6 +154,9 @@ class Benchmark:
             "accelerate": Side(PEERS, {**job, "work": "accelerate"}),
             "torch.compile": Side(PEERS, {**job, "work": "ddp", "compile": {"cpp.threads": 1}}),
         }
+        if "directory" in names:
+            unused = {"checkpoints": tempfile.mkdtemp(dir=self.folder), "saves": False}
+            sides["directory"] = Side(program, {**job, "work": "run", **unused})
         if "compiled" in names:
             sides["compiled"] = Side(program, {**job, "work": "run", "package": self.package(job)})
         return {name: sides[name] for name in names}
@@ -197,6 +201,12 @@ class Benchmark:
     def fingerprints(self) -> None:
         times = self.step_times(MEDIUM, ["fingerprints", "exact"], 2 * self.pairs)
         self.results["fingerprints_vs_none"] = show_ratio(times, "fingerprints", "exact")
+
+    def rescue(self) -> None:
+        times = self.step_times(
+            replace(SMALL, burst=5), ["directory", "lockstep"], 5 * self.pairs, 2 * self.few_pairs
+        )
+        self.results["rescue_vs_none"] = show_ratio(times, "directory", "lockstep")
 
     def start_and_memory(self) -> None:
         description, job = self.training_job(SMALL)
@@ -373,6 +383,7 @@ MEASURES: dict[Callable[[Benchmark], None], list[str]] = {
     Benchmark.sharded_memory: ["sharded_bytes_a_parameter", "sharded_rss_vs_zero", "checkpoint_peak"],
     Benchmark.fingerprints: ["fingerprints_vs_none"],
     Benchmark.sharded_time: ["sharded_vs_whole"],
+    Benchmark.rescue: ["rescue_vs_none"],
     Benchmark.network: ["network_bytes_vs_ring"],
     Benchmark.activations: ["recomputed_activations"],
     Benchmark.loader: ["loader_vs_torch"],

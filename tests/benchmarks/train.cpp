@@ -56,6 +56,7 @@ struct Training {
 
 void train_with_run(const Json& job, const lockstep::Group& group) {
   const auto checkpoints = job.value("checkpoints", std::string());
+  const bool saves = job.value("saves", !checkpoints.empty());
   const std::int64_t micro_batch = job.at("micro_batch");
   lockstep::Run run(
       group, {.batch = micro_batch * job.at("micro_batches").get<std::int64_t>(),
@@ -81,7 +82,7 @@ void train_with_run(const Json& job, const lockstep::Group& group) {
     }
     const auto result = step.update();
     // Bursts of two steps then have a save in their middle.
-    if (!checkpoints.empty() && step.number() % 2 == 1) run.checkpoint();
+    if (saves && step.number() % 2 == 1) run.checkpoint();
     const auto reply = [&] {
       training.wait_for_device();
       return Json{{"check", result.loss}, {"pause", pause}};

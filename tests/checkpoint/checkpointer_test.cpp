@@ -234,7 +234,7 @@ TEST_CASE("every rank learns of a failure, and the user is warned of damage and 
     for (std::size_t i = 0; i < 8; ++i)
       CHECK_THAT(seen.at("full").at(i).get<std::string>(), Says({expected[i]}));
   }
-  CHECK(std::distance(fs::directory_iterator(directory.path()), {}) == 3);
+  CHECK(std::distance(fs::directory_iterator(directory.path()), {}) == 4);  // Two are locks.
 }
 
 struct History {

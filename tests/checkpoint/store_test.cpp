@@ -37,6 +37,7 @@ std::set<std::string> names_in(const fs::path& directory) {
   std::set<std::string> names;
   for (const auto& entry : fs::directory_iterator(directory)) names.insert(entry.path().filename());
   names.erase(".lockstep-lock");
+  names.erase(".lockstep-writer-lock");
   return names;
 }
 

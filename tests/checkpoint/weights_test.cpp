@@ -91,6 +91,7 @@ TEST_CASE("Python's safetensors opens our files, and we open its files", "[check
   Safetensors ours{.tensors = {{"scalar", torch::tensor(2.5)}, {"empty/é", torch::empty({0, 3})}},
                    .metadata = {{"from", "c++"}}};
   for (const auto& [name, type] : lockstep::detail::safetensors_dtypes) {
+    if (name.ends_with("FNUZ") || name == "F8_E8M0") continue;  // Only from its version 0.8 on.
     ours.tensors[std::string(name)] = torch::arange(6.).view({2, 3}).to(type).t();
   }
   save_safetensors(ours, directory / "ours.safetensors");

@@ -54,7 +54,7 @@ TEST_CASE("a batch script, an allocation's shell and a rank's own child are no r
   CHECK(who("SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_STEP_ID=4294967290") == "alone");
   CHECK(who("SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_STEP_ID=0 ENVIRONMENT=BATCH") == "0 of 4");
   CHECK_FALSE(
-      local_launcher_variable([](const std::string&) { return fmt::format("{} 1 2 80", ::getpid()); }));
+      local_launcher_variable([](const std::string&) { return fmt::format("{} 1 2 80 3", ::getpid()); }));
 }
 
 TEST_CASE("half-set or contradictory variables get an error that names them", "[comm]") {

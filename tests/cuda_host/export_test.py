@@ -11,6 +11,7 @@ from unittest import mock
 import lockstep_export
 import torch
 from lockstep_export import compiling, patches
+from lockstep_export.checking import Checker
 from torch import nn
 from torch.nn import functional
 from uncompiled import export_uncompiled, interpret, takes
@@ -72,8 +73,8 @@ def takes_any_length(graph):
 
 
 @mock.patch.object(lockstep_export, "probe", mock.Mock())
-@mock.patch.object(lockstep_export.Checker, "require_match", mock.Mock())
-@mock.patch.object(lockstep_export.Checker, "difference", mock.Mock(return_value=""))
+@mock.patch.object(Checker, "require_match", mock.Mock())
+@mock.patch.object(Checker, "difference", mock.Mock(return_value=""))
 class Export(unittest.TestCase):
     def test_attention_in_bf16_is_of_a_kind_that_obeys_full_determinism(self):
         for loss in (masked_loss, lambda model, x, _: masked_loss(model, x, None)):

@@ -182,7 +182,9 @@ const MainProgram failing("host code: failure", [](int argc, char** argv, const 
   if (job["place"] == "start") null_runtime::stall_nccl_start();
   return launch(argc, argv, {.nproc = 2, .start_timeout = 20s}, [&](Group& group) {
     Operators::watch();
-    Layers layers(group, Layers::options(job));
+    auto options = Layers::options(job);
+    options.checkpoints.directory = job.value("directory", "");
+    Layers layers(group, options);
     try {
       for (auto& step : layers.run.steps(numbers(64))) {
         layers.pass(step);
@@ -196,16 +198,17 @@ const MainProgram failing("host code: failure", [](int argc, char** argv, const 
   });
 });
 
-TEST_CASE("an error of NCCL's reaches every rank as a GroupError, and is lockstep's first line") {
-  // torchrun sets this.
-  const auto outcome = run(failing.command({{"place", "update"}}),
+TEST_CASE("an error of NCCL's reaches every rank as a GroupError, and a survivor saves") {
+  const TempDir folder;
+  // torchrun sets this variable.
+  const auto outcome = run(failing.command({{"place", "update"}, {"directory", folder.path()}}),
                            {.environment = {{"TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"}}});
   INFO(outcome.output);
   CHECK(outcome.status == 1);
   CHECK_THAT(outcome.output, Says({"rank 0 got a GroupError", "rank 1 got a GroupError"}));
-  CHECK_THAT(
-      outcome.output.substr(outcome.output.find("lockstep: ")),
-      Catch::Matchers::StartsWith("lockstep: a collective failed on rank 1 in update at step 3: NCCL error"));
+  CHECK_THAT(outcome.output,
+             Says({"lockstep: a collective failed on rank 1 in update at step 3: NCCL error"}));
+  CHECK(newest_checkpoint(folder.path()).has_value());
 }
 
 TEST_CASE("a stall while NCCL makes its communicator is timed") {

@@ -5,9 +5,9 @@
 
 #include <csignal>
 #include <deque>
-#include <iterator>
 #include <random>
 
+#include "examples/long_training.hpp"
 #include "examples/mpiexec.hpp"
 #include "support/errors.hpp"
 #include "support/jobs.hpp"
@@ -18,98 +18,13 @@ using support::Arguments;
 using support::operator+;
 using support::Process;
 using support::Says;
-
-Arguments words(const std::string& text) {
-  std::istringstream stream(text);
-  return {std::istream_iterator<std::string>(stream), {}};
-}
-
-/// A run that is too long to finish, and its checkpoints.
-class Training {
- public:
-  Training() {
-    std::string text;
-    for (int line = 0; line < 500; ++line) text += fmt::format("{} times 7 is {}.\n", line, line * 7);
-    support::write_file(folder_ / "text.txt", text);
-  }
-
-  const std::filesystem::path& folder() const { return folder_.path(); }
-
-  Arguments command(const std::string& flags = "") const {
-    return Arguments{support::example("gpt"), "--data", folder_ / "text.txt", "--checkpoint-dir",
-                     folder_ / "out"} +
-           words(
-               "--device cpu --full-determinism --steps 200000 --batch 6 --micro-batch 2 --context 8 --width "
-               "8 "
-               "--layers 1 --heads 1 --lr 0.1 " +
-               flags);
-  }
-
-  /// The step of the newest checkpoint, or 0.
-  std::int64_t saved() const { return newest().first; }
-
-  /// False if the job ends before it has saved a later step than `step`.
-  bool saves_after(std::int64_t step, Process& job) const {
-    return job.wait_until([&] { return saved() > step; });
-  }
-
-  /// Whether the newest checkpoint holds the same weights and optimizer state as one process, undisturbed.
-  bool matches_unbroken_run() const {
-    const Training unbroken;
-    support::run_ok(unbroken.command(fmt::format("--stop-after {}", saved())), {.time_limit = 1800s});
-    return !tensor_files().empty() && tensor_files() == unbroken.tensor_files();
-  }
-
- private:
-  std::pair<std::int64_t, std::filesystem::path> newest() const {
-    std::pair<std::int64_t, std::filesystem::path> found;
-    std::error_code none_yet;
-    for (const auto& entry : std::filesystem::directory_iterator(folder_ / "out", none_yet)) {
-      const auto name = entry.path().filename().string();
-      if (!name.starts_with("step-") || name.find_first_not_of("0123456789", 5) != std::string::npos)
-        continue;
-      found = std::max(found, {std::stoll(name.substr(5)), entry.path()});
-    }
-    return found;
-  }
-
-  std::map<std::string, std::string> tensor_files() const {
-    std::map<std::string, std::string> files;
-    for (const auto& entry : std::filesystem::directory_iterator(newest().second)) {
-      if (entry.path().extension() == ".safetensors")
-        files[entry.path().filename()] = support::read_file(entry);
-    }
-    return files;
-  }
-
-  support::TempDir folder_;
-};
-
-Arguments torchrun(const std::string& port, const std::string& flags) {
-  return Arguments{support::peer("torchrun")} +
-         words(fmt::format(
-             "--no-python --local-addr 127.0.0.1 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{} "
-             "--rdzv-id test {}",
-             port, flags));
-}
+using support::torchrun;
+using support::Training;
+using support::words;
 
 Arguments mpirun() { return support::mpiexec(OPENMPI_MPIEXEC, 2); }
 
-TEST_CASE("under torchrun a killed rank leads to a restart that ends with the same bytes", "[cluster]") {
-  const Training training;
-  Process job(torchrun(support::free_port(), "--nproc-per-node 2 --max-restarts 1") +
-              training.command("--checkpoint-every 5 --stop-after 300"));
-  REQUIRE(training.saves_after(0, job));
-  ::kill(support::children_of(job).at(1), SIGKILL);
-  const auto outcome = job.wait();
-  INFO(outcome.output);
-  CHECK(outcome.status == 0);
-  CHECK_THAT(outcome.output, Says({"resumed after step", "stopped after step 300"}));
-  CHECK(training.matches_unbroken_run());
-}
-
-TEST_CASE("a torchrun job gains a second node and loses it again, and ends with the same bytes",
-          "[cluster]") {
+TEST_CASE("an elastic torchrun job loses a host and gains one, with no checkpoint interval", "[cluster]") {
   const Training training;
   const auto port = support::free_port();
   const auto node = [&](int hosts_rendezvous) {
@@ -118,19 +33,27 @@ TEST_CASE("a torchrun job gains a second node and loses it again, and ends with 
         "keep_alive_interval=1,keep_alive_max_attempt=5",
         hosts_rendezvous);
     return words("env GLOO_SOCKET_IFNAME=lo TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1") + torchrun(port, flags) +
-           training.command("--checkpoint-every 5");
+           training.command(training.logging());
   };
   Process first(node(1));
-  REQUIRE(training.saves_after(0, first));
-
-  Process second(node(0));
-  REQUIRE(second.wait_until([&] { return !support::children_of(second).empty(); }));
-  REQUIRE(first.wait_until([&] { return first.output().find("resumed after") != std::string::npos; }));
-  REQUIRE(training.saves_after(training.saved(), first));
-
-  ::kill(support::children_of(second).at(0), SIGKILL);
-  ::kill(second.id(), SIGKILL);
-  REQUIRE(training.saves_after(training.saved() + 5, first));
+  REQUIRE(training.logs(1, first));
+  const auto joins = [&](Process& other) {
+    const auto resumes = first.output().rfind("resumed after");
+    return other.wait_until([&] {
+      return !support::children_of(other).empty() && first.output().rfind("resumed after") != resumes;
+    }) && training.logs(5, first);
+  };
+  {
+    Process second(node(0));
+    REQUIRE(joins(second));
+    const auto done = training.logged();
+    ::kill(support::children_of(second).at(0), SIGKILL);
+    ::kill(second.id(), SIGKILL);
+    REQUIRE(training.saves_after(done - 1, first));
+  }
+  REQUIRE(training.logs(5, first));
+  Process third(node(0));
+  REQUIRE(joins(third));
   ::kill(first.id(), SIGTERM);
   CHECK_THAT(first.wait().output, Says({"rank 1 has died"}));
   CHECK(training.matches_unbroken_run());
@@ -283,21 +206,24 @@ TEST_CASE("gpt exports the same bytes on one host, and on hosts of 1, 2 and 3 ra
   }
 }
 
-TEST_CASE("a cut link ends both hosts with a clear error, and a resume ends with the same bytes",
+TEST_CASE("a cut link is found in about 30 seconds, loses at most a step, and changes no byte",
           "[.][network]") {
   const Network hosts(2);
   const Training training;
-  const auto start = [&](const std::string& flags) { return hosts.start({0, 1}, training.command(flags)); };
+  const auto start = [&](const std::string& flags) {
+    return hosts.start({0, 1}, training.command(training.logging() + flags));
+  };
 
-  auto cut = start("--checkpoint-every 5 --timeout 5");
-  REQUIRE(training.saves_after(0, cut[0]));
+  auto cut = start("");
+  REQUIRE(training.logs(20, cut[0]));
   // The store listens on 192.0.2.1 alone.
   CHECK_THAT(support::read_file(fmt::format("/proc/{}/net/tcp", hosts[0].id())),
              Says({"010200C0:733C 00000000:0000 0A"}));
   hosts[1].ip("link set wire down");
-  CHECK(support::all_end({cut[0].id(), cut[1].id()}, 20s));
+  CHECK(support::all_end({cut[0].id(), cut[1].id()}, 45s));
+  CHECK(training.saved() >= training.logged() - 1);
   for (auto& rank : cut) CHECK(rank.wait().status == 1);
-  CHECK_THAT(cut[0].output(), Says({"rank 1 is missing", "no longer answering"}));
+  CHECK_THAT(cut[0].output(), Says({"rank 1 has been silent for 30 s"}));
   CHECK_THAT(cut[1].output(), Says({"rank 0", "cannot be reached"}));
 
   hosts[1].ip("link set wire up");

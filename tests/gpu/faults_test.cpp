@@ -36,20 +36,23 @@ const MainProgram faulty("faulty GPU job", [](int argc, char** argv, const Json&
   return launch(argc, argv, launch_options, [&](Group& group) {
     const SaysWhenUnwound witness;
     auto options = Layers::options(job);
-    if (job.contains("directory")) options.checkpoints = {.directory = job["directory"], .every = steps(1)};
+    if (job.contains("directory"))
+      options.checkpoints = {.directory = job["directory"], .every = steps(job.value("every", 1))};
     options.check_replicas_every = 0;
     Layers layers(group, options);
     const auto held_out = numbers(8);
     for (auto& step : layers.run.steps(numbers(64))) {
       const auto at = [&](const char* place) { step.number() == 3 ? befall(job, place, group) : void(); };
       for (auto& ids : step) {
-        if (group.is_main() && job["place"] == "busy host" && step.number() == 3) continue;
+        if (job["place"] == "busy host" && step.number() == 3)
+          simulator::inject(NcclFault::stall, "all_reduce");
         at("pass");
         step.backward_mean(layers.loss(ids), ids.size(0));
       }
 
       for (const auto* place : {"thread", "busy host", "update"}) at(place);
       step.update();
+      if (job.contains("directory")) continue;
       auto evaluation = layers.run.evaluate(held_out);
       for (auto& ids : evaluation) {
         at("evaluation");
@@ -77,7 +80,7 @@ TEST_CASE("a sticky CUDA error ends the job with its message and status 1", "[gp
 
 TEST_CASE("a sticky error that only the watchdog meets is named, and is not taken for a death",
           "[gpu][simulator]") {
-  // Rank 1 has buckets pending, since rank 0 has made no backward. Both then sleep.
+  // Both ranks have buckets that never end, and then sleep.
   CHECK_THAT(failure_of({{"place", "busy host"}}), Says({"rank 1", "CUDA error"}));
 }
 
@@ -106,8 +109,21 @@ TEST_CASE("what an aborted collective leaves is neither applied nor saved, and t
                  {"kind", "all_reduce"},
                  {"timeout", 3},
                  {"directory", folder.path()}};
-  CHECK_THAT(failure_of(job), Says({"timed out after 3 s", "unwound"}));
+  CHECK_THAT(failure_of(job),
+             Says({"timed out after 3 s", "unwound", "go back to step 2", "may have been aborted"}));
   CHECK(newest_checkpoint(folder.path())->step == 2);
+}
+
+TEST_CASE("a step whose collectives had ended before NCCL failed is rescued, with its bits",
+          "[gpu][simulator]") {
+  const TempDir folder, unbroken;
+  const Json job{{"place", "update"}, {"nccl", NcclFault::network_error}, {"kind", "all_gather"},
+                 {"exact", true},     {"directory", folder.path()},       {"every", 100}};
+  CHECK_THAT(failure_of(job), Says({"NCCL error", "step 2 is saved"}));
+  run_ok(
+      faulty.command({{"place", "nowhere"}, {"exact", true}, {"directory", unbroken.path()}, {"every", 2}}));
+  const auto* tensors = "step-0000000002/tensors.safetensors";
+  CHECK((read_file(folder / tensors) == read_file(unbroken / tensors)));
 }
 
 TEST_CASE("an earlier job's NCCL error in torchrun's store does not end the next job", "[gpu][simulator]") {

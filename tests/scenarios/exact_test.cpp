@@ -62,6 +62,7 @@ const RankProgram train_awkward("train_awkward", [](Group& group, const Json& ar
 
   Json seen;
   for (auto& step : run.steps(numbers(45))) {
+    if (step.number() == arguments.value("die_at", 0)) group.barrier();  // All have ended the step before.
     for (auto& ids : step) {
       if (step.number() == arguments.value("die_at", 0) && group.rank() + 1 == group.size())
         std::raise(SIGKILL);
@@ -114,7 +115,7 @@ TEST_CASE("a BatchNorm network that is killed and resumed on other layouts ends 
     CHECK(run(train_awkward.command(ranks, arguments, folder / "results")).status != 0);
   }
   const auto resumed = agreed(train_awkward.run(2, {{"directory", folder / "checkpoints"}}));
-  CHECK(resumed["steps"].size() == 4);
+  CHECK(resumed["steps"].size() == 3);
   CHECK(resumed["digest"] == train_awkward.run(1)[0]["digest"]);
 }
 

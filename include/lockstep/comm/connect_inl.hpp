@@ -110,7 +110,8 @@ LOCKSTEP_INLINE Connection connect(int rank, int size, const BroadcastBytes& bro
                                                 .timeout = options.timeout,
                                                 .start_timeout = options.start_timeout,
                                                 .network_interface = options.network_interface,
-                                                .main_first_timeout = options.main_first_timeout},
+                                                .main_first_timeout = options.main_first_timeout,
+                                                .silence_timeout = options.silence_timeout},
                                                options.exit_on_failure,
                                                options.gpu};
   detail::validate_launch(session_options, "connect");

@@ -6,6 +6,7 @@
 #include <lockstep/comm/detail/local_launcher.hpp>
 #include <lockstep/comm/detail/membership.hpp>
 #include <lockstep/comm/detail/placement.hpp>
+#include <lockstep/comm/detail/rank_notes.hpp>
 #include <lockstep/comm/detail/session.hpp>
 #include <lockstep/comm/group.hpp>
 #include <lockstep/comm/launch.hpp>
@@ -26,6 +27,22 @@
 #include <thread>
 
 namespace lockstep::detail {
+
+/// Keeps `notes` up to date while `body` runs. A refusal, or a status that the program has chosen, is final.
+inline RankBody with_notes(const RankBody& body, RankNotes& notes) {
+  return [&](Group& group) {
+    state_of(group).activity->notes = &notes;
+    try {
+      const int status = body(group);
+      notes.is_final = status != 0 && status != interrupted_status;
+      return status;
+    } catch (const Error& error) {
+      notes.is_final = dynamic_cast<const OptionError*>(&error) != nullptr ||
+                       dynamic_cast<const UsageError*>(&error) != nullptr;
+      throw;
+    }
+  };
+}
 
 inline int run_on_device(Group group, const LaunchOptions& options, const RankBody& body,
                          const std::function<void(const std::string&)>& report) {
@@ -57,6 +74,12 @@ inline int run_as_rank(const LaunchOptions& options, const Membership& member,
         "for the number that you want",
         options.nproc, member.source, member.size);
   }
+  if (member.launcher != Launcher::local && member.rank == 0 && options.restarts > 0) {
+    warn(
+        "launch: restarts is {}, but the ranks are another launcher's, so it is ignored; use torchrun's "
+        "--max-restarts, or have the scheduler requeue the job",
+        options.restarts);
+  }
   Session session({options}, member,
                   find_rendezvous_endpoint(process_environment, member, options.network_interface));
   const auto report = [&](const std::string& error) {
@@ -83,10 +106,12 @@ LOCKSTEP_INLINE int launch_body(int argc, char** argv, const LaunchOptions& opti
   try {
     validate_launch(options);
     const auto member = find_membership(process_environment);
+    const auto local = local_launcher_variable(process_environment);
+    const auto own = local ? with_notes(body, SharedNotes::take_own(local->notes, local->rank)) : body;
     if (member && member->size > 1)
-      return run_as_rank(options, *member, {argv + std::min(argc, 1), argv + argc}, body);
-    if (options.nproc > 1) return LocalLauncher(argc, argv, options).wait();
-    return run_on_device(Group::single(choose_device({options}, {})), options, body, print_failure);
+      return run_as_rank(options, *member, {argv + std::min(argc, 1), argv + argc}, own);
+    if (!local && (options.nproc > 1 || options.restarts > 0)) return launch_locally(argc, argv, options);
+    return run_on_device(Group::single(choose_device({options}, {})), options, own, print_failure);
   } catch (...) {
     print_failure(current_exception_message());
     return EXIT_FAILURE;

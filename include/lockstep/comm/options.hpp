@@ -41,6 +41,10 @@ struct LaunchOptions {
   bool keep_freed_memory = true;
   /// How long a rank waits for its turn in `main_first`, if that is longer than `timeout`.
   std::chrono::milliseconds main_first_timeout = std::chrono::hours(2);
+  /// How often the ranks that `launch` has started are started again after a failure.
+  int restarts = 0;
+  /// How long a rank may give no sign of life. One that only computes or saves goes on giving them.
+  std::chrono::milliseconds silence_timeout = std::chrono::seconds(30);
 };
 
 /// Fields that LaunchOptions also has mean the same here.
@@ -62,6 +66,7 @@ struct ConnectOptions {
   /// When the job fails, prints the cause, and ends this process unless it closes its connection within
   /// seconds.
   bool exit_on_failure = false;
+  std::chrono::milliseconds silence_timeout = LaunchOptions().silence_timeout;
 };
 
 enum class Reduce { sum, min, max };

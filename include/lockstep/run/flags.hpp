@@ -153,9 +153,11 @@ inline void add_storage_flags(CLI::App& app, RunOptions& run, std::filesystem::p
 }
 
 /// These flags are in an option group, so that a program's own flag of the same name takes precedence.
-inline void add_advanced_flags(CLI::App& app, RunOptions& run) {
+inline void add_advanced_flags(CLI::App& app, LaunchOptions& launch, RunOptions& run) {
   auto& group = *app.add_option_group("Advanced");
   const auto is_free = [&](const char* name) { return app.get_option_no_throw(name) == nullptr; };
+  if (is_free("--restarts"))
+    add_integer(group, "--restarts", "Times to start local ranks again after a failure", 0, launch.restarts);
   if (is_free("--max-ranks"))
     add_integer(group, "--max-ranks", "The most that the run will use; saves memory under --full-determinism",
                 1, run.max_ranks);
@@ -195,7 +197,7 @@ inline void add_flags(CLI::App& app, Flags& flags) {
   detail::add_layout_flags(app, flags.launch, flags.run);
   detail::add_training_flags(app, flags.run);
   detail::add_storage_flags(app, flags.run, flags.data, flags.export_file);
-  detail::add_advanced_flags(app, flags.run);
+  detail::add_advanced_flags(app, flags.launch, flags.run);
 }
 
 }  // namespace lockstep

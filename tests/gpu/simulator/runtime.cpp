@@ -19,6 +19,7 @@ using c10::Stream;
 struct Event {
   Clock clock;
   std::chrono::steady_clock::time_point time;
+  bool was_asked = false;
 };
 
 Event& event_at(void* event) { return *static_cast<Event*>(event); }
@@ -67,8 +68,15 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     return std::chrono::duration<double, std::milli>(event_at(end).time - event_at(start).time).count();
   }
 
-  /// The device is as far behind as it may be: nothing has ended that the host has not waited for.
-  bool queryEvent(void* event) const override { return event == nullptr || has_ended(event_at(event).clock); }
+  /// The device is as far behind as it may be: nothing has ended that the host has not waited for. Only
+  /// for one who keeps asking does it catch up, as far as its collectives let it.
+  bool queryEvent(void* event) const override {
+    if (event == nullptr || has_ended(event_at(event).clock)) return true;
+    return std::exchange(event_at(event).was_asked, true) &&
+           std::ranges::all_of(event_at(event).clock.collectives, [](const auto& collective) {
+             return collective.second.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+           });
+  }
   bool queryStream(const Stream& stream) const override { return has_ended(clock_of(key_of(stream))); }
 
   void synchronizeEvent(void* event) const override {

@@ -5,6 +5,7 @@
 #include <lockstep/checkpoint/detail/json_writer.hpp>
 #include <lockstep/checkpoint/detail/manifest.hpp>
 #include <lockstep/checkpoint/detail/remote_state.hpp>
+#include <lockstep/checkpoint/detail/rescue_turn.hpp>
 #include <lockstep/checkpoint/detail/restore.hpp>
 #include <lockstep/checkpoint/detail/safetensors_header.hpp>
 #include <lockstep/checkpoint/detail/safetensors_io.hpp>
@@ -85,6 +86,7 @@ struct Resumed {
   std::int64_t step = 0;
   RunSettings settings{};
   bool has_branched = false;  ///< True if it came from `resume_from`.
+  Json reports{};
 };
 
 /// Saves objects and restores them, for a `Checkpointer` or a `Run`. Its calls have the contracts of the
@@ -128,6 +130,15 @@ class Checkpoints {
   void save(std::int64_t step, std::optional<double> score, bool is_stuck = false);
   void wait();
 
+  /// True if some object differed between the ranks when they were last compared.
+  bool has_unequal_objects() const { return has_unequal_objects_; }
+
+  /// Not collective. The main rank goes first if it lives.
+  RescueTurn wait_for_rescue();
+
+  /// Not collective. Saves this rank's state as that of all, and evicts nothing.
+  void rescue(const RescueTurn& turn, Manifest manifest) const;
+
  private:
   struct Opened {
     std::string path;
@@ -156,6 +167,9 @@ class Checkpoints {
   std::optional<std::int64_t> unchecked_since_;  ///< The resumed step, while modules' options may be unset.
   std::shared_ptr<CheckpointStore> store_;       ///< Set on the main rank.
   std::future<void> writing_;
+  std::filesystem::path directory_;  ///< Absolute.
+  std::string signature_;            ///< What the main rank has written in the directory's lock.
+  bool has_unequal_objects_ = false;
 };
 
 inline Checkpoints::Checkpoints(Group group, CheckpointOptions options, LoopOwner owner)
@@ -175,6 +189,8 @@ inline Checkpoints::Checkpoints(Group group, CheckpointOptions options, LoopOwne
     require_separate_branch(options_);
     store_ = std::make_shared<CheckpointStore>(options_);
   });
+  directory_ = std::filesystem::absolute(options_.directory);
+  signature_ = group_.broadcast(store_ ? store_->signature() : "");
 }
 
 inline Checkpoints::~Checkpoints() {
@@ -212,7 +228,8 @@ inline std::optional<Resumed> Checkpoints::resume(c10::function_ref<RunSettings(
     return std::nullopt;
   }
 
-  Resumed resumed{opened->manifest.step, opened->manifest.settings, opened->has_branched};
+  Resumed resumed{opened->manifest.step, opened->manifest.settings, opened->has_branched,
+                  opened->manifest.reports};
   compare_settings(resumed.settings, this->settings(), changes);
   for (const auto& [name, value] : opened->state->state().objects.get_ref<const Json::object_t&>()) {
     if (!objects_.contains(name) && !SavedObjects::is_reserved(name))
@@ -317,6 +334,20 @@ inline void Checkpoints::wait() {
   on_main([&] { finish_writing(); });
 }
 
+inline RescueTurn Checkpoints::wait_for_rescue() {
+  if (writing_.valid()) writing_.wait();
+  return RescueTurn(store_ ? store_ : store_after_main(directory_, signature_));
+}
+
+inline void Checkpoints::rescue(const RescueTurn& turn, Manifest manifest) const {
+  auto state = objects_.capture(Walk::checkpoint, {}, /*as_main=*/true);
+  manifest.settings = settings();
+  manifest.retired = retired_;
+  manifest.objects = std::move(state.objects);
+  turn.save(std::move(manifest),
+            [&](const ByteSink& sink) { stream_safetensors(state.file, "Checkpointer", sink); });
+}
+
 inline void Checkpoints::on_main(const std::function<void()>& work) const {
   succeed_together(group_, [&] {
     if (group_.is_main()) work();
@@ -377,6 +408,7 @@ inline void Checkpoints::refuse_if_due(const ResumeChanges& changes, const std::
 /// Calls `use` on the main rank, with the state of all ranks. What others hold has placeholders for tensors.
 inline void Checkpoints::with_state(Walk walk, UseState use) {
   const auto unequal = objects_.find_unequal();
+  has_unequal_objects_ = !unequal.empty();
   if (!objects_.has_distributed_state() && unequal.empty())
     return on_main([&] { use(objects_.capture(walk, {}), nullptr); });
   DistributedState others(group_, [&] { return objects_.capture(Walk::checkpoint, unequal); });
@@ -402,6 +434,7 @@ inline void Checkpoints::write(Manifest manifest, SavedState state, DistributedS
   if (options_.background) {
     writing_ = std::async(std::launch::async, std::move(task));
   } else {
+    const ExitDelay delay(*state_of(group_).activity);
     task();
   }
 }

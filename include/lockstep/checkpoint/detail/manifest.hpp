@@ -89,6 +89,7 @@ struct Manifest {
   /// Names in `allow_changes` of what is gone. They stay valid, so that the command can be repeated.
   std::vector<std::string> retired{};
   int format = checkpoint_format;
+  Json reports{};  ///< Set by a rank that saves in place of the main one.
 };
 
 inline bool is_required(const SettingList& list) {
@@ -130,6 +131,7 @@ inline std::string encode_manifest(const Manifest& manifest, std::string_view wh
   json["tensors"]["crc32c"] = fmt::format("{:08x}", manifest.tensors.crc);
   if (manifest.diverged) json["diverged"] = true;
   for (const auto& name : manifest.retired) json["retired"].push_back(text_to_json(name));
+  if (!manifest.reports.is_null()) json["reports"] = manifest.reports;
   json["objects"] = manifest.objects;
   const auto rest = json.dump(1).substr(2) + '\n';
   auto text = manifest_first_line(rest) + rest;
@@ -165,6 +167,7 @@ inline Manifest parse_manifest(std::string_view text, std::string_view who) {
   manifest.diverged = json["diverged"] == true;
   for (const auto& name : json["retired"]) manifest.retired.push_back(json_text(name).value_or(""));
   manifest.format = static_cast<int>(format);
+  manifest.reports = std::move(json["reports"]);
   return manifest;
 }
 

@@ -7,6 +7,7 @@
 
 #include <torch/nn/module.h>
 
+#include <functional>
 #include <map>
 #include <string>
 
@@ -16,6 +17,8 @@ namespace lockstep::detail {
 /// another mode. Only these changes are saved, so whatever else a later program starts with takes effect.
 class ModuleFlags {
  public:
+  using Mode = std::function<bool(const torch::nn::Module&)>;
+
   explicit ModuleFlags(torch::nn::Module& module) : module_(module) { note_start(); }
 
   void note_start() {
@@ -24,7 +27,9 @@ class ModuleFlags {
   }
 
   /// Modes are saved as they are at this call, since a program may save while it evaluates.
-  void note_modes() { changed_training_ = differing(training(), first_training_); }
+  void note_modes(const Mode& is_training = &torch::nn::Module::is_training) {
+    changed_training_ = differing(training(is_training), first_training_);
+  }
 
   void write(const JsonWriter& writer) const {
     const auto put = [&](const char* name, Flags changed) {
@@ -77,9 +82,9 @@ class ModuleFlags {
     return all;
   }
 
-  Flags training() const {
+  Flags training(const Mode& is_training = &torch::nn::Module::is_training) const {
     Flags all;
-    for (const auto& [name, part] : named_parts(module_)) all[name] = part->is_training();
+    for (const auto& [name, part] : named_parts(module_)) all[name] = is_training(*part);
     return all;
   }
 

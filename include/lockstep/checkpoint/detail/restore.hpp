@@ -14,6 +14,7 @@
 #include <lockstep/model/detail/tensors.hpp>
 
 #include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -24,6 +25,21 @@
 #include <vector>
 
 namespace lockstep::detail {
+
+/// Gives entries the state that this rank has taken of them. `attempt` makes the call for each.
+inline void read_own_snapshot(
+    const SavedObjects& objects, const Entries& entries, SavedState& snapshot,
+    c10::function_ref<void(const std::string& name, const std::function<void()>&)> attempt) {
+  ResumeChanges unreported;
+  TensorTargets targets(objects.initial_tensors());
+  const JsonReader top(snapshot, objects.group().device(), /*apply=*/true, &unreported, &targets);
+  for (auto* entry : entries) {
+    attempt(entry->name(), [&] {
+      entry->read_common(top.field(entry->name()));
+      entry->read_own(top.field(entry->name()));
+    });
+  }
+}
 
 /// Gives some entries their saved state, and puts back their earlier state as it is destroyed, unless `keep`
 /// was called. Differences go to `changes`, for the caller to judge.
@@ -149,15 +165,7 @@ class Restore {
       for (auto entry = weights_.rbegin(); entry != weights_.rend(); ++entry)
         copy_into(entry->first, entry->second);
     });
-    ResumeChanges unreported;
-    TensorTargets targets(objects_.initial_tensors());
-    const JsonReader top(before_, group_.device(), /*apply=*/true, &unreported, &targets);
-    for (auto* entry : fitting_) {
-      attempt(entry->name(), [&] {
-        entry->read_common(top.field(entry->name()));
-        entry->read_own(top.field(entry->name()));
-      });
-    }
+    read_own_snapshot(objects_, fitting_, before_, attempt);
   }
 
   /// One of the program's tensors, which is held while the restore may replace it, and its earlier memory and

@@ -163,20 +163,23 @@ class SavedObjects final : public StateRegistry {
 
   /// What this rank has for a checkpoint: on the main one everything, and on the others what that one lacks.
   SavedState capture(Walk walk, const Entries& unequal) const {
+    return capture(walk, unequal, group_.is_main());
+  }
+
+  SavedState capture(Walk walk, const Entries& unequal, bool as_main) const {
     const auto present = survey(all());
     const TensorOrigins origins(initial_, present);
     SavedState state;
     const JsonWriter top(state, walk, &origins);
     for (const auto& entry : entries_) {
-      if (group_.is_main()) {
+      if (as_main) {
         write(*entry, top);
       } else if (entry->is_distributed()) {
         entry->write_common(top.field(entry->name()));
       }
     }
-    if (!unequal.empty() && group_.is_main())
-      top.section(by_rank_field).field("ranks").integer(group_.size());
-    for (auto* entry : group_.is_main() ? Entries() : unequal)
+    if (!unequal.empty() && as_main) top.section(by_rank_field).field("ranks").integer(group_.size());
+    for (auto* entry : as_main ? Entries() : unequal)
       entry->write_own(
           top.other_top(by_rank_field).other_top(std::to_string(group_.rank())).field(entry->name()));
     for (const auto& device : state.copying_from) wait_for_device(device);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <lockstep/checkpoint/detail/folders.hpp>
+#include <lockstep/checkpoint/detail/locks.hpp>
 #include <lockstep/checkpoint/detail/manifest.hpp>
 #include <lockstep/checkpoint/options.hpp>
 #include <lockstep/core/better.hpp>
@@ -11,12 +12,10 @@
 
 #include <fmt/format.h>
 
-#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <cerrno>
 #include <chrono>
 #include <cstddef>
@@ -30,62 +29,10 @@
 #include <string>
 #include <string_view>
 #include <system_error>
-#include <thread>
 #include <utility>
 #include <vector>
 
 namespace lockstep::detail {
-
-/// Keeps other jobs out of a directory. The kernel drops the lock with the process, however that ends.
-class DirectoryLock {
- public:
-  DirectoryLock(const std::filesystem::path& directory, std::chrono::milliseconds timeout)
-      : file_(directory / ".lockstep-lock", File::Mode::append) {
-    const auto start = std::chrono::steady_clock::now();
-    bool announced = false;
-    while (::flock(file_.descriptor(), LOCK_EX | LOCK_NB) != 0) {
-      // File systems with no locks answer with many codes, some of their own: Cray's with 524.
-      if (errno != EWOULDBLOCK && errno != EINTR) {
-        warn("the file system of {} has no locks (error {}), so a second job on it would go unnoticed",
-             directory.string(), int{errno});
-        return;
-      }
-      const auto waited =
-          std::chrono::duration_cast<std::chrono::milliseconds>(std::chrono::steady_clock::now() - start);
-      if (waited >= timeout) {
-        fail<FileError>(
-            "Checkpointer: {} is in use by another job ({}); stop that job, or use another directory",
-            directory.string(), holder());
-      }
-      if (!announced && waited >= std::chrono::seconds(2)) {
-        warn("waiting for another job ({}) to let go of {}", holder(), directory.string());
-        announced = true;
-      }
-      std::this_thread::sleep_for(std::chrono::milliseconds(20));
-    }
-    sign();
-  }
-
-  bool is_deleted() const { return file_.is_deleted(); }
-
- private:
-  void sign() {
-    std::array<char, 256> host{};
-    ::gethostname(host.data(), host.size() - 1);
-    try {
-      file_.truncate(0);
-      file_.write_all(fmt::format("process {} on {}", ::getpid(), host.data()));
-    } catch (const FileError&) {  // NOLINT(bugprone-empty-catch): a full disk must not prevent a resume.
-    }
-  }
-
-  std::string holder() const {
-    const auto size = std::min<std::int64_t>(file_.size(), 300);
-    return size > 0 ? file_.read_at(0, static_cast<std::size_t>(size)) : "unknown process";
-  }
-
-  File file_;
-};
 
 using ByteSink = std::function<void(const void* data, std::size_t size)>;
 /// Passes the bytes of a file, piece by piece, to a sink.
@@ -102,10 +49,47 @@ class CheckpointStore {
       : observer_(std::move(observer)),
         directory_(make_directories(options.directory)),
         lock_timeout_(options.lock_timeout),
-        lock_(directory_, lock_timeout_),
+        lock_(lock_for_job(directory_, lock_timeout_, signature_)),
         keep_(options.keep),
         keep_best_(options.keep_best) {
+    // A survivor of an earlier job may still be saving.
+    const auto writing = lock_for_writing(directory_, lock_timeout_);
     rehearse_save();
+  }
+
+  /// For a rank that is not the main one, after its job has failed. It holds no lock of its own.
+  CheckpointStore(std::filesystem::path directory, std::string signature)
+      : directory_(std::move(directory)),
+        signature_(std::move(signature)),
+        lock_(directory_ / job_lock_name) {}
+
+  /// What the job's lock holds.
+  const std::string& signature() const { return signature_; }
+
+  /// Waits a while for the main rank to let go. False if it has never had this directory, or a later job has.
+  bool follow_main(std::chrono::milliseconds timeout) {
+    if (lock_.note() == signature_) lock_.acquire(timeout);
+    return lock_.note() == signature_;
+  }
+
+  /// The step that a resume would come to, or 0.
+  std::int64_t newest_step() const {
+    for (const auto& folder : checkpoint_folders(directory_)) {
+      if (!damaged_.contains(folder.path)) return folder.step;
+    }
+    return 0;
+  }
+
+  /// For a rescue. Waits for another writer as long as its checkpoint grows, since that one may be frozen.
+  LockFile follow_writer() {
+    recreate_if_deleted();
+    LockFile lock(directory_ / writer_lock_name);
+    for (auto bytes = partial_bytes(); !lock.acquire(std::chrono::seconds(10));) {
+      const auto before = std::exchange(bytes, partial_bytes());
+      require<FileError>(bytes != before, "another process is writing to {}, and has added nothing for 10 s",
+                         directory_.string());
+    }
+    return lock;
   }
 
   /// Throws unless the disk has room for a checkpoint of this size.
@@ -133,6 +117,15 @@ class CheckpointStore {
   /// Returns once the checkpoint is durable. Whenever it fails, the newest checkpoint is a valid one.
   void save(Manifest manifest, const ByteSource& tensors) {
     recreate_if_deleted();
+    const auto writing = lock_for_writing(directory_, lock_timeout_);
+    const auto step = manifest.step;
+    const auto [folder, replaced] = add(std::move(manifest), tensors);
+    tidy([&] { apply_retention(step, replaced); });
+    if (replaced) tidy([&] { drop_revision(folder, step); });
+  }
+
+  /// The same, after `follow_writer`, but evicts nothing. Returns the folder, and whether it is a revision.
+  std::pair<std::filesystem::path, bool> add(Manifest manifest, const ByteSource& tensors) {
     const auto revision = take_over_step(manifest);
     const auto folder = directory_ / checkpoint_name(manifest.step, revision);
     remove_leftovers();
@@ -155,8 +148,7 @@ class CheckpointStore {
                       error.what(), folder.string());
     }
     sync_directory(directory_);
-    tidy([&] { apply_retention(manifest.step, /*replaced=*/revision > 0); });
-    if (revision > 0) tidy([&] { drop_revision(folder, manifest.step); });
+    return {folder, revision > 0};
   }
 
  private:
@@ -214,7 +206,7 @@ class CheckpointStore {
     std::error_code error;
     if (std::filesystem::exists(directory_, error) && !lock_.is_deleted()) return;
     warn("Checkpointer: {} was deleted or emptied during the run, and is made again", directory_.string());
-    lock_ = DirectoryLock(make_directories(directory_), lock_timeout_);
+    lock_ = lock_for_job(make_directories(directory_), lock_timeout_, signature_);
     damaged_.clear();
   }
 
@@ -293,6 +285,16 @@ class CheckpointStore {
     return folder.parent_path() / (std::string(hidden_prefix) + folder.filename().string());
   }
 
+  std::uintmax_t partial_bytes() const {
+    std::uintmax_t bytes = 0;
+    std::error_code absent;
+    for (const auto& path : directory_entries(directory_)) {
+      if (path.filename().string().starts_with(hidden_prefix))
+        bytes += std::filesystem::file_size(path / tensors_file_name, absent);
+    }
+    return bytes;
+  }
+
   void remove_leftovers() const {
     tidy([&] {
       for (const auto& path : directory_entries(directory_)) {
@@ -355,9 +357,10 @@ class CheckpointStore {
 
   Observer observer_;
   std::filesystem::path directory_;
-  std::chrono::milliseconds lock_timeout_;
-  DirectoryLock lock_;
-  int keep_;
+  std::chrono::milliseconds lock_timeout_ = CheckpointOptions().lock_timeout;
+  std::string signature_ = new_signature();
+  LockFile lock_;
+  int keep_ = 0;
   std::optional<Better> keep_best_;
   std::set<std::filesystem::path> damaged_;  ///< The checkpoints that a resume passed over.
   std::map<std::filesystem::path, Pinned> pinned_;

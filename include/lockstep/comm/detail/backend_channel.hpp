@@ -15,6 +15,7 @@
 #include <chrono>
 #include <cstdint>
 #include <exception>
+#include <functional>
 #include <memory>
 #include <thread>
 #include <utility>
@@ -39,6 +40,15 @@ class BackendChannel final : public Channel {
         watchdog_ != nullptr,
         "Group: the job is over; use a group only inside launch's body, or while its connection is open");
     watchdog_->throw_if_failed();
+  }
+
+  bool has_failed() const override { return watchdog_ != nullptr && watchdog_->has_failed(); }
+
+  std::function<bool()> fence(c10::Device device) override {
+    if (on_host_) return {};
+    return [watchdog = watchdog_, fence = watchdog_->fences().place(device)] {
+      return watchdog->fences().has_cleared(*fence);
+    };
   }
 
   using Channel::all_reduce;

@@ -8,6 +8,7 @@
 #include <fmt/format.h>
 
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -63,6 +64,10 @@ class Channel {
   /// Throws GroupError if the job has failed. An aborted kernel of NCCL's ends as if all were well, so call
   /// this between the host's wait and any use of the results.
   virtual void require_sound() const = 0;
+  virtual bool has_failed() const = 0;
+  /// Returns a test of whether all that `device` has been given so far has ended, before any rank can have
+  /// aborted NCCL. The test may wait for some seconds, and only the latest can succeed. Empty on Gloo.
+  virtual std::function<bool()> fence(c10::Device device) = 0;
 
   Pending all_reduce(const at::Tensor& tensor) { return all_reduce(tensor, Reduce::sum); }
   virtual Pending all_reduce(const at::Tensor& tensor, Reduce reduce) = 0;
@@ -83,11 +88,35 @@ inline constexpr const char* vote_activity = "backward";
 
 inline constexpr const char* nccl_start_activity = "the start of NCCL";
 
+/// What a rank tells the launcher that has started it on its own host. All zeros at first.
+struct RankNotes {
+  std::atomic<std::int64_t> step;
+  std::atomic<std::int64_t>
+      beats;                   ///< Rises after a failure, for as long as the watchdog lets the rank live.
+  std::atomic<bool> is_final;  ///< True if its failure would only come again after a restart.
+};
+
 /// What a rank is doing, for failure reports. Its main thread writes this, and its watchdog reads it.
 struct Activity {
   std::atomic<const char*> label{""};
   std::atomic<std::int64_t> step{-1};
   std::atomic<bool> waits_for_turn{false};  ///< In `main_first`.
+  /// How long the latest step took, in a loop that can save after a failure. Else 0.
+  std::atomic<std::chrono::milliseconds> step_time{std::chrono::milliseconds(0)};
+  std::atomic<int> exit_delays{0};
+  std::atomic<RankNotes*> notes{nullptr};
+};
+
+/// While this lives, a failure of the job does not make the watchdog end the process.
+class ExitDelay {
+ public:
+  explicit ExitDelay(Activity& activity) : activity_(activity) { ++activity_.exit_delays; }
+  ExitDelay(const ExitDelay&) = delete;
+  ExitDelay& operator=(const ExitDelay&) = delete;
+  ~ExitDelay() { --activity_.exit_delays; }
+
+ private:
+  Activity& activity_;
 };
 
 inline std::string describe_activity(std::string_view label, std::int64_t step) {
@@ -117,6 +146,8 @@ struct GroupState {
   std::atomic<std::int64_t> abandoned_collectives = 0;
   /// True if, at the latest collective call, some ranks had sent buckets that others had not.
   bool step_channel_is_uneven = false;
+  /// True if the ranks' weights or optimizer options differed when they were last compared.
+  bool replicas_differ = false;
 
   // A group of one has no channels.
   std::shared_ptr<Channel> host_channel{};

@@ -31,7 +31,11 @@ inline Channel& step_channel(const Group& group) {
   return *state_of(group).step_channel;
 }
 
-inline void note_step(const Group& group, std::int64_t step) { state_of(group).activity->step = step; }
+inline void note_step(const Group& group, std::int64_t step) {
+  auto& activity = *state_of(group).activity;
+  activity.step = step;
+  if (auto* notes = activity.notes.load()) notes->step = step;
+}
 
 /// Labels a scope of the main thread for failure reports. `label` must be a literal. All ranks must make a
 /// collective call of the Group under the same label.

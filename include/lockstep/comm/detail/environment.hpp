@@ -51,7 +51,7 @@ struct Endpoint {
 inline constexpr const char* loopback_address = "127.0.0.1";
 
 inline bool is_loopback(std::string_view host) { return host == "localhost" || host == loopback_address; }
-/// Holds "LAUNCHER_PID RANK SIZE PORT" in the ranks that `launch` starts.
+/// Holds "LAUNCHER_PID RANK SIZE PORT NOTES" in the ranks that `launch` starts.
 inline constexpr const char* local_launch_variable = "LOCKSTEP_LOCAL_RANK_OF";
 
 struct LocalLaunch {
@@ -59,13 +59,14 @@ struct LocalLaunch {
   int rank = 0;
   int size = 0;
   int port = 0;
+  int notes = -1;  ///< The descriptor of the SharedNotes.
 };
 
 /// A program that a rank starts inherits the variable, but has another parent and is no rank.
 inline std::optional<LocalLaunch> local_launcher_variable(const Environment& environment) {
   std::istringstream text(environment(local_launch_variable).value_or(""));
   LocalLaunch launch;
-  text >> launch.launcher >> launch.rank >> launch.size >> launch.port;
+  text >> launch.launcher >> launch.rank >> launch.size >> launch.port >> launch.notes;
   return text && launch.launcher == ::getppid() ? std::optional(launch) : std::nullopt;
 }
 

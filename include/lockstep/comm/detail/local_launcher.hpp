@@ -4,6 +4,7 @@
 #include <lockstep/comm/detail/environment.hpp>
 #include <lockstep/comm/detail/job_store.hpp>
 #include <lockstep/comm/detail/placement.hpp>
+#include <lockstep/comm/detail/rank_notes.hpp>
 #include <lockstep/comm/detail/signals.hpp>
 #include <lockstep/comm/options.hpp>
 #include <lockstep/core/detail/require.hpp>
@@ -20,6 +21,7 @@
 #include <chrono>
 #include <csignal>
 #include <cstddef>
+#include <cstdint>
 #include <cstdio>
 #include <cstdlib>
 #include <deque>
@@ -29,6 +31,7 @@
 #include <string_view>
 #include <system_error>
 #include <thread>
+#include <utility>
 #include <vector>
 
 namespace lockstep::detail {
@@ -44,8 +47,8 @@ class RankProcess {
     arguments.push_back(nullptr);
 
     const auto prefix = fmt::format("{}=", local_launch_variable);
-    auto variable =
-        fmt::format("{}{} {} {} {}", prefix, launch.launcher, launch.rank, launch.size, launch.port);
+    auto variable = fmt::format("{}{} {} {} {} {}", prefix, launch.launcher, launch.rank, launch.size,
+                                launch.port, launch.notes);
     std::vector<char*> variables{variable.data()};
     for (char** entry = environ; *entry != nullptr; ++entry) {
       if (!std::string_view(*entry).starts_with(prefix)) variables.push_back(*entry);
@@ -109,34 +112,34 @@ class RankProcess {
   std::optional<int> wait_status_;
 };
 
-/// Starts the ranks of a job on this host, serves their store, and says why the job failed if it does.
-class LocalLauncher {
+/// One start of a job on this host: its ranks, and the store that it serves for them.
+class LocalJob {
  public:
-  LocalLauncher(int argc, char** argv, const LaunchOptions& options) : signals_(options.forwarded_signals) {
-    require(argc >= 1 && argv != nullptr, "launch: argc is {}; pass on the arguments of main", argc);
-    make_room_for_sockets({.rank = -1, .size = options.nproc});
+  LocalJob(const std::vector<char*>& arguments, const LaunchOptions& options) : notes_(options.nproc) {
     Endpoint endpoint{.host = loopback_address, .one_host = true};
-    {
+    if (options.nproc > 1) {
       const SigpipeBlock no_sigpipe;
       connection_ = open_store(endpoint, true, options.start_timeout);
     }
     std::fflush(nullptr);
-    for (int rank = 0; rank < options.nproc; ++rank) {
-      ranks_.emplace_back(std::vector<char*>(argv, argv + argc),
-                          LocalLaunch{::getpid(), rank, options.nproc, endpoint.port});
-    }
+    for (int rank = 0; rank < options.nproc; ++rank)
+      ranks_.emplace_back(arguments,
+                          LocalLaunch{::getpid(), rank, options.nproc, endpoint.port, notes_.descriptor()});
   }
 
-  /// The job's exit status.
-  int wait() {
+  /// Passes on `signals`, says why the job failed if it does, and returns its exit status.
+  int wait(SignalWatch& signals) {
     constexpr std::chrono::milliseconds period(20);
     // After a failure the ranks' watchdogs end them. This is for ranks that are frozen, or have none yet.
-    std::chrono::milliseconds grace(4000);
+    constexpr std::chrono::milliseconds grace(4000);
+    std::chrono::milliseconds silence(0);
     std::optional<int> first_failed;
     int status = 0;
-    for (bool running = true; running && grace.count() > 0;) {
+    std::int64_t beats = 0;
+    for (bool running = true; running && silence < grace;) {
       std::this_thread::sleep_for(period);
-      const int signal = signals_.take_sent();
+      const int signal = signals.take_sent();
+      const auto earlier_beats = std::exchange(beats, 0);
       running = false;
       for (std::size_t rank = 0; rank < ranks_.size(); ++rank) {
         auto& process = ranks_[rank];
@@ -144,14 +147,31 @@ class LocalLauncher {
         if (signal != 0) process.send(signal);
         if (process.failed() && !first_failed) first_failed = static_cast<int>(rank);
         status = std::max(status, process.status());
+        beats += notes_.by_rank()[rank].beats;
       }
-      if (first_failed) grace -= period;
+      silence = first_failed && beats == earlier_beats ? silence + period : std::chrono::milliseconds(0);
     }
     return first_failed ? report_failure(*first_failed) : status;
   }
 
+  /// The furthest step that any rank has begun, or 0.
+  std::int64_t step() const {
+    std::int64_t furthest = 0;
+    for (const auto& notes : notes_.by_rank()) furthest = std::max(furthest, notes.step.load());
+    return furthest;
+  }
+
+  bool has_failed_for_good() const {
+    return std::ranges::any_of(notes_.by_rank(),
+                               [](const RankNotes& notes) { return notes.is_final.load(); });
+  }
+
  private:
   int report_failure(int first_failed) const {
+    if (!connection_) {
+      if (ranks_[0].status() > 128) print_failure("rank 0 " + ranks_[0].describe_ending());
+      return ranks_[0].status();
+    }
     const JobStore store(connection_);
     const auto failure = store.failure().value_or(JobFailure{.rank = first_failed, .vanished = true});
     const auto& culprit = ranks_.at(failure.rank);
@@ -162,9 +182,31 @@ class LocalLauncher {
     return culprit.failed() ? culprit.status() : EXIT_FAILURE;
   }
 
-  SignalWatch signals_;
-  StorePtr connection_;
+  SharedNotes notes_;
+  StorePtr connection_;  ///< Null for a single rank, which reports for itself.
   std::deque<RankProcess> ranks_;
 };
+
+/// Runs a job on this host, and again after each failure that a new start may get past. Returns its exit
+/// status.
+inline int launch_locally(int argc, char** argv, const LaunchOptions& options) {
+  require(argc >= 1 && argv != nullptr, "launch: argc is {}; pass on the arguments of main", argc);
+  SignalWatch signals(options.forwarded_signals);
+  make_room_for_sockets({.rank = -1, .size = options.nproc});
+  std::optional<std::int64_t> failed_at;
+  for (int restart = 1;; ++restart) {
+    LocalJob job({argv, argv + argc}, options);
+    const int status = job.wait(signals);
+    if (status == 0 || status == interrupted_status || restart > options.restarts ||
+        signals.received() != 0 || job.has_failed_for_good())
+      return status;
+    if (std::exchange(failed_at, job.step()) == job.step()) {
+      note("the job has failed twice in a row {}, so it is not started again",
+           job.step() > 0 ? fmt::format("at step {}", job.step()) : "before its first step");
+      return status;
+    }
+    note("starting the job again: restart {} of {}", restart, options.restarts);
+  }
+}
 
 }  // namespace lockstep::detail

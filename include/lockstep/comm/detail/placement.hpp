@@ -141,9 +141,11 @@ inline void keep_freed_memory() {
 
 inline void validate_launch(const LaunchOptions& options, const char* who = "launch") {
   require(options.nproc >= 1 && options.nproc <= 1024, "launch: nproc is {}; give 1 to 1024", options.nproc);
+  require(options.restarts >= 0, "launch: restarts is {}; give 0 or more", options.restarts);
   for (const auto& [name, limit] :
        {std::pair("timeout", options.timeout), std::pair("start_timeout", options.start_timeout),
-        std::pair("main_first_timeout", options.main_first_timeout)}) {
+        std::pair("main_first_timeout", options.main_first_timeout),
+        std::pair("silence_timeout", options.silence_timeout)}) {
     require(limit.count() > 0 && limit <= std::chrono::years(1),
             "{}: {} is {} ms; give more than 0, and a year at most", who, name, limit.count());
   }

@@ -132,10 +132,10 @@ class Session {
       gloo_device_ =
           open_gloo_device(endpoint, named_interface(process_environment, options_.network_interface));
       const auto host = connect_gloo(store_->section("host"), member, gloo_device_, backend_timeout());
-      watchdog_ =
-          std::make_shared<Watchdog>(*store_, member, endpoint, state_->activity,
-                                     Watchdog::Options{options_.timeout, options_.start_timeout,
-                                                       options_.main_first_timeout, options_.may_exit});
+      watchdog_ = std::make_shared<Watchdog>(
+          *store_, member, endpoint, state_->activity,
+          Watchdog::Options{options_.timeout, options_.start_timeout, options_.main_first_timeout,
+                            options_.silence_timeout, options_.may_exit});
       state_->host_channel = add_channel(host, ChannelId::host);
       watchdog_->start(host);
     } catch (const std::exception& error) {

@@ -3,6 +3,7 @@
 #include <lockstep/comm/detail/c10d.hpp>
 #include <lockstep/comm/detail/channel.hpp>
 #include <lockstep/comm/detail/environment.hpp>
+#include <lockstep/comm/detail/fences.hpp>
 #include <lockstep/comm/detail/job_store.hpp>
 #include <lockstep/comm/detail/pending_collectives.hpp>
 #include <lockstep/core/error.hpp>
@@ -31,7 +32,8 @@
 namespace lockstep::detail {
 
 /// Ends a job whose ranks fail or stall, with one failure that all of them report. Its threads:
-/// - the heartbeat thread publishes this rank's status in the store, and looks for a failure there;
+/// - the heartbeat thread publishes this rank's status in the store, and looks there for a failure, and at
+///   the next rank's heartbeats;
 /// - a disconnect thread waits for a peer's connection to close, which tells a dead rank from a slow one;
 /// - the polling thread asks the backends which collectives have ended, or failed;
 /// - the timer thread detects timeouts. It uses neither the store nor a backend, so nothing can block it.
@@ -45,6 +47,7 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
     Milliseconds timeout;
     Milliseconds start_timeout;
     Milliseconds main_first_timeout;
+    Milliseconds silence_timeout;
     bool may_exit;  ///< If false, the watchdog neither ends the process nor prints.
   };
 
@@ -83,6 +86,13 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
     if (backend_failed_) changed_.wait(lock, [&] { return failure_ || stopping_; });
     if (failure_) throw GroupError(failure_->text);
   }
+
+  bool has_failed() {
+    const std::lock_guard lock(mutex_);
+    return failure_.has_value();
+  }
+
+  Fences& fences() { return fences_; }
 
   /// Reports this rank's failure. Returns the job's failure, which may be an earlier one.
   JobFailure report(const std::string& text) {
@@ -190,18 +200,25 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
 
   void poll_collectives() {
     std::unique_lock lock(mutex_);
-    while (!changed_.wait_for(lock, polling_period, [&] { return stopping_ || failure_; })) {
+    while (!changed_.wait_for(lock, polling_period, [&] { return stopping_; })) {
+      const bool has_failed = failure_.has_value();
       const auto backends = backends_;
       lock.unlock();
-      auto error = collectives_.poll();
-      for (const auto& backend : backends) error = error ? error : error_of(*backend);
+      fences_.poll();
+      const auto error = has_failed ? std::nullopt : find_error(backends);
       lock.lock();
       if (!error) continue;
       backend_failed_ = true;
       lock.unlock();
       explain(*error);
-      return;
+      lock.lock();
     }
+  }
+
+  std::optional<std::string> find_error(const std::vector<BackendPtr>& backends) {
+    auto error = collectives_.poll();
+    for (const auto& backend : backends) error = error ? error : error_of(*backend);
+    return error;
   }
 
   void send_heartbeats() {
@@ -238,7 +255,10 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
       lock.unlock();
 
       store_.publish(member_.rank, mine);
+      const auto asked_at = std::chrono::steady_clock::now();
       if (auto failure = store_.failure()) return failure;
+      fences_.note_sound(asked_at);
+      if (!proposal) proposal = find_silence();
       if (!proposal && in_group_call) {
         if (auto deadlock = find_deadlock(store_, member_, mine))
           proposal = Proposal{{member_.rank, false, *deadlock}};
@@ -256,6 +276,19 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
         rank_0_seen_ = std::move(seen);
       }
     }
+  }
+
+  /// Counts in this rank's own heartbeats, so a job that is suspended as a whole is not silent.
+  std::optional<Proposal> find_silence() {
+    const int next = (member_.rank + 1) % member_.size;
+    const auto status = store_.status(next);
+    if (std::exchange(next_heartbeats_, status.heartbeats) != status.heartbeats) next_silence_ = {};
+    if ((next_silence_ += period) <= options_.silence_timeout) return std::nullopt;
+    return Proposal{{next, false,
+                     fmt::format("rank {} has been silent for {:g} s, so it is frozen or its host or link is "
+                                 "down; it was last seen {}",
+                                 next, std::chrono::duration<double>(options_.silence_timeout).count(),
+                                 status.activity)}};
   }
 
   /// The rank that serves the store stays until the others have read the failure.
@@ -289,12 +322,35 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
       }
       if (proposal_) proposal_age += period;
       store_silence_ += period;
-      if (std::min(proposal_age, store_silence_) > grace_period) fail_without_store();
+      // A launcher on this host that is only suspended does no harm.
+      const bool is_cut_off =
+          store_silence_ > options_.silence_timeout && (endpoint_.served_by_rank_0 || !endpoint_.one_host);
+      if (is_cut_off || std::min(proposal_age, store_silence_) > grace_period) fail_without_store();
     }
-    if (released_) return;
-    start_aborts(backends_);
-    if (options_.may_exit && !changed_.wait_for(lock, grace_period, [&] { return released_; }))
-      std::_Exit(EXIT_FAILURE);
+    if (!released_) wind_down(lock);
+  }
+
+  /// After the failure. A loop that can save gets the time to come to its next micro-batch, and then to save.
+  void wind_down(std::unique_lock<std::mutex>& lock) {
+    std::vector<BackendPtr> gloo, nccl;
+    for (const auto& backend : backends_) (is_gloo(*backend) ? gloo : nccl).push_back(backend);
+    start_aborts(gloo);
+    if (!nccl.empty()) {
+      lock.unlock();
+      std::this_thread::sleep_for(Fences::abort_delay);
+      lock.lock();
+    }
+    start_aborts(nccl);
+    const auto patience = grace_period + 2 * activity_->step_time.load();
+    for (Milliseconds idle{0}, delayed{0}; options_.may_exit; idle += period) {
+      if (idle >= patience || delayed >= std::max<Milliseconds>(options_.timeout, std::chrono::minutes(10)))
+        std::_Exit(EXIT_FAILURE);
+      if (auto* notes = activity_->notes.load()) ++notes->beats;
+      if (changed_.wait_for(lock, period, [&] { return released_; })) return;
+      if (activity_->exit_delays == 0) continue;
+      idle = {};
+      delayed += period;
+    }
   }
 
   void propose_if_stalled(const PendingCollectives::Entry& collective) {
@@ -323,6 +379,7 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   const Options options_;
   const pid_t parent_ = ::getppid();
   PendingCollectives collectives_;
+  Fences fences_;
 
   std::mutex mutex_;
   std::condition_variable changed_;
@@ -333,7 +390,9 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   std::optional<Proposal> proposal_;
   std::optional<JobFailure> failure_;
   bool announced_ = false, stopping_ = false, heartbeats_ended_ = false, released_ = false;
-  bool backend_failed_ = false;  ///< The failure is then about to be set.
+  std::int64_t next_heartbeats_ = 0;
+  Milliseconds next_silence_{0};  ///< The time since the next rank's last heartbeat.
+  bool backend_failed_ = false;   ///< The failure is then about to be set.
 
   std::thread heartbeat_thread_, polling_thread_, timer_thread_;
   std::vector<std::thread> disconnect_threads_;

@@ -17,6 +17,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <fstream>
 #include <istream>
 #include <optional>
 #include <string>
@@ -135,9 +136,21 @@ class JsonLog {
   }
 
   void write(const StepRecord& record, LogJson::object_t more = {}) {
-    records_.append(json_line(record, std::move(more)));
+    write_line(json_line(record, std::move(more)));
   }
+  void write_line(std::string_view line) { records_.append(line); }
   void sync() { records_.sync(); }
+
+  /// 0 if the log is empty, or a pipe.
+  std::int64_t last_step() {
+    if (records_.file().size() == 0) return 0;
+    std::ifstream lines(records_.file().path());
+    std::string last;
+    for (std::string line; read_record_line(lines, line, "Reporter");) {
+      if (const auto begin = line.find('{'); begin != line.npos) last = line.substr(begin);
+    }
+    return parse_log_line(last).step.value_or(0);
+  }
 
  private:
   static constexpr std::string_view format = "a log";

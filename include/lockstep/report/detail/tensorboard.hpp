@@ -17,6 +17,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <fstream>
 #include <istream>
 #include <optional>
 #include <string>
@@ -84,8 +85,13 @@ inline std::string event_record(double wall_time, std::int64_t step, EventField 
   return length + event_checksum(length) + event.bytes + event_checksum(event.bytes);
 }
 
-/// Reads one record that event_record wrote, and returns its step. Nothing at the end, or if it is torn.
-inline std::optional<std::int64_t> read_event_step(std::istream& bytes, std::int64_t& offset) {
+struct EventHead {
+  std::int64_t step;
+  bool is_summary;
+};
+
+/// Reads one record that event_record wrote. Nothing at the end, or if it is torn.
+inline std::optional<EventHead> read_event(std::istream& bytes, std::int64_t& offset) {
   const auto read_checked = [&](std::size_t size) -> std::optional<std::string> {
     std::string data(size + 4, '\0');
     if (!bytes.read(data.data(), std::ssize(data))) return std::nullopt;
@@ -104,20 +110,22 @@ inline std::optional<std::int64_t> read_event_step(std::istream& bytes, std::int
   if (!event) return std::nullopt;
 
   std::uint64_t step = 0;
-  for (std::size_t i = 0; i < 9 && step_at + i < length; ++i) {
-    const auto byte = static_cast<std::uint64_t>(static_cast<unsigned char>((*event)[step_at + i]));
-    step |= (byte & 127) << (7 * i);
+  auto next = step_at;
+  for (int shift = 0; shift < 63 && next < length; shift += 7) {
+    const auto byte = static_cast<std::uint64_t>(static_cast<unsigned char>((*event)[next++]));
+    step |= (byte & 127) << shift;
     if (byte < 128) break;
   }
   offset += static_cast<std::int64_t>(length) + 16;
-  return static_cast<std::int64_t>(step);
+  return EventHead{static_cast<std::int64_t>(step),
+                   (*event)[next] >> 3 == static_cast<int>(EventField::summary)};
 }
 
 inline std::optional<std::int64_t> scan_events(std::istream& bytes, std::int64_t steps) {
   std::int64_t kept = 0;
   std::int64_t offset = 0;
-  while (const auto step = read_event_step(bytes, offset)) {
-    if (*step > steps) break;
+  while (const auto event = read_event(bytes, offset)) {
+    if (event->step > steps) break;
     kept = offset;
   }
   return kept;
@@ -167,6 +175,16 @@ class EventLog {
     if (error && error != std::errc::no_such_file_or_directory) fail_on_file("list", folder, error.value());
     std::ranges::sort(ours);
     return ours;
+  }
+
+  /// The latest step that has values, or 0.
+  static std::int64_t last_step_in(const std::filesystem::path& folder) {
+    std::int64_t last = 0, offset = 0;
+    for (const auto& path : files_in(folder)) {
+      std::ifstream bytes(path, std::ios::binary);
+      while (const auto event = read_event(bytes, offset)) last = event->is_summary ? event->step : last;
+    }
+    return last;
   }
 
   /// TensorBoard shows a subfolder as a run of its own.

@@ -22,6 +22,7 @@ namespace lockstep::detail {
 
 class HostLoopWatch;
 class InterruptWatch;
+class Rescue;
 class RunReports;
 class RunSaves;
 class TrainedModel;
@@ -79,7 +80,7 @@ class RunLoop {
   UpdateResult update(TrainedModel* model);
 
   /// Collective, unless an exception is leaving the loop. Saves the steps that are done. After `break`, one
-  /// that has had an update is among them.
+  /// that has had an update is among them. After an exception or a failure, one rank saves alone.
   void leave_loop() noexcept;
 
   void request_checkpoint(std::optional<double> score);
@@ -139,6 +140,7 @@ class RunLoop {
   std::unique_ptr<RunSaves> saves_;
   std::unique_ptr<RunReports> reports_;
   std::unique_ptr<HostLoopWatch> host_loop_;  ///< Null if the run saves nothing.
+  std::unique_ptr<Rescue> rescue_;            ///< The same.
   std::optional<OrderIdentity> order_;        ///< Set once the run has started.
 
   StepShare share_;

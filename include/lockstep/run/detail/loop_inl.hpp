@@ -23,6 +23,7 @@
 #include <lockstep/run/detail/interrupt_watch.hpp>
 #include <lockstep/run/detail/loop.hpp>
 #include <lockstep/run/detail/reports.hpp>
+#include <lockstep/run/detail/rescue.hpp>
 #include <lockstep/run/detail/saves.hpp>
 #include <lockstep/run/detail/settings.hpp>
 #include <lockstep/run/options.hpp>
@@ -41,6 +42,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <chrono>
 #include <cstdint>
 #include <exception>
 #include <memory>
@@ -101,7 +103,10 @@ LOCKSTEP_INLINE void RunLoop::start(Feed& feed) {
   if (group_.is_main() && !data.files.empty()) note("{}", data.files);
   restore(feed);
   order_ = feed.reader().identity();
-  if (saves_->enabled()) host_loop_ = std::make_unique<HostLoopWatch>(group_, saves_->objects());
+  if (saves_->enabled()) {
+    host_loop_ = std::make_unique<HostLoopWatch>(group_, saves_->objects());
+    rescue_ = std::make_unique<Rescue>(group_, trainer_, *saves_, *reports_, state_);
+  }
   if (!saves_->saved_step()) return;
   if (state_.progress.steps > 0) key_between_steps();
   print(fmt::format("resumed after step {}", *saves_->saved_step()));
@@ -164,6 +169,7 @@ LOCKSTEP_INLINE void RunLoop::enter_loop(Feed& feed) {
   ending_ = Ending::none;
   exceptions_at_entry_ = std::uncaught_exceptions();
   loop_time_.emplace(seconds_in_loops_);
+  if (rescue_) rescue_->note_step(/*has_trained=*/false);
 }
 
 LOCKSTEP_INLINE void RunLoop::before_next() {
@@ -291,15 +297,23 @@ LOCKSTEP_INLINE void RunLoop::leave_loop() noexcept {
   trainer_.leave_loop();
   loop_time_.reset();
   generators_claim_.reset();
+  // The signals are still caught: torchrun ends the survivors of a failure with SIGTERM.
+  if (by_exception && rescue_ && ending_ == Ending::none) rescue_->attempt();
   try {
     saves_->objects().note_modes();
     if (!by_exception && ending_ == Ending::none && saves_->has_unsaved(state_.progress.steps)) save_now();
-    if (by_exception && saves_->is_requested() && group_.is_main())
+    if (by_exception && saves_->is_requested() && step.info().number > state_.progress.steps &&
+        group_.is_main())
       warn("Run: the checkpoint that was requested in step {} is not saved: an exception left the loop",
            step.info().number);
   } catch (const std::exception& error) {
-    saves_->report_lost(state_.progress.steps, error.what());
+    if (rescue_ && group_.size() > 1 && step_channel(group_).has_failed()) {
+      rescue_->attempt();
+    } else {
+      saves_->report_lost(state_.progress.steps, error.what());
+    }
   }
+  state_of(group_).activity->step_time = std::chrono::milliseconds(0);
   interrupts_->leave_loop();
 }
 
@@ -350,7 +364,8 @@ LOCKSTEP_INLINE void RunLoop::restore(Feed& feed) {
   reports_->open(
       options_, state_.progress.steps,
       {{.step = state_.last_step, .lr = state_.last_lr, .loss = state_.last_loss}, state_.is_branch},
-      set_extent().updates, saves_->has_branched(), saves_->fingerprint_settings(), trainer_.models());
+      set_extent().updates, saves_->has_branched(), saves_->fingerprint_settings(), trainer_.models(),
+      saves_->take_missed_reports());
 }
 
 LOCKSTEP_INLINE void RunLoop::recover() {
@@ -422,8 +437,8 @@ LOCKSTEP_INLINE void RunLoop::count_step() {
   if (const auto* mixture = std::get_if<Mixture>(&options_.loader.sampling)) record_sources(record, *mixture);
   std::tie(state_.last_step, state_.last_lr, state_.last_loss) =
       std::tuple(record.step, record.lr, record.loss);
-  reports_->write(record);
-  if (const auto* fingerprint = trainer_.fingerprint()) reports_->write(record, *fingerprint);
+  reports_->write(record, trainer_.fingerprint());
+  if (rescue_) rescue_->note_step(/*has_trained=*/true);
 }
 
 LOCKSTEP_INLINE Ending RunLoop::reason_to_end() const {

@@ -85,11 +85,15 @@ class RunSaves {
     if (!resumed) return std::nullopt;
     saved_step_ = resumed->step;
     has_branched_ = resumed->has_branched;
+    missed_reports_ = resumed->reports;
     return saved;
   }
 
   /// True if the resume was from `resume_from`.
   bool has_branched() const { return has_branched_; }
+
+  /// What the checkpoint that was resumed holds for the logs.
+  Json take_missed_reports() { return std::exchange(missed_reports_, {}); }
 
   /// Without the data and the modules' options: a fingerprint's digests show where those differ.
   NamedTexts fingerprint_settings() const {
@@ -122,6 +126,7 @@ class RunSaves {
   void set_due() { due_ = true; }
   bool is_due() const { return due_; }
   bool is_requested() const { return requested_; }
+  const std::optional<double>& score() const { return score_; }
 
   /// True if a save is due, or there are steps to lose.
   bool has_unsaved(std::int64_t steps) const {
@@ -220,6 +225,7 @@ class RunSaves {
   NamedTexts model_settings_;
   std::optional<std::int64_t> saved_step_;  ///< The step of the latest checkpoint. Empty after a failed save.
   bool has_branched_ = false;
+  Json missed_reports_;
   bool due_ = false;
   bool requested_ = false;
   bool has_passed_up_ = false;

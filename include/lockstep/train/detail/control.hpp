@@ -58,6 +58,9 @@ class ControlCollective {
     totals.requests = {any(rows, skip_at), any(rows, stop_at), any(rows, interrupt_at), any(rows, save_at)};
     totals.news = {any(rows, had_backward_at), any(rows, backward_failed_at), any(rows, new_buffers_at),
                    any(rows, parameters_at)};
+    const auto own_state = [](const auto& row) { return row[own_state_at]; };
+    if (std::ranges::count(rows, 0, own_state) == 0)
+      totals.own_states_differ = std::ranges::count(rows, own_state(rows[0]), own_state) != std::ssize(rows);
     totals.used_parameters = merge_used_parameters(rows);
     add_terms(rows, totals);
     return totals;
@@ -70,6 +73,7 @@ class ControlCollective {
     pass_at,
     trainable_at,
     options_at,
+    own_state_at,
     terms_at,
     sets_at,
     new_names_at,
@@ -115,6 +119,7 @@ class ControlCollective {
     row[interrupt_at] = message_.requests.interrupt;
     row[save_at] = message_.requests.save;
     row[options_at] = message_.options;
+    row[own_state_at] = message_.own_state;
     row[had_backward_at] = message_.news.had_backward;
     row[backward_failed_at] = message_.news.backward_failed;
     row[new_buffers_at] = message_.news.changed_new_buffers;
@@ -197,6 +202,7 @@ class ControlCollective {
                           "rank 0 and rank {} have different parameters frozen in step {}; freeze and thaw "
                           "on all ranks, outside the loop over the micro-batches",
                           rank, row[step_at]);
+      state_of(group_).replicas_differ |= row[options_at] != rows[0][options_at];
       require<GroupError>(row[options_at] == rows[0][options_at],
                           "rank 0 and rank {} have different rates or other optimizer options in step {}; "
                           "give all ranks the same",

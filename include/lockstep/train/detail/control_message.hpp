@@ -5,6 +5,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -56,6 +57,7 @@ struct ControlMessage {
   std::int64_t pass = 0;
   std::uint32_t trainable = 0;  ///< A checksum of which parameters are not frozen. Must be equal too.
   std::uint32_t options = 0;    ///< A checksum of the optimizers' options. Must be equal too.
+  std::uint32_t own_state = 0;  ///< A checksum of state that may differ, or 0 if it is unknown.
   Requests requests{};
   PassNews news{};
   /// Sets of parameters, as flags. The parameters in the first set have a gradient, whatever the weights are.
@@ -78,6 +80,7 @@ struct ControlTotals {
   PassNews news{};
   std::vector<bool> used_parameters{};
   bool passes_differ = false;
+  std::optional<bool> own_states_differ{};  ///< Set if all ranks know theirs.
   Total loss{.weighted = true};
   std::vector<std::pair<std::int64_t, double>>
       losses{};  ///< Each micro-batch's loss as given, unless its weight is 0.

@@ -12,6 +12,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
@@ -56,6 +57,7 @@ inline void require_equal_replicas(const Group& group, const std::vector<NamedTe
   for (const auto& weight : weights) checksums.push_back(checksum_of(weight.tensor));
 
   const auto by_rank = group.all_gather(checksums);
+  state_of(group).replicas_differ = std::ranges::count(by_rank, checksums) != group.size();
   for (std::size_t index = 0; index < weights.size(); ++index) {
     for (std::size_t rank = 1; rank < by_rank.size(); ++rank) {
       require<GroupError>(

@@ -58,6 +58,13 @@ class StepState {
   /// The updates completed in this step, applied or not.
   std::int64_t updates() const { return updates_; }
 
+  /// True if the step under way, or the one that was dropped, has come to an optimizer.
+  bool has_begun_update() const { return has_begun_update_; }
+
+  /// A checksum of state that the ranks may or may not share, for the next update to compare. 0 if unknown.
+  void set_own_checksum(std::uint32_t checksum) { own_checksum_ = checksum; }
+  bool own_states_differ() const { return own_states_differ_; }
+
   void require_outside_loop() const {
     require<UsageError>(
         !in_loop(), "{}: steps() was called inside the loop over its steps; one loop runs at a time", who_);
@@ -98,6 +105,7 @@ class StepState {
     info_ = info;
     phase_ = Phase::between_passes;
     passes_ = updates_ = 0;
+    has_begun_update_ = false;
     skip_before_step_ = requested_.skip;
     results_.clear();
     repeats_ = false;
@@ -121,7 +129,10 @@ class StepState {
                         who_, info_.number);
   }
 
-  void end_step() noexcept { phase_ = Phase::between_steps; }
+  void end_step() noexcept {
+    phase_ = Phase::between_steps;
+    has_begun_update_ = false;
+  }
 
   void begin_pass() {
     require_no_failed_update();
@@ -234,6 +245,7 @@ class StepState {
     message.step = info_.number;
     message.update = updates_;
     message.pass = passes_;
+    message.own_state = own_checksum_;
     message.requests = std::exchange(requested_, {});
     message.metrics = results_.take_metrics();
   }
@@ -244,11 +256,15 @@ class StepState {
                         "the result would depend on the layout; make every pass on all ranks",
                         who_, info_.number);
     agree(totals.requests);
+    own_states_differ_ = totals.own_states_differ.value_or(own_states_differ_);
     for (const auto& [name, value] : totals.metrics) log(name, value);
     phase_ = Phase::between_passes;
   }
 
-  void begin_optimizer() { phase_ = Phase::in_optimizer; }
+  void begin_optimizer() {
+    phase_ = Phase::in_optimizer;
+    has_begun_update_ = true;
+  }
   void end_optimizer() { phase_ = Phase::between_passes; }
 
   void count_update() { ++updates_; }
@@ -268,6 +284,9 @@ class StepState {
   Requests requested_;
   Requests agreed_;
   bool skip_before_step_ = false;
+  std::uint32_t own_checksum_ = 0;
+  bool own_states_differ_ = false;
+  bool has_begun_update_ = false;
 
   StepInfo info_;
   std::int64_t passes_ = 0;

@@ -146,7 +146,11 @@ LOCKSTEP_INLINE bool Trainer::next_micro_batch() {
     for (const auto& model : trained_) model->note_trainable();
   }
   const auto index = next_micro_batch_++;
-  if (feed_ != nullptr && index < step.own.end) load(index);
+  if (feed_ != nullptr && index < step.own.end) {
+    // A survivor that finds a failure sooner has more time to save.
+    if (group_.size() > 1 && state_->updates() == 0) step_channel(group_).require_sound();
+    load(index);
+  }
   state_->begin_micro_batch(index);
   if (index >= step.own.end) decline_overlap(state_of(group_));
   return index < step.own.end;
