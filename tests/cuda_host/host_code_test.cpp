@@ -208,7 +208,7 @@ TEST_CASE("an error of NCCL's reaches every rank as a GroupError, and the rescue
   CHECK(outcome.status == 1);
   CHECK_THAT(outcome.output, Says({"rank 0 got a GroupError", "rank 1 got a GroupError"}));
   CHECK_THAT(outcome.output,
-             Says({"lockstep: a collective failed on rank 1 in update at step 3: NCCL error"}));
+             Says({"lockstep: a collective failed on rank 1 in update at step 3: NCCL", "a network error"}));
   // Whether it saves depends on the weights' norms, which are not computed here.
   CHECK(std::regex_search(outcome.output, std::regex("Run: step [0-9]+ (is|cannot be) saved")));
 }
