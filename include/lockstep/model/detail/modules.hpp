@@ -51,7 +51,6 @@ inline std::uint32_t checksum_of(const at::Tensor& tensor) {
   return crc32c(values.const_data_ptr(), values.nbytes());
 }
 
-/// True if no parameter that is trained holds a NaN or an infinity. Waits for the device.
 inline bool has_batch_norm(const torch::nn::Module& model) {
   return std::ranges::any_of(model.named_buffers().keys(),
                              [](const std::string& name) { return name.ends_with("running_mean"); });
@@ -60,6 +59,7 @@ inline bool has_batch_norm(const torch::nn::Module& model) {
 /// The live `DataParallel`s whose models have BatchNorm. A `Loader` is given no model, and asks here.
 inline std::atomic<int> batch_norm_users = 0;
 
+/// True if no parameter that is trained holds a NaN or an infinity. Waits for the device.
 inline bool has_finite_parameters(const torch::nn::Module& model) {
   std::map<c10::DeviceType, at::Tensor> zeros;
   for (const auto& parameter : model.parameters()) {
