@@ -54,8 +54,8 @@ function(lockstep_fit_to_torch target)
   # PyTorch 2.11's own libtorch.so exports a std::filesystem::remove_all that crashes, so libstdc++ comes first.
   # A compiled model asks for libtorch.so by name, and finds it only if it is loaded already.
   get_target_property(kind torch TYPE)
-  if(kind STREQUAL SHARED_LIBRARY AND NOT EXISTS ${root}/lib/libstdc++.so)
-    string(JOIN "$<COMMA>" first --push-state --no-as-needed -lstdc++ $<TARGET_FILE:torch> --pop-state)
+  if(kind STREQUAL SHARED_LIBRARY AND EXISTS ${root}/lib/libtorch.so AND NOT EXISTS ${root}/lib/libstdc++.so)
+    string(JOIN "$<COMMA>" first --push-state --no-as-needed -lstdc++ ${root}/lib/libtorch.so --pop-state)
     target_link_options(${target} INTERFACE "$<BUILD_INTERFACE:$<HOST_LINK:LINKER:${first}>>")
   endif()
   if(NOT TARGET torch_cuda)

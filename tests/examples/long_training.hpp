@@ -9,7 +9,7 @@
 
 namespace support {
 
-Arguments words(const std::string& text) {
+inline Arguments words(const std::string& text) {
   std::istringstream stream(text);
   return {std::istream_iterator<std::string>(stream), {}};
 }
@@ -95,7 +95,7 @@ class Training {
   TempDir folder_;
 };
 
-Arguments torchrun(const std::string& port, const std::string& flags) {
+inline Arguments torchrun(const std::string& port, const std::string& flags) {
   return Arguments{peer("torchrun")} +
          words(fmt::format(
              "--no-python --local-addr 127.0.0.1 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{} "

@@ -283,7 +283,8 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
     const int next = (member_.rank + 1) % member_.size;
     const auto status = store_.status(next);
     if (std::exchange(next_heartbeats_, status.heartbeats) != status.heartbeats) next_silence_ = {};
-    if ((next_silence_ += period) <= options_.silence_timeout) return std::nullopt;
+    next_silence_ += period;
+    if (next_silence_ <= options_.silence_timeout) return std::nullopt;
     return Proposal{{next, false,
                      fmt::format("rank {} has been silent for {:g} s, so it is frozen or its host or link is "
                                  "down; it was last seen {}",

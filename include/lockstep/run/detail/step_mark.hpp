@@ -18,6 +18,7 @@
 
 #include <c10/util/FunctionRef.h>
 #include <c10/util/ScopeExit.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cstddef>
@@ -145,12 +146,13 @@ class StepMark {
 
   void add_model(const std::string& name, const ModelRef& model) {
     for (const auto& [path, tensor] : distinct(model->named_parameters()))
-      parameters_.push_back({name + '.' + path, tensor});
+      parameters_.push_back({fmt::format("{}.{}", name, path), tensor});
     for (const auto& [path, tensor] : distinct(model->named_buffers())) {
       const auto is_this = [&, tensor = tensor](const NamedTensor& known) {
         return known.tensor.is_same(tensor);
       };
-      if (std::ranges::none_of(buffers_, is_this)) buffers_.push_back({name + '.' + path, tensor});
+      if (std::ranges::none_of(buffers_, is_this))
+        buffers_.push_back({fmt::format("{}.{}", name, path), tensor});
     }
     modules_.emplace_back(std::shared_ptr<void>(), &*model);
     for (auto& part : model->modules(/*include_self=*/false)) modules_.push_back(std::move(part));
@@ -182,6 +184,7 @@ class StepMark {
         set_options(optimizer->param_groups()[group].options(), kind_of(*optimizer), noted[group]);
     }
     std::vector<std::uint8_t> present;
+    present.reserve(parameters_.size());
     for (const auto& parameter : parameters_) present.push_back(parameter.tensor.requires_grad());
     for (std::size_t index = 0; index < present.size(); ++index) {
       if (std::exchange(flags_[index], present[index]) != present[index])
