@@ -69,6 +69,10 @@ class CheckpointStore {
   /// Waits a while for the main rank to let go. False if it has never had this directory, or a later job has.
   bool follow_main(std::chrono::milliseconds timeout) {
     if (lock_.note() == signature_) lock_.acquire(timeout);
+    // Survivors would all write at once, and remove each other's files.
+    require<FileError>(lock_.error() == 0,
+                       "the file system of {} has no locks, so only the main rank may save",
+                       directory_.string());
     return lock_.note() == signature_;
   }
 
