@@ -139,7 +139,7 @@ TEST_CASE("the guide's commands lead from a loss spike to its sample", "[example
   const TempDir folder;
   std::filesystem::create_directory_symlink(std::filesystem::path(example("gpt")).parent_path().parent_path(),
                                             folder / "build");
-  const auto guide = read_file(source_path("docs/looking-back.md"));
+  const auto guide = read_file(source_path("docs/reporting.md"));
   const auto start = guide.find("```sh\n") + 6;
   run_ok({"sh", "-ec",
           "cd \"$0\"; export CUDA_VISIBLE_DEVICES=; " +
