@@ -5,7 +5,7 @@ import ctypes.util
 import tempfile
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -19,12 +19,14 @@ from .determinism import deterministic
 from .errors import ExportError, first_line
 from .function import ModelFunction
 from .tracing import Trace
+from .tuning import tuned
 
 
 def compile_trace(function: ModelFunction, trace: Trace, threads: int) -> tuple[Any, Compiled]:
     """Returns the files for a package, and their code as a function."""
     with (
         compiler_settings(function.device, threads),
+        tuned(trace.graph) if function.device.type == "cpu" else nullcontext(),
         patches.slices_by_example(),
         patches.sums_of_any_length(trace.shape_env),
         patches.masks_of_any_length(),

@@ -1,4 +1,4 @@
-"""Every change that the exporter makes to PyTorch's private names. Each lasts only for its `with`."""
+"""The changes to PyTorch's private names that a correct export needs. Each lasts only for its `with`."""
 
 import functools
 import importlib

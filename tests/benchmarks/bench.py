@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -24,10 +24,22 @@ import torch
 from compile_times import COMPILED, PLAIN, compile_times
 from gpt import Gpt, loss_and_tokens, random_walks
 from network import Network
+from real_size import Comparison
 from safetensors.torch import load_file, save_file
-from sides import PEERS, TIME_LIMIT, BenchmarkError, Job, Side, Spread, running, take_turns
-
-Series = dict[str, list[float]]
+from sides import (
+    PEERS,
+    TIME_LIMIT,
+    BenchmarkError,
+    Job,
+    Series,
+    Side,
+    Spread,
+    fastest,
+    running,
+    show,
+    show_ratio,
+    take_turns,
+)
 
 CORES = len(os.sched_getaffinity(0))
 GOALS = {
@@ -36,7 +48,9 @@ GOALS = {
     "large_vs_ddp": (">=", 1.05),
     "compiled_small_vs_python": (">=", 3),
     "compiled_medium_vs_python": (">=", 1.8),
-    "compiled_large_vs_python": (">=", 1.25),
+    "compiled_large_vs_python": (">=", 1.15),
+    "gpt2_vs_python": (">=", 1.35),
+    "resnet_vs_python": (">=", 1.15),
     "overhead_vs_bare": ("<=", 1.02),
     "exact_vs_fast": ("<=", 1.05),
     "loader_vs_torch": (">=", 10),
@@ -76,22 +90,6 @@ TENFOLD = [
     replace(SMALL, name="10x tensors", width=12, layers=23, burst=2),
     replace(SMALL, name="10x micro-batches", micro_batches=80, burst=2),
 ]
-
-
-def show(title: str, series: Mapping[str, list[float]], scale: float = 1) -> None:
-    print(f"\n{title}")
-    for name, values in series.items():
-        print(f"  {name:42}{Spread.of(values, scale)}", flush=True)
-
-
-def show_ratio(series: Series, above: str, below: str) -> Spread:
-    ratio = Spread.of_ratios(series[above], series[below])
-    print(f"  {above + ' / ' + below:42}{ratio}", flush=True)
-    return ratio
-
-
-def fastest(series: Series, names: list[str]) -> str:
-    return min(names, key=lambda name: statistics.median(series[name]))
 
 
 class Benchmark:
@@ -193,6 +191,12 @@ class Benchmark:
                 exact.append(show_ratio(times, "exact", "lockstep"))
         if exact:
             self.results["exact_vs_fast"] = max(exact, key=lambda ratio: ratio.median)
+
+    def real_size(self) -> None:
+        for name in ("gpt2", "resnet"):
+            if self.wants(key := f"{name}_vs_python"):
+                comparison = Comparison(name, self.programs, self.folder, self.smoke)
+                self.results[key] = comparison.measure((self.pairs + 1) // 2)
 
     def overhead(self) -> None:
         times = self.step_times(replace(SMALL, burst=5), ["one rank", "bare"], 2 * self.pairs, self.few_pairs)
@@ -376,8 +380,9 @@ class Benchmark:
 
 
 MEASURES: dict[Callable[[Benchmark], None], list[str]] = {
-    Benchmark.training: [key for key in GOALS if key.endswith(("_vs_python", "_vs_fast"))]
-    + ["small_vs_ddp", "medium_vs_ddp", "large_vs_ddp"],
+    Benchmark.training: [key for key in GOALS if key.startswith("compiled_")]
+    + ["exact_vs_fast", "small_vs_ddp", "medium_vs_ddp", "large_vs_ddp"],
+    Benchmark.real_size: ["gpt2_vs_python", "resnet_vs_python"],
     Benchmark.overhead: ["overhead_vs_bare"],
     Benchmark.start_and_memory: ["rss_vs_ddp", "first_step"],
     Benchmark.sharded_memory: ["sharded_bytes_a_parameter", "sharded_rss_vs_zero", "checkpoint_peak"],

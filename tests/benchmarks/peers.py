@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from gpt import Gpt
+from real_models import make_model
 from safetensors.torch import load_file
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
@@ -25,6 +26,15 @@ Work = Iterator[Callable[[], float]]
 
 RANK = int(os.environ["RANK"])
 DDP_OPTIONS: dict[str, Any] = {"gradient_as_bucket_view": True, "broadcast_buffers": False}
+
+
+def model_of(job: Job) -> torch.nn.Module:
+    if "model" in job:
+        return make_model(job["model"], job["dropout"], job["tiny"])
+    model = Gpt(job["context"], job["width"], job["layers"])
+    if "weights" in job:
+        model.load_state_dict(load_file(job["weights"]))
+    return model
 
 
 class Training:
@@ -39,9 +49,9 @@ class Training:
         store = f"file://{job['requests']}/store"
         dist.init_process_group(job["backend"], init_method=store, rank=RANK, world_size=ranks)
 
-        self.model = Gpt(job["context"], job["width"], job["layers"])
-        if "weights" in job:
-            self.model.load_state_dict(load_file(job["weights"]))
+        data = load_file(job["data"])
+        tensors = [data[name].to(device) for name in sorted(data)]
+        self.model = model_of(job)
         self.parameters = list(self.model.to(device).parameters())
         groups = [
             {"params": [each for each in self.parameters if each.dim() >= 2]},
@@ -55,10 +65,13 @@ class Training:
         else:
             self.optimizer = torch.optim.AdamW(groups, **options)
 
-        windows = load_file(job["data"])["windows"].to(device)
-        steps = windows.view(-1, ranks, total // ranks, job["micro_batch"], windows.size(1))
-        self.steps = cycle([step[RANK].unbind() for step in steps])
-        self.losses = [torch.zeros(())] * (total // ranks)
+        if job.get("channels_last"):
+            self.model.to(memory_format=torch.channels_last)
+            tensors[0] = tensors[0].contiguous(memory_format=torch.channels_last)
+        batches = list(zip(*(each.split(job["micro_batch"]) for each in tensors), strict=True))
+        own = total // ranks
+        self.steps = cycle([batches[first : first + own] for first in range(RANK * own, len(batches), total)])
+        self.losses = [torch.zeros(())] * own
 
     def mean_loss(self) -> float:
         loss = torch.stack(self.losses).mean()
@@ -86,9 +99,9 @@ def ddp(job: Job) -> Work:
     model = DistributedDataParallel(training.model, **DDP_OPTIONS)
     yield training.mean_loss
     for step in training.steps:
-        for index, windows in enumerate(step):
+        for index, batch in enumerate(step):
             with model.no_sync() if index + 1 < len(step) else nullcontext():
-                loss = model(windows)
+                loss = model(*batch)
                 (loss / len(step)).backward()
             training.losses[index] = loss.detach()
         torch.nn.utils.clip_grad_norm_(training.parameters, job["max_grad_norm"], foreach=True)
@@ -110,9 +123,9 @@ def accelerate(job: Job) -> Work:
     model, optimizer = accelerator.prepare(training.model, training.optimizer)
     yield training.mean_loss
     for step in training.steps:
-        for index, windows in enumerate(step):
+        for index, batch in enumerate(step):
             with accelerator.accumulate(model):
-                loss = model(windows)
+                loss = model(*batch)
                 accelerator.backward(loss)
             training.losses[index] = loss.detach()
         accelerator.clip_grad_norm_(training.parameters, job["max_grad_norm"])

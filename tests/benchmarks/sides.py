@@ -17,12 +17,13 @@ import tempfile
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 Job = dict[str, Any]
 Reply = dict[str, float]
+Series = dict[str, list[float]]
 
 PEERS = Path(__file__).with_name("peers.py")
 TIME_LIMIT = 300
@@ -33,6 +34,10 @@ ENVIRONMENT = {
     "NCCL_SOCKET_IFNAME": "lo",
     "PYTHONDONTWRITEBYTECODE": "1",
 }
+
+
+# Python's sides keep freed memory, as lockstep's do by themselves.
+PEER_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
 
 class BenchmarkError(Exception):
@@ -52,6 +57,7 @@ class Side:
     program: Path
     job: Job
     places: Sequence[Place] = ()  # With none, the ranks are on this host.
+    is_timed: bool = False  # Else a peer has the default allocator, which takes the least memory.
 
 
 class Running:
@@ -79,7 +85,10 @@ class Running:
             if ranks > 1:
                 local = rank % side.job["gpus"] if side.job["device"] == "cuda" else rank
                 place |= {"LOCAL_RANK": local, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
-            self.start([sys.executable, str(PEERS), job], {key: str(value) for key, value in place.items()})
+            variables = {key: str(value) for key, value in place.items()}
+            self.start(
+                [sys.executable, str(PEERS), job], variables | (PEER_ALLOCATOR if side.is_timed else {})
+            )
 
     def start(self, command: list[str], place: dict[str, str]) -> None:
         with self.errors.open("ab") as errors:
@@ -104,15 +113,25 @@ class Running:
                 return reply
         raise BenchmarkError(f"{self.name} gave no answer. It said:\n{self.errors.read_text()[-4000:]}")
 
-    def peak_memory(self) -> float:
-        """In bytes, of the rank that has needed most."""
+    def ranks(self) -> list[Path]:
+        """Their folders in /proc, and that of any launcher."""
         ids = "|".join(str(process.pid) for process in self.processes)
-        statuses = []
+        folders = []
         for path in Path("/proc").glob("[0-9]*/status"):
             with suppress(OSError):  # Another process may just have ended.
-                if re.search(rf"^P?Pid:\s+({ids})$", text := path.read_text(), re.MULTILINE):
-                    statuses.append(text)
+                if re.search(rf"^P?Pid:\s+({ids})$", path.read_text(), re.MULTILINE):
+                    folders.append(path.parent)
+        return folders
+
+    def peak_memory(self) -> float:
+        """In bytes, of the rank that has needed most."""
+        statuses = [(folder / "status").read_text() for folder in self.ranks()]
         return 1024 * max(float(status.partition("VmHWM:")[2].split()[0]) for status in statuses)
+
+    def page_faults(self) -> int:
+        return sum(
+            int((folder / "stat").read_text().rpartition(")")[2].split()[7]) for folder in self.ranks()
+        )
 
     def stop(self) -> None:
         for requests in self.requests:
@@ -139,20 +158,32 @@ def require_agreement(replies: Mapping[str, Reply], tolerance: float) -> None:
 
 
 def take_turns(
-    sides: Mapping[str, Side], units: int, rounds: int, warm_up: int, drift: float = 0, field: str = "seconds"
-) -> dict[str, list[float]]:
+    sides: Mapping[str, Side],
+    units: int,
+    rounds: int,
+    warm_up: int,
+    drift: float = 0,
+    field: str = "seconds",
+    at_start: float | None = None,
+    faults: Series | None = None,
+) -> Series:
     """Each side's seconds for a unit, or another field of its reply, round by round.
 
-    Rounding may move the check values apart by `drift`. A warm-up of 0 units only waits for the start.
+    The check values may move apart by `drift`, and in the warm-up by a thousandth of that, or by `at_start`.
+    A warm-up of 0 units only waits for the start. `faults` gets each turn's page faults.
     """
-    values: dict[str, list[float]] = {name: [] for name in sides}
-    with running(sides) as order:
-        require_agreement({side.name: side.work(warm_up) for side in order}, drift / 1000)
+    values: Series = {name: [] for name in sides}
+    with running({name: replace(side, is_timed=True) for name, side in sides.items()}) as order:
+        require_agreement({side.name: side.work(warm_up) for side in order}, at_start or drift / 1000)
         for _ in range(rounds):
-            replies = {side.name: side.work(units) for side in order}
+            replies = {}
+            for side in order:
+                before = 0 if faults is None else side.page_faults()
+                reply = replies[side.name] = side.work(units)
+                values[side.name].append(reply[field] / units if field == "seconds" else reply[field])
+                if faults is not None:
+                    faults.setdefault(side.name, []).append(side.page_faults() - before)
             require_agreement(replies, drift)
-            for name, reply in replies.items():
-                values[name].append(reply[field] / units if field == "seconds" else reply[field])
             order.append(order.pop(0))
     return values
 
@@ -179,3 +210,19 @@ class Spread:
 
     def __str__(self) -> str:
         return f"{self.median:9.4g}  ({self.low:.4g} to {self.high:.4g})"
+
+
+def show(title: str, series: Mapping[str, list[float]], scale: float = 1) -> None:
+    print(f"\n{title}")
+    for name, values in series.items():
+        print(f"  {name:42}{Spread.of(values, scale)}", flush=True)
+
+
+def show_ratio(series: Series, above: str, below: str) -> Spread:
+    ratio = Spread.of_ratios(series[above], series[below])
+    print(f"  {above + ' / ' + below:42}{ratio}", flush=True)
+    return ratio
+
+
+def fastest(series: Series, names: list[str]) -> str:
+    return min(names, key=lambda name: statistics.median(series[name]))

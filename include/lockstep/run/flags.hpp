@@ -169,16 +169,25 @@ inline void add_advanced_flags(CLI::App& app, LaunchOptions& launch, RunOptions&
   if (is_free("--resume-from"))
     add_path(group, "--resume-from", "A checkpoint to branch off from; it is only read",
              run.checkpoints.resume_from);
-  if (!is_free("--pass-over")) return;
-  const auto add_ranges = [&run](const std::vector<std::pair<std::int64_t, std::int64_t>>& ranges) {
-    for (const auto& [first, last] : ranges) run.pass_over.push_back({first, last});
+  const auto as_steps = [](CLI::Option* option) {
+    option->type_name("FIRST:LAST")->delimiter(':')->transform(rewriting([](const std::string& text) {
+      return std::to_string(count_from(text));
+    }));
   };
-  group
-      .add_option_function<std::vector<std::pair<std::int64_t, std::int64_t>>>("--pass-over", add_ranges,
-                                                                               "Steps not to train on")
-      ->type_name("FIRST:LAST")
-      ->delimiter(':')
-      ->transform(rewriting([](const std::string& text) { return std::to_string(count_from(text)); }));
+  using Ends = std::pair<std::int64_t, std::int64_t>;
+  if (is_free("--pass-over")) {
+    const auto add_ranges = [&run](const std::vector<Ends>& ranges) {
+      for (const auto& [first, last] : ranges) run.pass_over.push_back({first, last});
+    };
+    as_steps(
+        group.add_option_function<std::vector<Ends>>("--pass-over", add_ranges, "Steps not to train on"));
+  }
+  if (is_free("--profile")) add_path(group, "--profile", "A trace of where the time goes", run.profile.file);
+  if (is_free("--profile-steps")) {
+    const auto set_window = [&run](const Ends& ends) { run.profile.steps = {ends.first, ends.second}; };
+    as_steps(
+        group.add_option_function<Ends>("--profile-steps", set_window, "Steps to trace; else the first 5"));
+  }
 }
 
 }  // namespace detail

@@ -36,6 +36,13 @@ struct StopOptions {
   std::vector<int> signals{SIGTERM, SIGINT, SIGUSR1, SIGHUP};
 };
 
+/// A trace of the main rank from LibTorch's profiler, with lockstep's phases named in it.
+struct ProfileOptions {
+  std::filesystem::path file{};
+  /// Left out: the first 5 steps that the process takes.
+  std::optional<StepRange> steps{};
+};
+
 struct RunOptions {
   std::uint64_t seed = 0;
   /// Samples in a step, over all ranks: a number or a schedule. Left out: one micro-batch.
@@ -76,6 +83,7 @@ struct RunOptions {
   std::vector<StepRange> pass_over{};
   /// A file for digests of each step's data, losses, gradients and weights, which `diff_runs` compares.
   std::filesystem::path fingerprints{};
+  ProfileOptions profile{};
 };
 
 /// Why the loop over a run's steps ended. The same on every rank.

@@ -130,12 +130,12 @@ inline void make_room_for_sockets(const Membership& member) {
          needed, limit.rlim_max);
 }
 
-/// Every backward frees its activations. By default glibc hands them back to the system, and the next
-/// forward takes a page fault for every 4 KiB of them.
+/// Every micro-batch frees its activations and gradients. By default glibc hands large blocks back to the
+/// system, and the next micro-batch takes a page fault for every 4 KiB of them.
 inline void keep_freed_memory() {
 #ifdef __GLIBC__
-  ::mallopt(M_MMAP_THRESHOLD, 32 << 20);  // The most that it accepts.
-  ::mallopt(M_TRIM_THRESHOLD, 1 << 30);
+  ::mallopt(M_MMAP_MAX, 0);
+  ::mallopt(M_TRIM_THRESHOLD, -1);
 #endif
 }
 

@@ -23,6 +23,7 @@ namespace lockstep::detail {
 class HostLoopWatch;
 class InterruptWatch;
 class Rescue;
+class RunProfiler;
 class RunReports;
 class RunSaves;
 class TrainedModel;
@@ -139,6 +140,7 @@ class RunLoop {
   std::unique_ptr<InterruptWatch> interrupts_;
   std::unique_ptr<RunSaves> saves_;
   std::unique_ptr<RunReports> reports_;
+  std::unique_ptr<RunProfiler> profiler_;
   std::unique_ptr<HostLoopWatch> host_loop_;  ///< Null if the run saves nothing.
   std::unique_ptr<Rescue> rescue_;            ///< The same.
   std::optional<OrderIdentity> order_;        ///< Set once the run has started.

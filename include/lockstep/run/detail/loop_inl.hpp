@@ -22,11 +22,13 @@
 #include <lockstep/run/detail/host_loop_watch.hpp>
 #include <lockstep/run/detail/interrupt_watch.hpp>
 #include <lockstep/run/detail/loop.hpp>
+#include <lockstep/run/detail/profiler.hpp>
 #include <lockstep/run/detail/reports.hpp>
 #include <lockstep/run/detail/rescue.hpp>
 #include <lockstep/run/detail/saves.hpp>
 #include <lockstep/run/detail/settings.hpp>
 #include <lockstep/run/options.hpp>
+#include <lockstep/train/detail/profile_span.hpp>
 #include <lockstep/train/detail/replicas.hpp>
 #include <lockstep/train/detail/step_state.hpp>
 #include <lockstep/train/detail/trained_model.hpp>
@@ -60,7 +62,8 @@ LOCKSTEP_INLINE RunLoop::RunLoop(const Group& group, const RunOptions& options)
       trainer_(group, update_settings_of(options_)),
       interrupts_(std::make_unique<InterruptWatch>(group, options.stop)),
       saves_(std::make_unique<RunSaves>(group, options_)),
-      reports_(std::make_unique<RunReports>(group)) {
+      reports_(std::make_unique<RunReports>(group)),
+      profiler_(std::make_unique<RunProfiler>(group, options.profile)) {
   if (options.full_determinism) {
     enable_full_determinism({.threads = options.threads.value_or(1), .fill_uninitialized_memory = false});
   } else if (options.threads) {
@@ -202,6 +205,7 @@ LOCKSTEP_INLINE bool RunLoop::end_step() {
 
 LOCKSTEP_INLINE bool RunLoop::next_step() {
   while (end_step()) {
+    profiler_->begin_step(state_.progress.steps + 1);
     const auto share = trainer_.read_step();
     if (!share) {
       end(Ending::finished);
@@ -263,6 +267,7 @@ LOCKSTEP_INLINE void RunLoop::share_requests() {
 LOCKSTEP_INLINE void RunLoop::rehearse_save() {
   if (has_rehearsed_ || !std::has_single_bit(static_cast<std::uint64_t>(steps_here_))) return;
   const Stopwatch stopwatch(seconds_saving_);
+  const ProfileSpan span("checkpoint");
   saves_->checkpoints().rehearse();
   has_rehearsed_ = std::ranges::all_of(
       trainer_.trained(), [](const auto& model) { return model->scheduler().applied().updates > 0; });
@@ -314,6 +319,7 @@ LOCKSTEP_INLINE void RunLoop::leave_loop() noexcept {
     }
   }
   state_of(group_).activity->step_time = std::chrono::milliseconds(0);
+  profiler_->stop();
   interrupts_->leave_loop();
 }
 
@@ -468,6 +474,7 @@ LOCKSTEP_INLINE void RunLoop::end(Ending reason) {
   rekey_default_generators(derive_seed(options_.seed, Purpose::step, state_.progress.steps, 0),
                            group_.device());
   loop_time_.reset();
+  profiler_->stop();
   if (group_.is_main()) report_end();
   if (reason == Ending::interrupted) interrupts_->pause(/*is_own=*/!follows_pause_);
 }
@@ -495,6 +502,7 @@ LOCKSTEP_INLINE void RunLoop::report_end() {
 LOCKSTEP_INLINE void RunLoop::save() {
   const Stopwatch stopwatch(seconds_saving_);
   const ActivityScope activity(group_, "checkpoint");
+  const ProfileSpan span("checkpoint");
   saves_->require_held_models();
   check_models();
   if (trainer_.state().in_loop()) saves_->objects().note_modes();

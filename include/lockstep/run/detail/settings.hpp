@@ -145,9 +145,16 @@ inline const RunOptions& validated(const RunOptions& options) {
   require_count("stop.after_steps", options.stop.after_steps);
   require(options.max_idle_steps >= 0, "Run: max_idle_steps is {}; give a number of steps, or 0 for any",
           options.max_idle_steps);
-  for (const auto& [first, last] : options.pass_over) {
-    require(first >= 1 && first <= last,
-            "Run: pass_over has the steps {} to {}; count from 1, and give the first one first", first, last);
+  const auto require_steps = [](const char* name, const StepRange& range) {
+    require(range.first >= 1 && range.first <= range.last,
+            "Run: {} has the steps {} to {}; count from 1, and give the first one first", name, range.first,
+            range.last);
+  };
+  for (const auto& range : options.pass_over) require_steps("pass_over", range);
+  if (options.profile.steps) {
+    require_steps("profile.steps", *options.profile.steps);
+    require(!options.profile.file.empty(),
+            "Run: profile.steps is set, but there is nowhere to write; set profile.file");
   }
   if (const auto& path = options.fingerprints; !path.empty() && !options.report.log.empty()) {
     require(std::filesystem::absolute(path).lexically_normal() !=

@@ -2,21 +2,18 @@
 
 #include <lockstep/core/detail/math.hpp>
 
+#include <ATen/Parallel.h>
 #include <ATen/core/Tensor.h>
-#include <ATen/ops/_foreach_add.h>
-#include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/linalg_vector_norm.h>
+#include <ATen/ops/mul.h>
 #include <ATen/ops/view_as_complex.h>
 #include <ATen/ops/zeros.h>
-#include <c10/util/FunctionRef.h>
 
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <functional>
-#include <map>
-#include <span>
 #include <utility>
 #include <vector>
 
@@ -82,15 +79,41 @@ class GradientStack {
   /// Pushes a gradient on a stack of `depth` levels, then adds the top two levels `merges` times.
   /// An absent gradient counts as -0.0, the one value that changes no bit of what it is added to.
   void push(std::size_t parameter, const at::Tensor& gradient, int depth, int merges) {
-    const auto view = [&](int level) -> const at::Tensor& { return levels_[level].views[parameter]; };
     if (gradient.defined()) {
       const auto dense = gradient.layout() == at::kStrided ? gradient : gradient.to_dense();
-      merges == 0 ? copy(view(depth), dense) : add(view(depth - 1), dense);
+      merges == 0 ? copy(sum(parameter, depth), dense) : add(sum(parameter, depth - 1), dense);
     } else if (merges == 0) {
       const auto& [arena, range] = slots_[parameter];
       arenas(depth)[arena].slice(0, range.begin, range.end).fill_(-0.0);
     }
-    for (int level = depth - 1; level > depth - merges; --level) add(view(level - 1), view(level));
+    merge_levels(parameter, depth, merges);
+  }
+
+  /// True if `push_scaled` takes this gradient, which is then too large to stay in the cache.
+  bool can_push_scaled(std::size_t parameter, const at::Tensor& gradient, const at::Tensor& factor) const {
+    return gradient.is_cpu() && gradient.numel() >= cache_block &&
+           gradient.dtype() == sum(parameter).dtype() && gradient.dtype() == factor.dtype() &&
+           gradient.is_contiguous() && sum(parameter).is_contiguous();
+  }
+
+  /// Has the bits of a `push` of `gradient * factor`, but passes over the gradient's memory only once. One
+  /// fused multiply-add would round a leaf by whether it is the first on its rank.
+  void push_scaled(std::size_t parameter, const at::Tensor& gradient, const at::Tensor& factor, int depth,
+                   int merges) {
+    if (merges == 0) {
+      auto target = sum(parameter, depth);
+      at::mul_out(target, gradient, factor);
+      return;
+    }
+    const auto block = cache_block * at::get_num_threads();
+    const auto sources = gradient.view(-1).split(block),
+               targets = sum(parameter, depth - 1).view(-1).split(block);
+    auto scaled = gradient.new_empty({block});
+    for (std::size_t index = 0; index < sources.size(); ++index) {
+      scaled.resize_as_(sources[index]);
+      targets[index].add_(at::mul_out(scaled, sources[index], factor));
+    }
+    merge_levels(parameter, depth, merges);
   }
 
   /// The squared norm of the bottom level, as a double on the device. One single-precision norm of 50M values
@@ -121,6 +144,9 @@ class GradientStack {
   /// Below this many values, calling an operator costs more than the arithmetic.
   static constexpr std::int64_t small_tensor = 8192;
 
+  /// So many values stay in a core's own cache from one operator to the next.
+  static constexpr std::int64_t cache_block = 65536;
+
   struct Arena {
     at::TensorOptions options;
     std::int64_t size;
@@ -143,6 +169,11 @@ class GradientStack {
       level.views.push_back(view_in(level.arenas[slots_[index].arena], 0, index).variable_data());
     }
     return level;
+  }
+
+  void merge_levels(std::size_t parameter, int depth, int merges) const {
+    for (int level = depth - 1; level > depth - merges; --level)
+      add(sum(parameter, level - 1), sum(parameter, level));
   }
 
   static bool is_small_and_alike(const at::Tensor& to, const at::Tensor& from) {
@@ -181,101 +212,6 @@ class GradientStack {
   std::vector<Arena> arenas_;
   std::vector<Slot> slots_;
   std::vector<Level> levels_;
-};
-
-/// Gradients of one micro-batch that go on a GradientStack together. On a GPU a launch costs more than a
-/// small tensor's arithmetic, so neighbours in an arena share their operators. The bits are those of `push`.
-class GradientBatch {
- public:
-  /// `gradient` is dense, or absent.
-  void add(std::size_t parameter, at::Tensor gradient) {
-    if (gradient.defined()) bytes_ += static_cast<std::int64_t>(gradient.nbytes());
-    entries_.push_back({parameter, std::move(gradient)});
-  }
-
-  bool empty() const { return entries_.empty(); }
-  std::int64_t bytes() const { return bytes_; }
-
-  /// Empties the batch. If `zero_weight`, a boolean on the device, holds, all gradients count as absent.
-  void push(const GradientStack& stack, int depth, int merges, const at::Tensor& zero_weight) {
-    auto entries = std::exchange(entries_, {});
-    bytes_ = 0;
-    const auto slot = [&](const Entry& entry) { return stack.slots()[entry.parameter]; };
-    std::ranges::sort(entries, {},
-                      [&](const Entry& entry) { return std::pair(slot(entry).arena, entry.parameter); });
-    for (auto first = entries.begin(); first != entries.end();) {
-      auto last = std::adjacent_find(first, entries.end(), [&](const Entry& entry, const Entry& next) {
-        return !GradientStack::are_neighbours(slot(entry), slot(next));
-      });
-      if (last == entries.end()) --last;
-      const Neighbours neighbours{
-          stack, {first, last + 1}, slot(*first).arena, {slot(*first).range.begin, slot(*last).range.end}};
-      neighbours.push(depth, merges, zero_weight);
-      first = last + 1;
-    }
-  }
-
- private:
-  struct Entry {
-    std::size_t parameter;
-    at::Tensor gradient;
-  };
-
-  struct Neighbours {
-    const GradientStack& stack;
-    std::span<const Entry> entries;
-    std::size_t arena;
-    Range range;
-
-    void push(int depth, int merges, const at::Tensor& zero_weight) const {
-      const auto is_plain = [&](const Entry& entry) {
-        return !entry.gradient.defined() || entry.gradient.dtype() == stack.sum(entry.parameter).dtype();
-      };
-      if (merges == 0) {
-        write(flat(depth), zero_weight, [&](std::size_t parameter) { return stack.sum(parameter, depth); });
-      } else if (!zero_weight.defined() && std::ranges::all_of(entries, is_plain)) {
-        for (const auto& [type, lists] :
-             by_type([&](std::size_t index) { return stack.sum(index, depth - 1); }))
-          at::_foreach_add_(lists.first, lists.second);
-      } else {
-        // A batched addition can neither mask nor convert.
-        const auto staged = flat(0).new_empty({range.size()}).fill_(-0.0);
-        write(
-            staged, zero_weight,
-            [&](std::size_t parameter) { return stack.view_in(staged, range.begin, parameter); },
-            /*is_clear=*/true);
-        flat(depth - 1).add_(staged);
-      }
-      for (int level = depth - 1; level > depth - merges; --level) flat(level - 1).add_(flat(level));
-    }
-
-    at::Tensor flat(int level) const { return stack.arenas(level)[arena].slice(0, range.begin, range.end); }
-
-    using ViewOf = c10::function_ref<at::Tensor(std::size_t parameter)>;
-    using Lists = std::pair<std::vector<at::Tensor>, std::vector<at::Tensor>>;
-
-    /// The targets and the gradients. A list of mixed types would be launched tensor by tensor.
-    std::map<at::ScalarType, Lists> by_type(ViewOf target) const {
-      std::map<at::ScalarType, Lists> lists;
-      for (const auto& [parameter, gradient] : entries) {
-        if (!gradient.defined()) continue;
-        lists[gradient.scalar_type()].first.push_back(target(parameter));
-        lists[gradient.scalar_type()].second.push_back(gradient);
-      }
-      return lists;
-    }
-
-    void write(const at::Tensor& whole, const at::Tensor& zero_weight, ViewOf part,
-               bool is_clear = false) const {
-      const auto is_absent = [](const Entry& entry) { return !entry.gradient.defined(); };
-      if (!is_clear && std::ranges::any_of(entries, is_absent)) whole.fill_(-0.0);
-      for (const auto& [type, lists] : by_type(part)) at::_foreach_copy_(lists.first, lists.second);
-      if (zero_weight.defined()) whole.masked_fill_(zero_weight, -0.0);
-    }
-  };
-
-  std::vector<Entry> entries_;
-  std::int64_t bytes_ = 0;
 };
 
 }  // namespace lockstep::detail

@@ -2,6 +2,7 @@
 
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/error.hpp>
+#include <lockstep/train/detail/reducer.hpp>
 
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/_foreach_mul.h>
@@ -42,18 +43,28 @@ class KnownGradients : public torch::autograd::Node {
     torch::autograd::create_gradient_edge(loss, std::move(node));
   }
 
-  /// Does what `loss.backward(seed)` does, to the bit, but without autograd's engine. False, with nothing
-  /// done, if `loss` has another node, or hooks or earlier gradients need the engine.
-  static bool try_backward(const at::Tensor& loss, const at::Tensor& seed) {
+  /// Within `reducer.add`, does what `loss.backward(seed)` does, to the bit, but without autograd's engine.
+  /// False, with nothing done, if `loss` has another node, or hooks or earlier gradients need the engine.
+  static bool try_backward(const at::Tensor& loss, const at::Tensor& seed, Reducer& reducer) {
     auto* node = dynamic_cast<KnownGradients*>(loss.grad_fn().get());
     if (node == nullptr || !node->tensor_pre_hooks().empty() || !node->retains_grad_hooks().empty() ||
         !std::ranges::all_of(node->parameters_, is_plain))
       return false;
     const at::NoGradGuard no_grad;
-    auto gradients = node->apply({seed});
-    for (std::size_t index = 0; index < gradients.size(); ++index) {
-      const auto& parameter = node->parameters_[index];
-      parameter.mutable_grad() = std::move(gradients[index]);
+    auto gradients = node->take_gradients();
+    const bool is_scaled = !is_one(seed);
+    // The reducer's buckets begin with the last parameters.
+    std::vector<at::Tensor> others, their_gradients;
+    for (auto index = gradients.size(); index-- > 0;) {
+      auto gradient = std::move(gradients[index]);
+      if (is_scaled && reducer.try_take_scaled(node->parameters_[index], gradient, seed)) continue;
+      others.push_back(node->parameters_[index]);
+      their_gradients.push_back(std::move(gradient));
+    }
+    scale(their_gradients, seed);
+    for (std::size_t index = 0; index < others.size(); ++index) {
+      const auto& parameter = others[index];
+      parameter.mutable_grad() = std::move(their_gradients[index]);
       if (const auto& hook = torch::autograd::impl::post_acc_grad_hooks(parameter)) (*hook)(parameter);
     }
     return true;
@@ -67,20 +78,29 @@ class KnownGradients : public torch::autograd::Node {
            torch::autograd::impl::hooks(parameter).empty();
   }
 
-  torch::autograd::variable_list apply(torch::autograd::variable_list&& seeds) override {
-    require<UsageError>(!gradients_.empty(), "CompiledModel: {}", why_none_);
-    require<UsageError>(
-        !at::GradMode::is_enabled(),
-        "CompiledModel: its gradients cannot be differentiated; put that term in the Python loss");
-    auto gradients = std::exchange(gradients_, {});
-    const auto& seed = seeds[0];
-    if (!seed.defined()) return torch::autograd::variable_list(gradients.size());
-    if (seed.is_cpu() && seed.item<double>() == 1) return gradients;
+  static bool is_one(const at::Tensor& seed) { return seed.is_cpu() && seed.item<double>() == 1; }
+
+  static void scale(std::vector<at::Tensor>& gradients, const at::Tensor& seed) {
+    if (gradients.empty() || is_one(seed)) return;
     // Two outputs of a graph may share their memory.
     for (auto& gradient : gradients) {
       if (gradient.storage().use_count() > 1 || gradient.use_count() > 1) gradient = gradient.clone();
     }
     at::_foreach_mul_(gradients, seed);
+  }
+
+  std::vector<at::Tensor> take_gradients() {
+    require<UsageError>(!gradients_.empty(), "CompiledModel: {}", why_none_);
+    require<UsageError>(
+        !at::GradMode::is_enabled(),
+        "CompiledModel: its gradients cannot be differentiated; put that term in the Python loss");
+    return std::exchange(gradients_, {});
+  }
+
+  torch::autograd::variable_list apply(torch::autograd::variable_list&& seeds) override {
+    auto gradients = take_gradients();
+    if (!seeds[0].defined()) return torch::autograd::variable_list(gradients.size());
+    scale(gradients, seeds[0]);
     return gradients;
   }
 

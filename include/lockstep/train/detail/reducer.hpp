@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <lockstep/comm/group.hpp>
 #include <lockstep/core/detail/math.hpp>
 #include <lockstep/core/detail/require.hpp>
@@ -8,69 +7,32 @@
 #include <lockstep/model/detail/device.hpp>
 #include <lockstep/model/detail/tensors.hpp>
 #include <lockstep/plan/detail/shares.hpp>
+#include <lockstep/train/detail/gradient_batch.hpp>
 #include <lockstep/train/detail/gradient_exchange.hpp>
+#include <lockstep/train/detail/gradient_hook.hpp>
 #include <lockstep/train/detail/gradient_stack.hpp>
 #include <lockstep/train/detail/sharding.hpp>
 #include <lockstep/train/detail/sparse_sum.hpp>
 #include <lockstep/train/detail/update_settings.hpp>
-#include <map>
-#include <ranges>
 
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty_like.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/util/FunctionRef.h>
-#include <torch/csrc/autograd/function_hook.h>
-#include <torch/csrc/autograd/variable.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <deque>
-#include <functional>
-#include <memory>
+#include <map>
 #include <optional>
+#include <ranges>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
 namespace lockstep::detail {
-
-/// Calls a function whenever a parameter's gradient is complete, for as long as it lives. A parameter has
-/// room for one such hook, so one that was there before is called first, and is put back at the end.
-class GradientHook {
- public:
-  GradientHook(at::Tensor parameter, std::function<void()> call)
-      : parameter_(std::move(parameter)), call_(std::make_shared<std::function<void()>>(std::move(call))) {
-    auto link = std::make_unique<Link>();
-    link->call = call_;
-    link->earlier = std::move(torch::autograd::impl::post_acc_grad_hooks(parameter_));
-    torch::autograd::impl::set_post_acc_grad_hooks(parameter_, std::move(link));
-  }
-
-  GradientHook(const GradientHook&) = delete;
-  GradientHook& operator=(const GradientHook&) = delete;
-
-  ~GradientHook() {
-    *call_ = nullptr;  // A later hook may hold on to this one.
-    auto& installed = torch::autograd::impl::post_acc_grad_hooks(parameter_);
-    auto* link = dynamic_cast<Link*>(installed.get());
-    if (link != nullptr && link->call == call_) installed = std::move(link->earlier);
-  }
-
- private:
-  struct Link : torch::autograd::PostAccumulateGradHook {
-    void operator()(const at::Tensor& parameter) override {
-      if (earlier) (*earlier)(parameter);
-      if (*call) (*call)();
-    }
-
-    std::unique_ptr<torch::autograd::PostAccumulateGradHook> earlier;
-    std::shared_ptr<std::function<void()>> call;
-  };
-
-  at::Tensor parameter_;
-  std::shared_ptr<std::function<void()>> call_;
-};
 
 /// Sums the gradients of a step's micro-batches, first on this rank and then across ranks.
 class Reducer {
@@ -89,6 +51,7 @@ class Reducer {
         gradients_(size()) {
     for (const auto index : sparse) sparse_.emplace(index, parameter(index).detach());
     for (std::size_t index = 0; index < size(); ++index) {
+      indices_.emplace(parameter(index).unsafeGetTensorImpl(), index);
       types_.push_back(parameter(index).scalar_type());
       if (types_.back() == sum(index).scalar_type()) gradients_[index] = sum(index);
       // Each gradient is taken as soon as it is complete, while it is still in the cache.
@@ -154,6 +117,19 @@ class Reducer {
       throw;
     }
     return close();
+  }
+
+  /// Within the `backward` of `add`: takes `gradient * factor` for a parameter, and never forms that product
+  /// whole. False, with nothing done, if that would gain nothing or pass over a hook of the user's.
+  bool try_take_scaled(const at::Tensor& parameter, const at::Tensor& gradient, const at::Tensor& factor) {
+    const auto found = indices_.find(parameter.unsafeGetTensorImpl());
+    if (found == indices_.end()) return false;
+    const auto index = found->second;
+    if (!stack_.can_push_scaled(index, gradient, factor) || GradientHook::has_other(parameter)) return false;
+    stack_.push_scaled(index, gradient, factor, depth_, leaf_->merges);
+    leaf_->used[index] = leaf_->taken[index] = true;
+    if (settings_.reduction.overlap) send_ready_buckets();
+    return true;
   }
 
   /// Collective. Starts whatever has not been sent yet.
@@ -317,6 +293,10 @@ class Reducer {
                         "backward: one parameter got two gradients, as happens when a backward starts "
                         "another; set reduction.overlap to false");
     take(index);
+    send_ready_buckets();
+  }
+
+  void send_ready_buckets() {
     if (next_ + 1 < share_.end || !batch_.empty()) return;
     auto& ready = leaf_->taken_in_order;
     while (ready < size() && leaf_->taken[ready]) ++ready;
@@ -328,6 +308,7 @@ class Reducer {
   UpdateSettings settings_;
   std::vector<int> owners_;
   std::vector<at::Tensor> parameters_;
+  std::unordered_map<const c10::TensorImpl*, std::size_t> indices_;
   std::map<std::size_t, SparseSum> sparse_;
   GradientStack stack_;
   GradientExchange exchange_;

@@ -438,7 +438,7 @@ class TrainedModel {
     return reducer_->add(
         micro_batch,
         [&] {
-          if (!isolated_ && KnownGradients::try_backward(wide_loss, seed)) return;
+          if (!isolated_ && KnownGradients::try_backward(wide_loss, seed, *reducer_)) return;
           wide_loss.backward(loss.dim() == 0 ? seed : seed.view(loss.sizes()), {}, false, inputs);
         },
         device_weight.defined() ? device_weight == 0 : at::Tensor());

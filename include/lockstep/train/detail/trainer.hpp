@@ -6,6 +6,7 @@
 #include <lockstep/model/optimizers.hpp>
 #include <lockstep/train/autocast.hpp>
 #include <lockstep/train/detail/control_message.hpp>
+#include <lockstep/train/detail/profile_span.hpp>
 #include <lockstep/train/detail/update_settings.hpp>
 #include <lockstep/train/update.hpp>
 
@@ -139,6 +140,7 @@ class Trainer {
   std::int64_t next_micro_batch_ = 0;
   bool pass_had_backward_ = false;
   std::optional<Autocast> autocast_;
+  ProfileSpan forward_;  ///< From the start of a micro-batch to its first backward.
   double seconds_waiting_for_data_ = 0;
   double seconds_in_reductions_ = 0;
 };

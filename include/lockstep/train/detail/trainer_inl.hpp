@@ -110,6 +110,7 @@ LOCKSTEP_INLINE void Trainer::enter_loop(Feed* feed) {
 LOCKSTEP_INLINE std::optional<StepShare> Trainer::read_step() {
   const Stopwatch stopwatch(seconds_waiting_for_data_);
   const ActivityScope activity(group_, data_activity);
+  const ProfileSpan span("data");
   return feed_->next();
 }
 
@@ -139,6 +140,7 @@ LOCKSTEP_INLINE void Trainer::begin_pass() {
 }
 
 LOCKSTEP_INLINE bool Trainer::next_micro_batch() {
+  forward_.end();
   const auto& step = state_->info();
   if (feed_ != nullptr) feed_->unload();
   if (step.micro_batches && next_micro_batch_ > step.own.begin) {
@@ -152,13 +154,18 @@ LOCKSTEP_INLINE bool Trainer::next_micro_batch() {
     load(index);
   }
   state_->begin_micro_batch(index);
-  if (index >= step.own.end) decline_overlap(state_of(group_));
-  return index < step.own.end;
+  if (index >= step.own.end) {
+    decline_overlap(state_of(group_));
+    return false;
+  }
+  forward_ = ProfileSpan("forward");
+  return true;
 }
 
 LOCKSTEP_INLINE void Trainer::load(std::int64_t micro_batch) {
   const Stopwatch stopwatch(seconds_waiting_for_data_);
   const ActivityScope activity(group_, data_activity);
+  const ProfileSpan span("data");
   const auto k = micro_batch - state_->info().own.begin;
   if (fingerprint_) fingerprint_->begin_micro_batch(micro_batch, feed_->indices(k));
   auto& batch = feed_->load(k);
@@ -177,6 +184,8 @@ LOCKSTEP_INLINE std::vector<std::int64_t> Trainer::indices() const {
 
 LOCKSTEP_INLINE void Trainer::backward(TrainedModel& model, Aggregation aggregation, const at::Tensor& loss,
                                        const Number& weight) {
+  forward_.end();
+  const ProfileSpan span("backward");
   std::optional<Autocast> no_autocast;
   if (autocast_) no_autocast.emplace(group_.device(), Precision::fp32);
   model.backward(state_->info(), state_->passes(), micro_batch("backward"), aggregation, loss, weight);
@@ -208,6 +217,7 @@ LOCKSTEP_INLINE void Trainer::end_pass() {
 }
 
 LOCKSTEP_INLINE void Trainer::leave_pass() noexcept {
+  forward_.end();
   decline_overlap(state_of(group_));
   if (feed_ != nullptr) feed_->unload();
   autocast_.reset();
@@ -233,6 +243,7 @@ LOCKSTEP_INLINE UpdateResult Trainer::update(TrainedModel& model) {
   const ActivityScope activity(group_, update_activity);
   auto result = sum_and_judge(model);
 
+  const ProfileSpan span("optimizer");
   state_->begin_optimizer();
   model.apply(state_->info(), state_->passes(), result);
   state_->end_optimizer();
@@ -244,6 +255,7 @@ LOCKSTEP_INLINE UpdateResult Trainer::update(TrainedModel& model) {
 }
 
 LOCKSTEP_INLINE UpdateResult Trainer::sum_and_judge(TrainedModel& model) {
+  const ProfileSpan span("reduction");
   decline_overlap(state_of(group_));
   state_->require_complete_pass();
   // After `reduce` the sums stand, and only their norm and the ranks' requests may have changed.
