@@ -4,7 +4,7 @@
 
 deps=$top/.deps
 version=${LOCKSTEP_TORCH:-}
-peer_packages=(safetensors h5py numpy accelerate transformers)
+peer_packages=(safetensors h5py numpy accelerate transformers pandas)
 
 say() { echo "run: $*" >&2; }
 fail() {
@@ -142,6 +142,9 @@ set_up_peers() {
   else
     pip_install "torch==$same.*" tensorboard "${peer_packages[@]}"
   fi
+  # The reader of profiler traces. Its other requirements are for notebooks.
+  "$peers/python3" -c 'import hta' 2>/dev/null ||
+    "$peers/pip" install --quiet --root-user-action=ignore --no-deps HolisticTraceAnalysis >&2
 }
 
 # The libraries that the tested architectures come from. conda-forge's torchvision lags behind its PyTorch, and the

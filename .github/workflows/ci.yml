@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        command: [test --all, lint, build-cuda, test --all -L long, test-headers, test-models]
+        command: [test --all, lint, build-cuda, test --all -L long, test-headers, test-models, test-portable]
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     env:

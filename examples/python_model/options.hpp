@@ -25,14 +25,14 @@ struct Options {
   std::vector<std::string> renames{};
 };
 
-inline std::optional<lockstep::LrSchedule> schedule_of(const Options& options) {
+inline lockstep::AnySchedule schedule_of(const Options& options) {
   const auto warmup = options.warmup > 0 && options.warmup < 1
                           ? lockstep::fraction(options.warmup)
                           : lockstep::updates(static_cast<std::int64_t>(options.warmup));
   if (options.schedule == "linear") return lockstep::linear({.warmup = warmup});
   if (options.schedule == "cosine") return lockstep::cosine({.warmup = warmup});
   if (options.warmup > 0) return lockstep::constant({.warmup = warmup});
-  return std::nullopt;
+  return {};
 }
 
 /// Applies each OLD=NEW to whole words of a dotted name.

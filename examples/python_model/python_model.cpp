@@ -74,13 +74,8 @@ void train(const lockstep::Group& group, Options options) {
   try_extremes(model, rows, group.device(), options.flags.run.micro_batch);
   if (held_out) try_extremes(model, *held_out, group.device(), options.flags.run.micro_batch);
   lockstep::FusedAdamW optimizer(groups_of(model, options));
-  if (const auto schedule = schedule_of(options)) {
-    run.attach("model", model, optimizer, *schedule, options.update);
-  } else {
-    run.attach("model", model, optimizer, options.update);
-  }
+  run.attach("model", model, optimizer, schedule_of(options), options.update);
 
-  const bool ranks_checkpoints = options.eval_every && !options.flags.run.checkpoints.directory.empty();
   for (auto& step : run.steps(rows)) {
     for (auto& batch : step) {
       const auto [loss, weight] = model.loss(batch);
@@ -91,14 +86,14 @@ void train(const lockstep::Group& group, Options options) {
     if (!held_out || !options.eval_every || step.number() % *options.eval_every != 0) continue;
     const auto metrics = validate(run, model, *held_out);
     for (const auto& [name, value] : metrics) step.log("validation_" + name, value);
-    if (ranks_checkpoints) run.checkpoint(metrics["loss"]);
+    run.checkpoint(metrics["loss"]);
   }
   if (run.ending() != lockstep::Ending::finished) return;
   const bool exports = group.is_main() && !options.flags.export_file.empty();
   if (exports && !options.export_best) export_weights(model, options);
   if (held_out && (!options.eval_every || run.progress().steps % *options.eval_every != 0)) {
     const auto metrics = validate(run, model, *held_out);
-    if (ranks_checkpoints) run.checkpoint(metrics["loss"]);
+    if (options.eval_every) run.checkpoint(metrics["loss"]);
   }
   if (exports && options.export_best) export_weights(model, options);
 }

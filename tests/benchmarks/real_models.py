@@ -21,6 +21,7 @@ class Gpt2(nn.Module):  # type: ignore[misc, unused-ignore]
         rates = {} if dropout else {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
         sizes = {"n_layer": 1, "n_embd": 24} if tiny else {"n_layer": 6}
         self.net = GPT2LMHeadModel(GPT2Config(vocab_size=VOCABULARY, use_cache=False, **sizes, **rates))
+        self.net.loss_type = "ForCausalLM"  # Else it logs, which torch.compile cannot trace.
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.net(tokens, labels=tokens).loss

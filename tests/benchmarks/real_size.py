@@ -2,10 +2,13 @@
 
 import statistics
 import time
+from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import lockstep_export
 import torch
+from lockstep_export import tuning
 from real_models import MODELS, make_model
 from safetensors.torch import save_file
 from sides import PEERS, Job, Side, Spread, fastest, require_agreement, running, show, show_ratio, take_turns
@@ -63,16 +66,26 @@ class Comparison:
             "max_grad_norm": 1.0,
         }
 
-    def sides(self, dropout: bool) -> dict[str, Side]:
-        dropout = dropout and MODELS[self.name].HAS_DROPOUT
-        job = self.job | {"dropout": dropout}
-        package = self.folder / f"{self.name}-{dropout}.pt2"
+    def exported(self, job: Job, onednn: bool = True) -> Side:
+        """With no `onednn`, the matrix products are MKL's, as the exporter has them on Intel's processors."""
+        package = self.folder / f"{self.name}-{job['dropout']}-{onednn}.pt2"
         if not package.exists():
-            model = make_model(self.name, dropout, self.tiny)
-            lockstep_export.export(
-                model, lambda model, *batch: (model(*batch), model.WEIGHT), self.example, package, fixed=True
-            )
-        sides = {"compiled": Side(self.program, job | {"package": str(package)})}
+            model = make_model(self.name, job["dropout"], self.tiny)
+            with nullcontext() if onednn else mock.patch.object(tuning, "onednn_is_faster", lambda: False):
+                lockstep_export.export(
+                    model,
+                    lambda model, *batch: (model(*batch), model.WEIGHT),
+                    self.example,
+                    package,
+                    fixed=True,
+                )
+        return Side(self.program, job | {"package": str(package)})
+
+    def sides(self, dropout: bool) -> dict[str, Side]:
+        job = self.job | {"dropout": dropout and MODELS[self.name].HAS_DROPOUT}
+        sides = {"compiled": self.exported(job)}
+        if job["dropout"] and tuning.onednn_is_faster():
+            sides["compiled, on MKL"] = self.exported(job, onednn=False)
         layouts = {"": False, ", channels last": True} if self.example[0].dim() == 4 else {"": False}
         for suffix, channels_last in layouts.items():
             peer = job | {"channels_last": channels_last}
@@ -106,4 +119,6 @@ class Comparison:
         least = self.operations_a_step() / (RANKS * rate)
         shares = {name: [100 * least / statistics.median(each)] for name, each in times.items()}
         show(f"{self.name}: per cent of {rate / 1e9:.0f} GFLOP/s a core, the rate of a large product", shares)
-        return show_ratio(times, fastest(times, list(times)[1:]), "compiled")
+        ours = [name for name in times if name.startswith("compiled")]
+        peer = fastest(times, [name for name in times if name not in ours])
+        return {name: show_ratio(times, peer, name) for name in ours}["compiled"]

@@ -11,7 +11,7 @@ list(JOIN prefixes "|" prefixes)
 cmake_path(APPEND LOCKSTEP_PEERS python3 OUTPUT_VARIABLE python)
 
 # Each way of getting the library builds and runs an example that was copied out of the tree.
-set(long_routes archive fetch_content subdirectory pip torch_without_json)
+set(long_routes archive fetch_content subdirectory pip torch_without_json make)
 foreach(route ${long_routes} optional_components plan_without_libtorch install_without_libtorch)
   add_test(NAME "a copied example builds and runs: ${route}"
            COMMAND ${CMAKE_COMMAND} -DROUTE=${route} -DSOURCE=${PROJECT_SOURCE_DIR} -DBUILD=${PROJECT_BINARY_DIR}

@@ -103,6 +103,23 @@ add_library(lockstep::compiled INTERFACE IMPORTED)
 target_link_libraries(lockstep::compiled INTERFACE lockstep::torch)"
                 -DCMAKE_DISABLE_FIND_PACKAGE_nlohmann_json=ON -DCMAKE_CXX_FLAGS=-I${work}/no_json)
   expect("2 ranks: weights [0-9a-f]+" out/components)
+elseif(ROUTE STREQUAL "make")
+  step(${CMAKE_COMMAND} --install ${BUILD} --prefix installed)
+  file(RENAME ${work}/installed ${work}/moved)
+  file(COPY ${SOURCE}/examples/minimal/minimal.cpp ${SOURCE}/examples/plan/plan.cpp DESTINATION ${work})
+  file(WRITE ${work}/Makefile [[
+minimal: PACKAGES = lockstep
+plan: PACKAGES = lockstep-plan CLI11
+CXXFLAGS = $(shell pkg-config --cflags $(PACKAGES))
+LDLIBS = $(shell pkg-config --libs $(PACKAGES)) -Wl,-rpath,$(shell pkg-config --variable=libdir fmt)
+]])
+  set(search "")
+  foreach(prefix ${work}/moved ${prefixes})
+    string(APPEND search "${prefix}/share/pkgconfig:${prefix}/lib/pkgconfig:")
+  endforeach()
+  step(${CMAKE_COMMAND} -E env PKG_CONFIG_PATH=${search} make CXX=${COMPILER} minimal plan)
+  expect("100 steps" ./plan --dataset-size 1000 --batch 10 --steps 100)
+  expect("weights [0-9a-f]+" ./minimal)
 elseif(ROUTE STREQUAL "pip")
   # The exporter goes into a folder of its own, beside the PyTorch that is there.
   file(COPY ${SOURCE}/python DESTINATION ${work})

@@ -79,37 +79,9 @@ Json evaluate(const Group& group) {
   return lines;
 }
 
-/// A line for each batch of two epochs: its items at their positions.
-Json read_alone(auto&& component) {
-  Json lines;
-  while (component.epoch() < 2) {
-    const auto batch = component.next_batch();
-    if (!batch) continue;
-    std::string line;
-    for (std::size_t i = 0; i < batch->items.size(); ++i) {
-      line += fmt::format("{}@{} ", batch->items[i], batch->position(i));
-    }
-    lines.push_back(line);
-  }
-  return lines;
-}
-
 const RankProgram read_all("released orders", [](Group& group, const Json&) {
   const auto run = [&](const RunOptions& options, const auto&... source) {
     return read_in_a_run(group, options, source...);
-  };
-  const auto sampler = [&](Order order, Sharding sharding) {
-    return read_alone(DistributedSampler({.size = 71,
-                                          .layout = group.layout(),
-                                          .seed = 9,
-                                          .remainder = Remainder::pad,
-                                          .order = order,
-                                          .batch_size = 12,
-                                          .sharding = sharding}));
-  };
-  const auto shard = [&](bool already_sharded) {
-    return read_alone(IterableDatasetShard(
-        Restartable{{7}}, {.batch_size = 2, .layout = group.layout(), .already_sharded = already_sharded}));
   };
   const LoaderOptions drain{.reading = Reading::per_rank};
   const LoaderOptions stop_early{.reading = Reading::per_rank, .imbalance = Imbalance::stop_early};
@@ -136,12 +108,7 @@ const RankProgram read_all("released orders", [](Group& group, const Json&) {
                run({.loader = {.shuffle_buffer = 3, .reading = Reading::per_rank}}, Restartable{{own}})},
               {"stream by rank, stop early", run({.loader = stop_early}, Restartable{{own}})},
               {"one pass by rank", run({.loader = drain}, OnePass{own})},
-              {"evaluation", evaluate(group)},
-              {"sampler", sampler(Order::keyed, Sharding::strided)},
-              {"sampler, batches", sampler(Order::keyed, Sharding::batches)},
-              {"sampler, PyTorch's order", sampler(Order::pytorch, Sharding::split_batches)},
-              {"shard", shard(false)},
-              {"shard, already sharded", shard(true)}};
+              {"evaluation", evaluate(group)}};
 });
 
 TEST_CASE("every kind of source gives the samples and the generator keys that it gave in format 1",
@@ -149,10 +116,11 @@ TEST_CASE("every kind of source gives the samples and the generator keys that it
   const auto released = Json::parse(read_file(source_path("tests/release/format1/orders.json")));
   const auto by_rank = read_all.run(2);
   for (std::size_t rank = 0; rank < by_rank.size(); ++rank) {
-    REQUIRE(by_rank[rank].size() == released[rank].size());
-    for (const auto& [kind, lines] : released[rank].items()) {
+    // parity/stored_orders.cpp has the other five.
+    REQUIRE(by_rank[rank].size() + 5 == released[rank].size());
+    for (const auto& [kind, lines] : by_rank[rank].items()) {
       CAPTURE(rank, kind);
-      CHECK(by_rank[rank][kind] == lines);
+      CHECK(lines == released[rank].at(kind));
     }
   }
 }

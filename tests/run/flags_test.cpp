@@ -76,7 +76,11 @@ TEST_CASE("each of the advanced flags sets its option", "[run]") {
   lockstep::add_flags(app, flags);
   app.parse(
       "--max-ranks 08 --shard-optimizer --fingerprints f --resume-from r --allow-change lr --pass-over 3:4 "
-      "1K:2K --pass-over 9:9");
+      "1K:2K --pass-over 9:9 --profile p --profile-steps 10:1K");
+  CHECK(flags.run.profile.file == "p");
+  CHECK(flags.run.profile.steps.value().first == 10);
+  CHECK(flags.run.profile.steps.value().last == 1000);
+  CHECK(flags.run.checkpoints.optional);
   CHECK(flags.run.max_ranks == 8);
   CHECK(flags.run.shard_optimizer);
   CHECK(flags.run.fingerprints == "f");

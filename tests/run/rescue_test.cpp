@@ -2,6 +2,7 @@
 
 #include <csignal>
 
+#include "support/faults.hpp"
 #include "support/jobs.hpp"
 #include "support/line.hpp"
 
@@ -92,6 +93,8 @@ void train(const Group& group, const Json& job) {
 }
 
 const MainProgram program("rescued job", [](int argc, char** argv, const Json& job) {
+  std::optional<FailingLocks> no_locks;
+  if (job.value("no locks", false)) no_locks.emplace(ENOLCK);
   const LaunchOptions options{.nproc = job.value("ranks", 3),
                               .device = device_choice(),
                               .timeout = std::chrono::seconds(job.value("timeout", 100)),
@@ -195,6 +198,14 @@ TEST_CASE("a rescue that would not be exact is not made, and the run goes back t
   CHECK_THAT(outcome.output, Says({"the run will go back to step 2", reason, "resumed after step 2"}));
   CHECK(outcome.output.find("will go back") == outcome.output.rfind("will go back"));
   job.check_against_unbroken(difference);
+}
+
+TEST_CASE("where the file system has no locks, only the main rank makes a rescue", "[run][extra]") {
+  check_rescue({{"trouble", "kill"}, {"culprit", 1}, {"no locks", true}}, "rank 1");
+  const Job job;
+  const auto outcome = job.run({{"trouble", "kill"}, {"culprit", 0}, {"no locks", true}});
+  CHECK_THAT(outcome.output, Says({"has no locks"}));
+  CHECK(job.saved() == std::vector<std::int64_t>{2});
 }
 
 TEST_CASE("no rank saves for the others once they are known to differ", "[run]") {

@@ -34,7 +34,7 @@ class Checkpointer {
   ~Checkpointer();
 
   /// The object must outlive every save. Objects are restored in the order of `add`, but schedulers last.
-  template <Saveable T>
+  template <detail::RequiredSaveable T>
   void add(const std::string& name, T& object) {
     registry().add(name, object);
   }

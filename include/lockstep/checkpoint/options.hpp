@@ -46,6 +46,9 @@ struct CheckpointOptions {
   /// A checkpoint of another run, or its directory for the newest, to start from while `directory` has none.
   /// It is only read.
   std::filesystem::path resume_from{};
+  /// An empty `directory` is meant, as where the program's user chooses: `every` and `checkpoint()` then do
+  /// nothing.
+  bool optional = false;
 };
 
 /// Named values that are stored with a checkpoint and compared at a resume.

@@ -17,7 +17,7 @@ concept LaunchBody =
 
 using RankBody = std::function<int(Group&)>;
 
-int launch_body(int argc, char** argv, const LaunchOptions& options, const RankBody& body);
+int launch_body(int argc, const char* const* argv, const LaunchOptions& options, const RankBody& body);
 
 }  // namespace detail
 
@@ -28,7 +28,7 @@ int launch_body(int argc, char** argv, const LaunchOptions& options, const RankB
 /// call runs in each of them. An exception that leaves the body is printed, and ends all ranks. Call this
 /// once, from `main`.
 template <detail::LaunchBody Body>
-[[nodiscard]] int launch(int argc, char** argv, const LaunchOptions& options, Body&& body) {
+[[nodiscard]] int launch(int argc, const char* const* argv, const LaunchOptions& options, Body&& body) {
   return detail::launch_body(argc, argv, options, [&](Group& group) {
     if constexpr (std::is_void_v<std::invoke_result_t<Body&, Group&>>) {
       body(group);

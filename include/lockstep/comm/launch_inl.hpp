@@ -102,7 +102,8 @@ inline int run_as_rank(const LaunchOptions& options, const Membership& member,
   }
 }
 
-LOCKSTEP_INLINE int launch_body(int argc, char** argv, const LaunchOptions& options, const RankBody& body) {
+LOCKSTEP_INLINE int launch_body(int argc, const char* const* argv, const LaunchOptions& options,
+                                const RankBody& body) {
   try {
     validate_launch(options);
     const auto member = find_membership(process_environment);

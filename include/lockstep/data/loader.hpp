@@ -26,7 +26,7 @@ namespace lockstep {
 
 /// The batches that `Run` would take from a dataset or a stream, for a loop that does not use `Run`.
 /// One loop over it goes to the end of an epoch. The source must outlive it.
-template <DataSource Source>
+template <detail::RequiredSource Source>
 class Loader {
  public:
   using Batch = detail::BatchOf<Source>;

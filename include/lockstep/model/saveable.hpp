@@ -120,4 +120,24 @@ concept ComparesOnRestore =
 template <class T>
 concept Saveable = !std::is_const_v<T> && detail::is_saveable<T>();
 
+namespace detail {
+
+template <class T>
+consteval bool explain_not_saveable() {
+  constexpr bool is_optimizer = requires(T& optimizer) { optimizer.param_groups(); };
+  static_assert(!std::is_const_v<T>, "a const object cannot be restored; remove the const");
+  static_assert(!is_optimizer,
+                "an optimizer is saved with its model; give both to attach, or to Checkpointer::add");
+  static_assert(std::is_const_v<T> || is_optimizer,
+                "this type cannot be saved; give it fields(auto&& field) or state() and restore(state), and "
+                "use std::map or std::set in place of an unordered container");
+  return false;
+}
+
+/// Saveable, but any other type is an error that gives the remedy.
+template <class T>
+concept RequiredSaveable = Saveable<T> || explain_not_saveable<T>();
+
+}  // namespace detail
+
 }  // namespace lockstep

@@ -124,6 +124,7 @@ inline void add_training_flags(CLI::App& app, RunOptions& run) {
 inline void add_storage_flags(CLI::App& app, RunOptions& run, std::filesystem::path& data,
                               std::filesystem::path& export_file) {
   constexpr std::int64_t one = 1;
+  run.checkpoints.optional = true;
   add_path(app, "--data", "A file or a directory", data);
   auto* directory =
       add_path(app, "--checkpoint-dir", "Save there, and resume from there", run.checkpoints.directory);

@@ -55,29 +55,26 @@ class Run {
   ScheduledTrainee<S> attach(const std::string& name, const ModelRef& model, const Optimizers& optimizers,
                              S schedule, const UpdateOptions& options = {},
                              const SchedulerOptions& scheduler = {}) {
-    return add_scheduled<S>(name, model, optimizers, detail::any_schedule(std::move(schedule)),
-                            detail::Pace::update, options, scheduler);
+    return add_scheduled<S>(name, model, optimizers, std::move(schedule), options, scheduler);
   }
 
   template <Schedule S>
   ScheduledTrainee<S> attach(const std::string& name, const ModelRef& model, const Optimizers& optimizers,
                              PacedSchedule<S> paced, const UpdateOptions& options = {}) {
-    return add_scheduled<S>(name, model, optimizers, detail::any_schedule(std::move(paced.schedule)),
-                            paced.pace, options, {});
+    return add_scheduled<S>(name, model, optimizers, std::move(paced), options, {});
   }
 
   /// With no schedule, the rates are the program's to set, and are saved as it has set them.
   ScheduledTrainee<LrSchedule> attach(const std::string& name, const ModelRef& model,
                                       const Optimizers& optimizers, const UpdateOptions& options = {}) {
-    return add_scheduled<LrSchedule>(name, model, optimizers, {.is_absent = true}, detail::Pace::update,
-                                     options, {});
+    return add_scheduled<LrSchedule>(name, model, optimizers, {}, options, {});
   }
 
   /// Saves and restores `object` with the run. It must outlive the loop. If it differs between ranks,
   /// each gets its own back, and the run resumes only on as many.
   /// A module, such as a teacher or an average of weights, is treated as an attached one is, but not trained.
   template <class T>
-    requires std::convertible_to<T&, ModelRef> || Saveable<T>
+    requires std::convertible_to<T&, ModelRef> || detail::RequiredSaveable<T>
   void add(const std::string& name, T& object) {
     if constexpr (std::convertible_to<T&, ModelRef>) {
       const ModelRef model = object;
@@ -92,7 +89,8 @@ class Run {
 
   /// State that belongs to the work: `count` parts in the job, of which this rank makes its share with
   /// `make(index)`, each under default generators of its own. They are saved, and restored on any layout.
-  template <std::invocable<std::int64_t> Make, Saveable Part = std::invoke_result_t<Make&, std::int64_t>>
+  template <std::invocable<std::int64_t> Make,
+            detail::RequiredSaveable Part = std::invoke_result_t<Make&, std::int64_t>>
   Parts<Part> add_parts(const std::string& name, std::int64_t count, Make&& make) {
     const auto own = std::make_shared<std::vector<Part>>();
     const auto [first, keys] =
@@ -102,7 +100,7 @@ class Run {
   }
 
   /// Saves and restores an object that each rank has for itself. The run then resumes only on as many ranks.
-  template <Saveable T>
+  template <detail::RequiredSaveable T>
   void add_per_rank(const std::string& name, T& object) {
     prepare_for_parts(name, loop_.group().size());
     registry().add_parts(name, loop_.group().size(), loop_.group().rank(), std::span(&object, 1),
@@ -111,8 +109,8 @@ class Run {
 
   /// Restores the newest checkpoint, and returns the steps that are left. `source` is a dataset or a stream.
   template <class Source>
-    requires(DataSource<std::remove_reference_t<Source>> &&
-             !detail::instance_of<std::remove_cvref_t<Source>, Parts>)
+    requires(!detail::instance_of<std::remove_cvref_t<Source>, Parts> &&
+             detail::RequiredSource<std::remove_reference_t<Source>>)
   [[nodiscard]] Steps<Source> steps(Source&& source) {
     if constexpr (std::is_reference_v<Source> && detail::ReadOnce<std::remove_reference_t<Source>>) {
       detail::require<UsageError>(
@@ -140,7 +138,7 @@ class Run {
 
   /// An evaluation of all the run's models. It changes nothing in the training that follows. Before
   /// `steps()`, it is of the checkpoint that the run will resume.
-  template <DataSource Source>
+  template <detail::RequiredSource Source>
   [[nodiscard]] Evaluation<Source> evaluate(Source& source, EvaluationOptions options = {}) {
     options.micro_batch = options.micro_batch.value_or(loop_.options().micro_batch);
     options.seed = options.seed.value_or(loop_.options().seed);
@@ -173,13 +171,13 @@ class Run {
  private:
   template <Schedule S>
   ScheduledTrainee<S> add_scheduled(const std::string& name, const ModelRef& model,
-                                    const Optimizers& optimizers, detail::AnySchedule schedule,
-                                    detail::Pace pace, const UpdateOptions& options,
-                                    SchedulerOptions scheduler) {
+                                    const Optimizers& optimizers, AnySchedule any,
+                                    const UpdateOptions& options, SchedulerOptions scheduler) {
+    const auto schedule = detail::erase_schedule(std::move(any));
     scheduler.layout = loop_.group().layout();
     std::shared_ptr<ProcessAwareScheduler<S>> made;
-    auto trained = add_trained(name, model, optimizers, options, pace, [&] {
-      made.reset(new ProcessAwareScheduler<S>(detail::Scheduler(optimizers, std::move(schedule), scheduler)));
+    auto trained = add_trained(name, model, optimizers, options, schedule.pace, [&] {
+      made.reset(new ProcessAwareScheduler<S>(detail::Scheduler(optimizers, schedule, scheduler)));
       return std::shared_ptr<detail::Scheduler>(made, &made->core_);
     });
     return {std::move(trained), *made};

@@ -135,11 +135,24 @@ class Step {
   void add_sum(std::string_view name, const Number& value) {
     trainer_.add_metric(name, detail::Aggregation::sum, value, 0);
   }
+  /// The same for each element of a vector, such as accuracy by class. On a GPU the host waits for the
+  /// values.
+  void add_vector_mean(std::string_view name, const at::Tensor& means, const at::Tensor& weights) {
+    detail::for_each_element(name, means, weights, [&](const auto& element, double mean, double weight) {
+      add_mean(element, mean, weight);
+    });
+  }
+  void add_vector_sum(std::string_view name, const at::Tensor& values) {
+    detail::for_each_element(name, values, {},
+                             [&](const auto& element, double value, double) { add_sum(element, value); });
+  }
   /// Rows of this micro-batch, for `totals`.
   void gather(std::string_view name, const at::Tensor& rows) { trainer_.gather(name, rows); }
   /// Collective, between passes. Takes the metrics and rows that were added since the last such call or
   /// update.
   StepTotals totals() { return trainer_.totals(); }
+  /// Up to this step's latest update or `totals`.
+  EpochTotals epoch_totals() const { return loop_.epoch_totals(); }
   /// Reports a value that needs no totalling, as the main rank gives it.
   void log(std::string_view name, double value) { trainer_.log(name, value); }
 

@@ -74,6 +74,7 @@ class EvaluationPass {
   bool next_batch(Feed& feed);
 
   void leave() noexcept;
+  std::vector<std::int64_t> indices(Feed& feed) const;
   void add_metric(std::string_view name, Aggregation aggregation, const Number& value, const Number& weight);
   void gather(std::string_view name, const at::Tensor& rows);
 
@@ -109,7 +110,7 @@ class EvaluationPass {
 
 /// One pass over a dataset in which every sample counts once: nothing is padded, and batches are cut and
 /// added up in the same way on any number of ranks. Iterate it for this rank's batches, then call `finish`.
-template <DataSource Source>
+template <detail::RequiredSource Source>
 class Evaluation {
  public:
   using Batch = detail::BatchOf<Source>;
@@ -131,12 +132,26 @@ class Evaluation {
   }
   std::default_sentinel_t end() const { return {}; }
 
+  /// In the loop: the indices of this batch's samples. For a stream, their positions.
+  std::vector<std::int64_t> indices() const { return pass_->indices(*feed_); }
+
   /// Adds this batch's mean over `weight` samples or tokens. The result is the weighted mean.
   void add_mean(std::string_view name, const Number& mean, const Number& weight) {
     pass_->add_metric(name, detail::Aggregation::weighted_mean, mean, weight);
   }
   void add_sum(std::string_view name, const Number& value) {
     pass_->add_metric(name, detail::Aggregation::sum, value, 0);
+  }
+  /// The same for each element of a vector, such as accuracy by class. On a GPU the host waits for the
+  /// values.
+  void add_vector_mean(std::string_view name, const at::Tensor& means, const at::Tensor& weights) {
+    detail::for_each_element(name, means, weights, [&](const auto& element, double mean, double weight) {
+      add_mean(element, mean, weight);
+    });
+  }
+  void add_vector_sum(std::string_view name, const at::Tensor& values) {
+    detail::for_each_element(name, values, {},
+                             [&](const auto& element, double value, double) { add_sum(element, value); });
   }
   /// Keeps `rows`, one a sample, for the result.
   void gather(std::string_view name, const at::Tensor& rows) { pass_->gather(name, rows); }

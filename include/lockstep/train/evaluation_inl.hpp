@@ -126,6 +126,11 @@ LOCKSTEP_INLINE void EvaluationPass::leave() noexcept {
   prepared_.reset();
 }
 
+LOCKSTEP_INLINE std::vector<std::int64_t> EvaluationPass::indices(Feed& feed) const {
+  require<UsageError>(batch_.has_value(), "Evaluation: indices belongs inside the loop over its batches");
+  return feed.indices(taken_ - 1);
+}
+
 LOCKSTEP_INLINE void EvaluationPass::add_metric(std::string_view name, Aggregation aggregation,
                                                 const Number& value, const Number& weight) {
   require_weight(weight.value());
@@ -144,7 +149,7 @@ LOCKSTEP_INLINE EvaluationResult EvaluationPass::finish() {
   ControlCollective control(group_, ControlCollective::Via::host);
   control.start({.metrics = std::move(metrics_)});
   return {.samples = group_.all_reduce(samples_),
-          .metrics = control.finish().metrics,
+          .metrics = metrics_of(control.finish().metrics),
           .rows = rows_->join(group_)};
 }
 

@@ -56,12 +56,18 @@ struct SchedulerState {
   bool operator==(const SchedulerState&) const = default;
 };
 
+class AnySchedule;
+
 namespace detail {
 
 class ResumeChanges;
 
 template <class S>
-concept BuiltInSchedule = std::same_as<S, LrSchedule> || std::same_as<S, PlateauSchedule>;
+concept BuiltInSchedule =
+    std::same_as<S, LrSchedule> || std::same_as<S, PlateauSchedule> || std::same_as<S, AnySchedule>;
+
+template <class S>
+concept MayFollowMetric = std::same_as<S, PlateauSchedule> || std::same_as<S, AnySchedule>;
 
 template <class S>
 concept TorchSchedule =
@@ -80,17 +86,20 @@ concept GathersNumbers = requires(const Ranks& group, double value) {
 };
 
 /// A schedule, whatever its type. A callable multiplies `curve`, and a LibTorch scheduler replaces it.
-struct AnySchedule {
+struct ErasedSchedule {
   LrSchedule curve = constant();
   std::optional<PlateauSchedule> plateau{};
   std::function<double(const ScheduleClock&)> callable{};
   std::shared_ptr<torch::optim::LRScheduler> torch{};
   bool is_absent = false;  ///< True if the rates are the program's to set.
+  Pace pace = Pace::update;
 };
 
 template <class S>
-AnySchedule any_schedule(S schedule) {
-  if constexpr (std::same_as<S, LrSchedule>) {
+ErasedSchedule erase_schedule(S schedule) {
+  if constexpr (std::same_as<S, AnySchedule>) {
+    return std::move(schedule.erased_);
+  } else if constexpr (std::same_as<S, LrSchedule>) {
     return {.curve = std::move(schedule)};
   } else if constexpr (std::same_as<S, PlateauSchedule>) {
     return {.plateau = schedule};
@@ -110,7 +119,7 @@ AnySchedule any_schedule(S schedule) {
 /// The work of a ProcessAwareScheduler, which has the contracts of these calls.
 class Scheduler {
  public:
-  Scheduler(Optimizers optimizers, AnySchedule schedule, const SchedulerOptions& options);
+  Scheduler(Optimizers optimizers, ErasedSchedule schedule, const SchedulerOptions& options);
   Scheduler(const Scheduler&) = default;
   Scheduler(Scheduler&&) = default;
   Scheduler& operator=(const Scheduler&) = default;
@@ -209,6 +218,29 @@ PacedSchedule<S> per_epoch(S schedule) {
   return {std::move(schedule), detail::Pace::epoch};
 }
 
+/// One type for every schedule, paced or not, so that a flag can choose. By default it holds none, and the
+/// rates are the program's to set.
+class AnySchedule {
+ public:
+  AnySchedule() = default;
+  template <Schedule S>
+    requires(!std::same_as<S, AnySchedule>)
+  AnySchedule(S schedule) : erased_(detail::erase_schedule(std::move(schedule))) {}
+  template <Schedule S>
+  AnySchedule(PacedSchedule<S> paced) : AnySchedule(std::move(paced.schedule)) {
+    erased_.pace = paced.pace;
+  }
+
+  /// True for `reduce_on_plateau`, whose scheduler needs `report`.
+  bool follows_metric() const { return erased_.plateau.has_value(); }
+
+ private:
+  template <class S>
+  friend detail::ErasedSchedule detail::erase_schedule(S schedule);
+
+  detail::ErasedSchedule erased_{.is_absent = true};
+};
+
 /// Sets the optimizers' rates from the work that they have applied, however many processes did it.
 /// The rate that a parameter group has at construction is its peak.
 template <Schedule S>
@@ -217,7 +249,7 @@ class ProcessAwareScheduler {
   using State = SchedulerState;
 
   ProcessAwareScheduler(Optimizers optimizers, S schedule, const SchedulerOptions& options = {})
-      : core_(std::move(optimizers), detail::any_schedule(std::move(schedule)), options) {}
+      : core_(std::move(optimizers), unpaced(detail::erase_schedule(std::move(schedule))), options) {}
 
   /// Says how long the run is. Throws if the schedule needs more than that.
   void set_extent(const RunExtent& extent) { core_.set_extent(extent); }
@@ -234,7 +266,7 @@ class ProcessAwareScheduler {
   /// Collective. Judges the mean of the ranks' metrics, so that all decide alike. True if the rate fell.
   template <detail::GathersNumbers Ranks>
   bool report(double metric, const Ranks& group)
-    requires std::same_as<S, PlateauSchedule>
+    requires detail::MayFollowMetric<S>
   {
     const std::vector<double> all = group.all_gather(metric);
     // A metric that the ranks share keeps its bits, which a sum and a division would not.
@@ -244,7 +276,7 @@ class ProcessAwareScheduler {
   }
 
   bool report(double metric)
-    requires std::same_as<S, PlateauSchedule>
+    requires detail::MayFollowMetric<S>
   {
     detail::require<UsageError>(
         core_.layout().world_size == 1,
@@ -275,6 +307,13 @@ class ProcessAwareScheduler {
   friend class Run;
 
   explicit ProcessAwareScheduler(detail::Scheduler core) : core_(std::move(core)) {}
+
+  static detail::ErasedSchedule unpaced(detail::ErasedSchedule schedule) {
+    detail::require(schedule.pace == detail::Pace::update,
+                    "ProcessAwareScheduler: per_step and per_epoch are for a Run; leave them out, and call "
+                    "step() as often as you want the schedule to move");
+    return schedule;
+  }
 
   void require_outside_run(const char* call) const {
     detail::require<UsageError>(

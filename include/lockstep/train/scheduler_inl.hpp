@@ -53,7 +53,7 @@ struct SavedSchedule {
   }
 };
 
-LOCKSTEP_INLINE Scheduler::Scheduler(Optimizers optimizers, AnySchedule schedule,
+LOCKSTEP_INLINE Scheduler::Scheduler(Optimizers optimizers, ErasedSchedule schedule,
                                      const SchedulerOptions& options)
     : optimizers_(std::move(optimizers)),
       clock_(schedule.plateau ? ScheduleClock(*schedule.plateau, options)
@@ -160,6 +160,9 @@ LOCKSTEP_INLINE void Scheduler::set_peaks(const std::vector<double>& peaks) {
 }
 
 LOCKSTEP_INLINE bool Scheduler::observe(double metric) {
+  require<UsageError>(clock_.follows_metric(),
+                      "ProcessAwareScheduler: only reduce_on_plateau takes a metric; call report only if the "
+                      "schedule follows_metric()");
   const auto before = rates();
   const bool reduced = clock_.report(metric);
   apply();

@@ -28,6 +28,8 @@ class Metrics {
 
   bool contains(std::string_view name) const { return values_.contains(name); }
   double operator[](std::string_view name) const;
+  /// A vector metric, whose elements also stand alone as "name/0", "name/1" and so on.
+  std::vector<double> vector(std::string_view name) const;
 
   auto begin() const { return values_.begin(); }
   auto end() const { return values_.end(); }
@@ -120,9 +122,17 @@ inline double Metrics::operator[](std::string_view name) const {
   detail::fail("Metrics: nothing was added under \"{}\"; choose from {}", name, names);
 }
 
+inline std::vector<double> Metrics::vector(std::string_view name) const {
+  const auto name_of = [&](std::size_t index) { return fmt::format("{}/{}", name, index); };
+  std::vector<double> elements{(*this)[name_of(0)]};
+  while (contains(name_of(elements.size()))) elements.push_back((*this)[name_of(elements.size())]);
+  return elements;
+}
+
 inline Number::Number(const at::Tensor& tensor) {
   detail::require(tensor.defined() && tensor.numel() == 1,
-                  "a loss, weight or metric has {} elements; reduce it to one with sum() or mean()",
+                  "a loss, weight or metric has {} elements; reduce it to one with sum() or mean(), or use "
+                  "add_vector_mean or add_vector_sum",
                   tensor.defined() ? tensor.numel() : 0);
   if (tensor.is_cpu()) {
     value_ = tensor.item<double>();
@@ -136,6 +146,13 @@ struct StepTotals {
   Metrics metrics{};
   /// By name: on the group's device, outside autograd, in the order of the micro-batches.
   std::map<std::string, at::Tensor, std::less<>> rows{};
+};
+
+/// Totals over the steps of an epoch so far, also across a resume. A step's value that is not finite is left
+/// out.
+struct EpochTotals {
+  double loss = 0;    ///< The weighted mean of each step's first update. NaN while there is none.
+  Metrics metrics{};  ///< Where a run has several models, also the loss of each, as "name/loss".
 };
 
 }  // namespace lockstep

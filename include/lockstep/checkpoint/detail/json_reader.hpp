@@ -120,7 +120,8 @@ class JsonReader final : public StateReader {
 
   bool is_older_than(std::int64_t version) const override {
     const auto saved = json_integer(json_member(*node_, "version")).value_or(version);
-    if (saved > version) field("version").mismatch(std::to_string(saved), std::to_string(version));
+    if (saved > version && !state_->is_own)
+      field("version").mismatch(std::to_string(saved), std::to_string(version));
     return saved < version;
   }
 

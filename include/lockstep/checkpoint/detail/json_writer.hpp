@@ -41,6 +41,8 @@ struct SavedState {
   std::function<at::Tensor(const at::Tensor& placeholder, at::Tensor out)> load{};
   /// Called before a module's weight is overwritten with values on the CPU.
   std::function<void(const at::Tensor& weight, const at::Tensor& values)> before_overwriting{};
+  /// True for a snapshot that this process took. An object may since have been given an older version number.
+  bool is_own = false;
 };
 
 /// What a walk over the objects is for. Unless noted, its state shares their tensors, and must be used before

@@ -180,7 +180,7 @@ class Restore {
   Group group_;
   Entries fitting_;
   bool must_undo_ = false;
-  SavedState before_;
+  SavedState before_{.is_own = true};
   std::vector<Handle> handles_;
   std::vector<std::pair<at::Tensor, at::Tensor>> weights_;
 };

@@ -39,7 +39,10 @@ namespace lockstep::detail {
 /// This program, started again as one rank. It dies with this object, and with this process.
 class RankProcess {
  public:
-  RankProcess(std::vector<char*> arguments, const LocalLaunch& launch) {
+  RankProcess(std::vector<std::string> words, const LocalLaunch& launch) {
+    std::vector<char*> arguments;
+    arguments.reserve(words.size() + 1);
+    for (auto& word : words) arguments.push_back(word.data());
     // By its own name if it still has one, so that `ps` shows that.
     std::error_code error;
     auto program = std::filesystem::read_symlink("/proc/self/exe", error);
@@ -115,7 +118,7 @@ class RankProcess {
 /// One start of a job on this host: its ranks, and the store that it serves for them.
 class LocalJob {
  public:
-  LocalJob(const std::vector<char*>& arguments, const LaunchOptions& options) : notes_(options.nproc) {
+  LocalJob(const std::vector<std::string>& arguments, const LaunchOptions& options) : notes_(options.nproc) {
     Endpoint endpoint{.host = loopback_address, .one_host = true};
     if (options.nproc > 1) {
       const SigpipeBlock no_sigpipe;
@@ -189,7 +192,7 @@ class LocalJob {
 
 /// Runs a job on this host, and again after each failure that a new start may get past. Returns its exit
 /// status.
-inline int launch_locally(int argc, char** argv, const LaunchOptions& options) {
+inline int launch_locally(int argc, const char* const* argv, const LaunchOptions& options) {
   require(argc >= 1 && argv != nullptr, "launch: argc is {}; pass on the arguments of main", argc);
   SignalWatch signals(options.forwarded_signals);
   make_room_for_sockets({.rank = -1, .size = options.nproc});

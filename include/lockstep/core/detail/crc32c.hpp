@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <cstring>
 
-#if defined(__aarch64__)
+#if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
 
@@ -52,7 +52,7 @@ inline std::uint32_t zip_crc32(const void* data, std::size_t size) {
   return crc_by_table<0xEDB88320U>(data, size, 0);
 }
 
-#if defined(__x86_64__) || defined(__aarch64__)
+#if defined(__linux__) && (defined(__x86_64__) || defined(__aarch64__))
 /// Takes in 8 bytes. Assembly needs no compiler flag, unlike the intrinsics.
 [[gnu::always_inline]] inline std::uint64_t crc32c_word(std::uint64_t crc, const unsigned char* bytes) {
   std::uint64_t word = 0;

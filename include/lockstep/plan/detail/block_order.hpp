@@ -62,7 +62,7 @@ class BlockOrder {
     while (!out.empty()) {
       const auto [number, within] = windows_.find(offset);
       if (std::exchange(open_number_, number) != number) open_ = window(static_cast<std::int64_t>(number));
-      const auto count = std::min(std::ssize(out), divide_up(open_.size() - within, stride));
+      const auto count = std::min<std::int64_t>(std::ssize(out), divide_up(open_.size() - within, stride));
       const auto part = out.first(static_cast<std::size_t>(count));
       Permutation(open_.size(), absorb(key_, number)).fill(within, part, stride);
       for (auto& index : part) index = open_.at(index);

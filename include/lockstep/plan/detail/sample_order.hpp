@@ -88,7 +88,7 @@ class SampleOrder {
     if (!out.empty() && epoch != epoch_) shuffle(epoch);
     while (!out.empty()) {
       offset %= size();
-      const auto count = std::min(std::ssize(out), divide_up(size() - offset, stride));
+      const auto count = std::min<std::int64_t>(std::ssize(out), divide_up(size() - offset, stride));
       fill_within_epoch(offset, out.first(static_cast<std::size_t>(count)), stride);
       out = out.subspan(static_cast<std::size_t>(count));
       offset += count * stride;

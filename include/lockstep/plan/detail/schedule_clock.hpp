@@ -280,6 +280,7 @@ class ScheduleClock {
   std::int64_t step(const AppliedWork& work, WorkOutcome outcome = WorkOutcome::applied);
 
   bool report(double metric) { return state_.plateau.observe(plateau_.value(), metric); }
+  bool follows_metric() const { return plateau_.has_value(); }
 
   /// The applied work as the schedule sees it.
   ClockReading reading() const;

@@ -49,6 +49,8 @@ class RunLoop {
   /// The step under way, or the last one.
   const StepShare& share() const { return share_; }
 
+  EpochTotals epoch_totals() const;
+
   /// Collective. The first call restores the newest checkpoint.
   void start(Feed& feed);
 
@@ -113,6 +115,10 @@ class RunLoop {
   [[noreturn]] void give_up();
 
   std::int64_t measure(Unit unit) const;
+
+  /// Those of the step under way, if any, included.
+  EpochSums epoch_sums() const;
+
   void begin_step(const StepShare& share);
   void count_step();
   void pass_over(const PlannedStep& step);
@@ -147,6 +153,7 @@ class RunLoop {
 
   StepShare share_;
   StepRecord record_;            ///< The step under way. Its `tokens` are that step's alone.
+  Total first_loss_;             ///< That of the step's first update.
   Skip last_skip_ = Skip::none;  ///< What became of the first model's update in this step.
   Ending ending_ = Ending::none;
   int exceptions_at_entry_ = 0;

@@ -226,6 +226,7 @@ LOCKSTEP_INLINE bool RunLoop::next_step() {
 LOCKSTEP_INLINE void RunLoop::begin_step(const StepShare& share) {
   share_ = share;
   record_ = {.global_batch = share.plan.size, .epoch = share.plan.before.epoch};
+  first_loss_ = {.weighted = true};
   last_skip_ = Skip::none;
   updates_before_ = measure(Unit::updates);
   StepInfo step{.number = share.plan.after.steps,
@@ -246,6 +247,7 @@ LOCKSTEP_INLINE UpdateResult RunLoop::update(TrainedModel* model) {
   before_update();
   auto result = trainer_.update(trained);
   if (&trained == trainer_.trained().front().get()) last_skip_ = result.skip;
+  if (trainer_.state().updates() == 1) first_loss_ = loss_of(result);
   record_update(record_, trainer_, trained, result);
   if (host_loop_) host_loop_->note_update();
   return result;
@@ -331,7 +333,7 @@ LOCKSTEP_INLINE void RunLoop::request_checkpoint(std::optional<double> score) {
     return;
   }
   trainer_.state().require_not_broken();
-  if (group_.is_main() && !std::exchange(warned_of_no_directory_, true))
+  if (group_.is_main() && !options_.checkpoints.optional && !std::exchange(warned_of_no_directory_, true))
     warn("Run: checkpoint() saves nothing, as there is nowhere to save; set checkpoints.directory");
 }
 
@@ -419,7 +421,22 @@ LOCKSTEP_INLINE std::int64_t RunLoop::measure(Unit unit) const {
   }
 }
 
+LOCKSTEP_INLINE EpochSums RunLoop::epoch_sums() const {
+  if (!trainer_.state().in_step()) return state_.epoch_sums;
+  const auto epoch = share_.plan.before.epoch;
+  auto sums = state_.epoch_sums.epoch == epoch ? state_.epoch_sums : EpochSums{.epoch = epoch};
+  sums.loss.add(first_loss_);
+  add_totals(sums.metrics, trainer_.state().metrics());
+  return sums;
+}
+
+LOCKSTEP_INLINE EpochTotals RunLoop::epoch_totals() const {
+  const auto sums = epoch_sums();
+  return {sums.loss.value(), metrics_of(sums.metrics)};
+}
+
 LOCKSTEP_INLINE void RunLoop::count_step() {
+  state_.epoch_sums = epoch_sums();
   trainer_.state().end_step();
   // With a length in updates, the first model's are the run's measure.
   const bool in_updates = options_.length && options_.length->unit == Unit::updates;

@@ -91,6 +91,10 @@ class FingerprintLines {
   LogJson initial_;  ///< The weights before the first step, if this process takes that.
 };
 
+inline Total loss_of(const UpdateResult& result) {
+  return {result.loss * result.weight, result.weight, true};
+}
+
 /// Notes an update for its step's record. The step's first update gives the loss, the rate and the tokens.
 inline void record_update(StepRecord& record, Trainer& trainer, const TrainedModel& model,
                           const UpdateResult& result) {
@@ -101,6 +105,7 @@ inline void record_update(StepRecord& record, Trainer& trainer, const TrainedMod
   }
   const bool several = trainer.trained().size() > 1;
   if (several) {
+    trainer.state().count({{model.name() + "/loss", loss_of(result)}});
     trainer.log(model.name() + "/loss", result.loss);
     trainer.log(model.name() + "/lr", result.lr);
   }

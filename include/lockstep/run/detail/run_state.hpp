@@ -2,15 +2,29 @@
 
 #include <lockstep/data/detail/contents.hpp>
 #include <lockstep/plan/progress.hpp>
+#include <lockstep/train/detail/control_message.hpp>
 
 #include <cstdint>
 #include <string>
 
 namespace lockstep::detail {
 
+/// What the steps of one epoch have added up to.
+struct EpochSums {
+  std::int64_t epoch = 0;
+  Total loss{.weighted = true};
+  MetricTotals metrics{};
+
+  void fields(auto&& field) {
+    field("epoch", epoch);
+    field("loss", loss);
+    field("metrics", metrics);
+  }
+};
+
 /// How far a run has come: a few numbers, and nothing per rank.
 struct RunState {
-  int version = 4;
+  int version = 5;
   Progress progress{};
   std::int64_t tokens = 0;
   /// The length in force when the user finished the run early, else empty. Another length reopens it.
@@ -28,6 +42,7 @@ struct RunState {
   double last_lr = 0;
   double last_loss = 0;
   bool is_branch = false;  ///< True if its logs began where it left another run.
+  EpochSums epoch_sums{};
 
   void fields(auto&& field) {
     field("version", version);
@@ -44,6 +59,7 @@ struct RunState {
     field("last_lr", last_lr);
     field("last_loss", last_loss);
     field("is_branch", is_branch);
+    field("epoch_sums", epoch_sums);
   }
 };
 

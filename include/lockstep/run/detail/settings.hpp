@@ -165,9 +165,11 @@ inline const RunOptions& validated(const RunOptions& options) {
     require(limit->count() > 0, "Run: stop.time_limit is {} s; give a positive time", limit->count());
   }
   if (const auto& every = options.checkpoints.every;
-      (every || every.time) && options.checkpoints.directory.empty()) {
-    fail("Run: checkpoints.every is {}, but there is nowhere to save; set checkpoints.directory",
-         every ? to_string(*every) : fmt::format("{} s", every.time->count()));
+      (every || every.time) && options.checkpoints.directory.empty() && !options.checkpoints.optional) {
+    fail(
+        "Run: checkpoints.every is {}, but there is nowhere to save; set checkpoints.directory, or "
+        "checkpoints.optional",
+        every ? to_string(*every) : fmt::format("{} s", every.time->count()));
   }
   const auto micro_batches = divide_up(options.batch.largest_size(), options.micro_batch);
   require(micro_batches <= SumTree::most_leaves,

@@ -283,9 +283,7 @@ class ControlCollective {
           aggregation == Aggregation::weighted_mean ? cell[value_at] * cell[weight_at] : cell[value_at];
       total.weight += cell[weight_at];
     }
-    Metrics::Values values;
-    for (const auto& [id, total] : metrics) values.emplace(names_[id], total.value());
-    totals.metrics = Metrics(std::move(values));
+    for (const auto& [id, total] : metrics) totals.metrics.emplace(names_[id], total);
   }
 
   Group group_;

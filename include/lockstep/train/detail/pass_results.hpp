@@ -142,13 +142,14 @@ class PassResults {
 
   std::vector<MetricTerm> take_metrics() { return std::exchange(metrics_, {}); }
 
-  /// Collective.
-  StepTotals total(std::int64_t step) {
+  /// Collective. `metrics` gets the sums and weights behind the result's.
+  StepTotals total(std::int64_t step, MetricTotals& metrics) {
     GatheredRows gathered;
     for (const auto& [name, micro_batch, rows] : std::exchange(rows_, {}))
       gathered.add(name, micro_batch, rows);
     control_.start({.step = step, .metrics = take_metrics()});
-    StepTotals totals{.metrics = control_.finish().metrics, .rows = gathered.join(group_)};
+    metrics = control_.finish().metrics;
+    StepTotals totals{.metrics = metrics_of(metrics), .rows = gathered.join(group_)};
     for (auto& [name, rows] : totals.rows) rows = rows.to(group_.device());
     return totals;
   }

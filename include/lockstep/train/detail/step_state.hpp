@@ -110,6 +110,7 @@ class StepState {
     results_.clear();
     repeats_ = false;
     logged_.clear();
+    metrics_.clear();
     note_step(group_, info.number);
     rekey(Purpose::step, 0);
   }
@@ -184,8 +185,9 @@ class StepState {
   StepTotals totals() {
     require_complete_pass();
     const ActivityScope activity(group_, "the totals of a pass");
-    auto totals = results_.total(info_.number);
-    for (const auto& [name, value] : totals.metrics) log(name, value);
+    MetricTotals metrics;
+    auto totals = results_.total(info_.number, metrics);
+    log_and_count(metrics);
     return totals;
   }
 
@@ -199,6 +201,10 @@ class StepState {
     std::reverse(latest.begin(), latest.end());
     return latest;
   }
+
+  /// The step's metrics that have been totalled.
+  const MetricTotals& metrics() const { return metrics_; }
+  void count(const MetricTotals& metrics) { add_totals(metrics_, metrics); }
 
   void log(std::string_view name, double value) { logged_.emplace_back(metric_name(name), value); }
 
@@ -257,7 +263,7 @@ class StepState {
                         who_, info_.number);
     agree(totals.requests);
     own_states_differ_ = totals.own_states_differ.value_or(own_states_differ_);
-    for (const auto& [name, value] : totals.metrics) log(name, value);
+    log_and_count(totals.metrics);
     phase_ = Phase::between_passes;
   }
 
@@ -270,6 +276,11 @@ class StepState {
   void count_update() { ++updates_; }
 
  private:
+  void log_and_count(const MetricTotals& metrics) {
+    for (const auto& [name, total] : metrics) log(name, total.value());
+    count(metrics);
+  }
+
   void rekey(Purpose purpose, std::integral auto... parts) const {
     if (seed_)
       rekey_default_generators(derive_seed(*seed_, purpose, info_.number - 1, parts...), group_.device());
@@ -295,6 +306,7 @@ class StepState {
   std::int64_t keyed_pass_ = 0;  ///< The pass whose generator keys this one has.
   bool repeats_ = false;
   std::vector<std::pair<std::string, double>> logged_;
+  MetricTotals metrics_;
 };
 
 }  // namespace lockstep::detail

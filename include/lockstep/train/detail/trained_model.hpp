@@ -249,7 +249,7 @@ class TrainedModel {
     gradients_->used = totals.used_parameters;
     non_finite_origin_ = std::move(origin);
     was_asked_to_skip_ = totals.requests.skip;
-    UpdateResult result{.lr = scheduler_ ? scheduler_->lr() : 0, .metrics = totals.metrics};
+    UpdateResult result{.lr = scheduler_ ? scheduler_->lr() : 0, .metrics = metrics_of(totals.metrics)};
     if (totals.loss.weight == 0) {
       result.skip = Skip::no_weight;
       return result;

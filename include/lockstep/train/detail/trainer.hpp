@@ -119,6 +119,9 @@ class Trainer {
  private:
   void load(std::int64_t micro_batch);
 
+  /// One small step is no cause, as the last of an epoch often is.
+  void warn_of_idle_ranks(const StepInfo& step);
+
   /// Collective. Sums the model's gradients over the ranks, and decides whether its update is applied.
   UpdateResult sum_and_judge(TrainedModel& model);
 
@@ -139,6 +142,8 @@ class Trainer {
   Feed* feed_ = nullptr;
   std::int64_t next_micro_batch_ = 0;
   bool pass_had_backward_ = false;
+  bool last_step_was_small_ = false;
+  bool warned_of_idle_ranks_ = false;
   std::optional<Autocast> autocast_;
   ProfileSpan forward_;  ///< From the start of a micro-batch to its first backward.
   double seconds_waiting_for_data_ = 0;

@@ -114,7 +114,21 @@ LOCKSTEP_INLINE std::optional<StepShare> Trainer::read_step() {
   return feed_->next();
 }
 
+LOCKSTEP_INLINE void Trainer::warn_of_idle_ranks(const StepInfo& step) {
+  const auto count = step.micro_batches.value_or(group_.size());
+  const bool is_small = count < group_.size();
+  if (!std::exchange(last_step_was_small_, is_small) || !is_small || !group_.is_main() ||
+      std::exchange(warned_of_idle_ranks_, true))
+    return;
+  warn(
+      "{}: step {} has {} micro-batch{}, so {} of the {} ranks {} idle; use smaller micro-batches, a larger "
+      "batch or fewer ranks",
+      settings_.who, step.number, count, count == 1 ? "" : "es", group_.size() - count, group_.size(),
+      group_.size() - count == 1 ? "is" : "are");
+}
+
 LOCKSTEP_INLINE void Trainer::begin_step(const StepInfo& step) {
+  warn_of_idle_ranks(step);
   for (const auto& model : trained_) model->begin_step();
   if (fingerprint_) fingerprint_->begin_step();
   state_->begin_step(step);

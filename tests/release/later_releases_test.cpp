@@ -1,6 +1,7 @@
-// 0.2.0/ holds what that version stored on three ranks after five steps: each kind of state that it added.
+// 0.2.0/ and 0.3.0/ hold what those versions stored on three ranks after five steps.
 #include "support/training.hpp"
 
+// The stored runs know their model by this namespace.
 namespace second_release_test {
 using namespace lockstep;
 using namespace support;
@@ -24,7 +25,7 @@ struct Walker {
 };
 
 /// Trains on a mixture or on parts. All numbers are short binary fractions, so any processor gives the same.
-const RankProgram training("second release: run", [](Group& group, const Json& arguments) {
+const RankProgram training("later release: run", [](Group& group, const Json& arguments) {
   const fs::path folder = arguments["folder"].get<std::string>();
   const bool on_parts = folder.filename() == "parts";
   RunOptions options{.seed = 9,
@@ -34,7 +35,7 @@ const RankProgram training("second release: run", [](Group& group, const Json& a
                      .full_determinism = true,
                      .checkpoints = {.directory = folder, .omit_frozen = true},
                      .stop = {.after_steps = arguments["stop"].get<int>()},
-                     .settings = {.match_if_saved = {{"heads", "4"}}},
+                     .settings = {.match_if_saved = {{"heads", arguments.value("heads", "4")}}},
                      .max_ranks = 3,
                      .shard_optimizer = group.size() > 1,
                      .pass_over = {{7, 7}},
@@ -68,7 +69,7 @@ const RankProgram training("second release: run", [](Group& group, const Json& a
 });
 
 /// A loop with no Run, on weighted samples.
-const RankProgram own_loop("second release: own loop", [](Group& group, const Json& arguments) {
+const RankProgram own_loop("later release: own loop", [](Group& group, const Json& arguments) {
   DistributedSampler sampler({.size = 6,
                               .layout = group.layout(),
                               .seed = 9,
@@ -99,12 +100,13 @@ const RankProgram own_loop("second release: own loop", [](Group& group, const Js
   return Json{values_of(model.weight), parallel.loss_scale()};
 });
 
-TEST_CASE("what version 0.2.0 stored goes on as an unbroken run does", "[release]") {
+TEST_CASE("what versions 0.2.0 and 0.3.0 stored goes on as an unbroken run does", "[release]") {
   const std::string name = GENERATE("mixture", "parts", "own_loop");
-  CAPTURE(name);
+  const std::string version = GENERATE("0.2.0", "0.3.0");
+  CAPTURE(name, version);
   const auto& program = name == "own_loop" ? own_loop : training;
   const TempDir stored, unbroken;
-  fs::copy(source_path("tests/release/0.2.0"), stored.path(), fs::copy_options::recursive);
+  fs::copy(source_path("tests/release") / version, stored.path(), fs::copy_options::recursive);
   REQUIRE(newest_checkpoint(stored / name).value().step == 5);
   CHECK(agreed(program.run(2, {{"folder", stored / name}, {"stop", 9}})) ==
         program.run(1, {{"folder", unbroken / name}, {"stop", 9}})[0]);
@@ -113,6 +115,14 @@ TEST_CASE("what version 0.2.0 stored goes on as an unbroken run does", "[release
       diff_runs(stored / name / "fingerprints.jsonl", unbroken / name / "fingerprints.jsonl");
   CHECK(difference.value_or(RunDifference()).text.empty());
   CHECK(equal_steps == 8);
+}
+
+TEST_CASE("a refused resume from an earlier version is undone without complaint", "[release]") {
+  const TempDir stored;
+  fs::copy(source_path("tests/release/0.2.0"), stored.path(), fs::copy_options::recursive);
+  const auto outcome =
+      run(training.command(1, {{"folder", stored / "mixture"}, {"stop", 9}, {"heads", "8"}}, stored.path()));
+  CHECK_THAT(outcome.output, Says({"cannot resume", "heads"}) && !Says({"warning"}));
 }
 
 }  // namespace second_release_test
