@@ -28,6 +28,7 @@ const RankProgram counting("epoch totals", [](Group& group, const Json& job) {
     for (auto& ids : step) {
       step.backward_mean((model.weight * ids).mean(), ids.size(0));
       add_by_class(step, ids);
+      step.add_sum("not UTF-8: \xe9", 1);
     }
     step.update();
     const EpochTotals totals = step.epoch_totals();

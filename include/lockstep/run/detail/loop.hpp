@@ -115,10 +115,6 @@ class RunLoop {
   [[noreturn]] void give_up();
 
   std::int64_t measure(Unit unit) const;
-
-  /// Those of the step under way, if any, included.
-  EpochSums epoch_sums() const;
-
   void begin_step(const StepShare& share);
   void count_step();
   void pass_over(const PlannedStep& step);

@@ -421,22 +421,14 @@ LOCKSTEP_INLINE std::int64_t RunLoop::measure(Unit unit) const {
   }
 }
 
-LOCKSTEP_INLINE EpochSums RunLoop::epoch_sums() const {
-  if (!trainer_.state().in_step()) return state_.epoch_sums;
-  const auto epoch = share_.plan.before.epoch;
-  auto sums = state_.epoch_sums.epoch == epoch ? state_.epoch_sums : EpochSums{.epoch = epoch};
-  sums.loss.add(first_loss_);
-  add_totals(sums.metrics, trainer_.state().metrics());
-  return sums;
-}
-
 LOCKSTEP_INLINE EpochTotals RunLoop::epoch_totals() const {
-  const auto sums = epoch_sums();
+  auto sums = state_.epoch_sums;
+  if (trainer_.state().in_step()) sums.add_step(record_.epoch, first_loss_, trainer_.state().metrics());
   return {sums.loss.value(), metrics_of(sums.metrics)};
 }
 
 LOCKSTEP_INLINE void RunLoop::count_step() {
-  state_.epoch_sums = epoch_sums();
+  state_.epoch_sums.add_step(record_.epoch, first_loss_, trainer_.state().metrics());
   trainer_.state().end_step();
   // With a length in updates, the first model's are the run's measure.
   const bool in_updates = options_.length && options_.length->unit == Unit::updates;

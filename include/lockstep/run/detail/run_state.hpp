@@ -6,6 +6,8 @@
 
 #include <cstdint>
 #include <string>
+#include <utility>
+#include <vector>
 
 namespace lockstep::detail {
 
@@ -15,10 +17,19 @@ struct EpochSums {
   Total loss{.weighted = true};
   MetricTotals metrics{};
 
+  void add_step(std::int64_t step_epoch, const Total& step_loss, const MetricTotals& step_metrics) {
+    if (step_epoch != epoch) *this = {.epoch = step_epoch};
+    loss.add(step_loss);
+    add_totals(metrics, step_metrics);
+  }
+
   void fields(auto&& field) {
     field("epoch", epoch);
     field("loss", loss);
-    field("metrics", metrics);
+    // A list, since a metric's name may hold bytes that a map's key may not.
+    std::vector<std::pair<std::string, Total>> list(metrics.begin(), metrics.end());
+    field("metrics", list);
+    metrics = {list.begin(), list.end()};
   }
 };
 

@@ -119,7 +119,7 @@ class Trainer {
  private:
   void load(std::int64_t micro_batch);
 
-  /// One small step is no cause, as the last of an epoch often is.
+  /// Warns once, at the second step in a row that is too small: the last step of an epoch often is.
   void warn_of_idle_ranks(const StepInfo& step);
 
   /// Collective. Sums the model's gradients over the ranks, and decides whether its update is applied.
