@@ -10,12 +10,12 @@
 namespace random_program {
 
 /// The known kinds report a skipped update or an exception, which the reference has too. Any other stands for
-/// itself, and fails the test.
+/// itself, and fails the test, but for that of idle ranks, which depends on the layout.
 inline std::set<std::string> kinds_of_warnings(const std::string& told) {
   std::set<std::string> kinds;
   std::istringstream lines(told);
   for (std::string line; std::getline(lines, line);) {
-    if (!line.starts_with("lockstep: warning")) continue;
+    if (!line.starts_with("lockstep: warning") || line.find(" idle; ") != std::string::npos) continue;
     for (const auto* kind :
          {"no backward had any weight", "its loss is", "a backward threw", "is not saved", "ever applied"}) {
       if (line.find(kind) != std::string::npos) line = kind;
