@@ -80,7 +80,9 @@ void accept_flags_that_change_no_plan(CLI::App& app) {
                            "--restarts",
                            "--fingerprints",
                            "--resume-from",
-                           "--pass-over"}) {
+                           "--pass-over",
+                           "--profile",
+                           "--profile-steps"}) {
     app.add_option(name)->group("");
   }
   for (const auto* name : {"--recompute", "--checkpoint-in-background"}) app.add_flag(name)->group("");
