@@ -10,7 +10,6 @@ void train(const bench::Json& job, const lockstep::Group& group) {
   const std::int64_t micro_batch = job.at("micro_batch");
   lockstep::Run run(group, {.batch = micro_batch * job.at("micro_batches").get<std::int64_t>(),
                             .micro_batch = micro_batch,
-                            .full_determinism = job.value("full_determinism", false),
                             .threads = 1,
                             .loader = {.shuffle = false}});
   lockstep::InMemory dataset(lockstep::load_safetensors(job.at("data").get<std::string>()).tensors);
