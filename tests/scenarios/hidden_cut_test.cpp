@@ -151,6 +151,27 @@ TEST_CASE("a Loader cuts for BatchNorm as a run does, and only then", "[data]") 
   CHECK(sizes() == Indices{5, 4});
 }
 
+TEST_CASE("a Loader's cut follows the model that is being trained, whatever the loader did before",
+          "[data]") {
+  const auto rows = numbers(9);
+  Loader loader(rows, {.batch = 32, .micro_batch = 8});
+  const auto sizes = [&] {
+    Indices seen;
+    for (auto& step : loader) {
+      for (auto& batch : step) seen.push_back(batch.size(0));
+    }
+    return seen;
+  };
+  CHECK(sizes() == Indices{8, 1});
+  {
+    torch::nn::BatchNorm1d norm(2);
+    const DataParallel parallel(Group::single(), norm);
+    CHECK(sizes() == Indices{5, 4});
+  }
+  CHECK(sizes() == Indices{8, 1});
+  CHECK(loader.state().progress.epoch == 3);
+}
+
 const RankProgram unstated("states no layout", [](Group& /*group*/, const Json& /*arguments*/) {
   auto rows = numbers(4);
   const DistributedSampler alone({.size = 4, .layout = Layout()});

@@ -12,7 +12,6 @@
 #include <lockstep/data/options.hpp>
 #include <lockstep/model/detail/modules.hpp>
 #include <lockstep/plan/progress.hpp>
-#include <utility>
 
 #include <fmt/format.h>
 
@@ -93,8 +92,12 @@ class Loader {
   }
 
   auto begin() {
-    if (!started_ && detail::batch_norm_users > 0 && !std::exchange(options_.for_batch_norm, true))
+    // Each loop asks again, so that a resumed program cuts as an unbroken one does.
+    if (const bool wanted = detail::batch_norm_users > 0; wanted != options_.for_batch_norm) {
+      options_.for_batch_norm = wanted;
       feed_.set_options(options_);
+      started_ = false;
+    }
     if (!started_) feed_.start(state_.progress);
     started_ = true;
     epoch_ = state_.progress.epoch;
