@@ -52,7 +52,6 @@ function(lockstep_fit_to_torch target)
     target_compile_definitions(${target} INTERFACE $<BUILD_INTERFACE:FMT_HEADER_ONLY=1>)
   endif()
   # PyTorch 2.11's own libtorch.so exports a std::filesystem::remove_all that crashes, so libstdc++ comes first.
-  # A compiled model asks for libtorch.so by name, and finds it only if it is loaded already.
   get_target_property(kind torch TYPE)
   if(kind STREQUAL SHARED_LIBRARY AND EXISTS ${root}/lib/libtorch.so AND NOT EXISTS ${root}/lib/libstdc++.so)
     string(JOIN "$<COMMA>" first --push-state --no-as-needed -lstdc++ ${root}/lib/libtorch.so --pop-state)

@@ -8,6 +8,7 @@
 #include <lockstep/python/detail/package.hpp>
 #include <lockstep/python/detail/unpacked_folder.hpp>
 
+#include <ATen/DynamicLibrary.h>
 #include <ATen/core/Tensor.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/GradMode.h>
@@ -47,6 +48,8 @@ class CompiledGraph {
     for (const auto& weight : graph["gradients"]) gradients.push_back(indices.at(weight));
     for (const auto& weight : graph["buffers"]) buffers.push_back(indices.at(weight));
     try {
+      // The code asks for this library with no run path, and a program on the CPU need not have linked it.
+      const at::DynamicLibrary libtorch("libtorch.so", nullptr, /*leak_handle=*/true);
       // Any other runner waits for a GPU between calls.
       loader_.emplace(package.path(), name, /*run_single_threaded=*/true, 1, device_.index());
       folder_.claim();
