@@ -39,6 +39,7 @@
 #include <lockstep/plan/batch_schedule.hpp>
 #include <lockstep/plan/describe.hpp>
 #include <lockstep/plan/iterable_shard.hpp>
+#include <lockstep/plan/lengths.hpp>
 #include <lockstep/plan/lr_schedule.hpp>
 #include <lockstep/plan/memory.hpp>
 #include <lockstep/plan/options.hpp>

@@ -9,7 +9,7 @@
 #include <lockstep/plan/lr_schedule.hpp>
 #include <lockstep/run/detail/loop.hpp>
 #include <lockstep/run/options.hpp>
-#include <lockstep/train/detail/control_message.hpp>
+#include <lockstep/train/detail/totals.hpp>
 #include <lockstep/train/detail/trainer.hpp>
 #include <lockstep/train/scheduler.hpp>
 #include <lockstep/train/update.hpp>

@@ -3,7 +3,7 @@
 #include <lockstep/comm/group.hpp>
 #include <lockstep/model/model_ref.hpp>
 #include <lockstep/model/optimizers.hpp>
-#include <lockstep/train/detail/control_message.hpp>
+#include <lockstep/train/detail/totals.hpp>
 #include <lockstep/train/loss_scaler.hpp>
 #include <lockstep/train/update.hpp>
 

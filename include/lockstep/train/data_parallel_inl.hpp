@@ -16,9 +16,9 @@
 #include <lockstep/random/seed.hpp>
 #include <lockstep/train/autocast.hpp>
 #include <lockstep/train/data_parallel.hpp>
-#include <lockstep/train/detail/control_message.hpp>
 #include <lockstep/train/detail/replicas.hpp>
 #include <lockstep/train/detail/step_state.hpp>
+#include <lockstep/train/detail/totals.hpp>
 #include <lockstep/train/detail/trained_model.hpp>
 #include <lockstep/train/detail/trainer.hpp>
 #include <lockstep/train/detail/update_settings.hpp>

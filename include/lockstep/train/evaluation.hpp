@@ -10,7 +10,7 @@
 #include <lockstep/data/options.hpp>
 #include <lockstep/model/model_ref.hpp>
 #include <lockstep/train/autocast.hpp>
-#include <lockstep/train/detail/control_message.hpp>
+#include <lockstep/train/detail/totals.hpp>
 #include <lockstep/train/update.hpp>
 
 #include <ATen/core/Tensor.h>

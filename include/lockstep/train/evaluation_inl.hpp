@@ -14,9 +14,9 @@
 #include <lockstep/random/seed.hpp>
 #include <lockstep/train/autocast.hpp>
 #include <lockstep/train/detail/control.hpp>
-#include <lockstep/train/detail/control_message.hpp>
 #include <lockstep/train/detail/pass_results.hpp>
 #include <lockstep/train/detail/starting_buffers.hpp>
+#include <lockstep/train/detail/totals.hpp>
 #include <lockstep/train/evaluation.hpp>
 #include <lockstep/train/update.hpp>
 

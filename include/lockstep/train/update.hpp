@@ -122,10 +122,18 @@ inline double Metrics::operator[](std::string_view name) const {
   detail::fail("Metrics: nothing was added under \"{}\"; choose from {}", name, names);
 }
 
+namespace detail {
+
+inline std::string element_name(std::string_view metric, std::int64_t index) {
+  return fmt::format("{}/{}", metric, index);
+}
+
+}  // namespace detail
+
 inline std::vector<double> Metrics::vector(std::string_view name) const {
-  const auto name_of = [&](std::size_t index) { return fmt::format("{}/{}", name, index); };
-  std::vector<double> elements{(*this)[name_of(0)]};
-  while (contains(name_of(elements.size()))) elements.push_back((*this)[name_of(elements.size())]);
+  std::vector<double> elements{(*this)[detail::element_name(name, 0)]};
+  for (std::int64_t index = 1; contains(detail::element_name(name, index)); ++index)
+    elements.push_back((*this)[detail::element_name(name, index)]);
   return elements;
 }
 

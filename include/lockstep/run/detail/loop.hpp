@@ -7,7 +7,6 @@
 #include <lockstep/data/detail/fetch.hpp>
 #include <lockstep/data/detail/step_reader.hpp>
 #include <lockstep/plan/progress.hpp>
-#include <lockstep/report/record.hpp>
 #include <lockstep/run/detail/run_state.hpp>
 #include <lockstep/run/options.hpp>
 #include <lockstep/train/detail/trainer.hpp>
@@ -26,12 +25,13 @@ class Rescue;
 class RunProfiler;
 class RunReports;
 class RunSaves;
+class StepCounter;
 class TrainedModel;
 
 /// How a run with these options reads, given any checkpoint in its directory.
 ReadOptions read_options_of_stored_run(const RunOptions& run);
 
-/// What a Run does around its Trainer: the resume, each step's record, checkpoints and the decision to end.
+/// What a Run does around its Trainer: the resume, reports, checkpoints and the decision to end.
 class RunLoop {
  public:
   /// Collective.
@@ -47,7 +47,7 @@ class RunLoop {
   bool has_started() const { return order_.has_value(); }
 
   /// The step under way, or the last one.
-  const StepShare& share() const { return share_; }
+  const StepShare& share() const;
 
   EpochTotals epoch_totals() const;
 
@@ -111,16 +111,8 @@ class RunLoop {
   /// Collective.
   void check_models();
 
-  /// Collective. Saves, and then throws.
-  [[noreturn]] void give_up();
-
-  std::int64_t measure(Unit unit) const;
-  void begin_step(const StepShare& share);
   void count_step();
   void pass_over(const PlannedStep& step);
-
-  /// Takes a step's samples and tokens into the run's progress.
-  void advance(const PlannedStep& step, std::int64_t tokens);
 
   Ending reason_to_end() const;
 
@@ -139,6 +131,7 @@ class RunLoop {
   bool coarse_blocks_ = false;
   Trainer trainer_;
   RunState state_;
+  std::unique_ptr<StepCounter> counter_;
   std::unique_ptr<InterruptWatch> interrupts_;
   std::unique_ptr<RunSaves> saves_;
   std::unique_ptr<RunReports> reports_;
@@ -147,16 +140,9 @@ class RunLoop {
   std::unique_ptr<Rescue> rescue_;            ///< The same.
   std::optional<OrderIdentity> order_;        ///< Set once the run has started.
 
-  StepShare share_;
-  StepRecord record_;            ///< The step under way. Its `tokens` are that step's alone.
-  Total first_loss_;             ///< That of the step's first update.
-  Skip last_skip_ = Skip::none;  ///< What became of the first model's update in this step.
   Ending ending_ = Ending::none;
   int exceptions_at_entry_ = 0;
-  std::int64_t steps_here_ = 0;      ///< The steps that this process has taken.
-  std::int64_t length_before_ = 0;   ///< How much of its length the run had before this step.
-  std::int64_t updates_before_ = 0;  ///< The first model's, before this step.
-  std::int64_t periods_before_ = 0;  ///< Whole periods of `checkpoints.every` before this step.
+  std::int64_t steps_here_ = 0;  ///< The steps that this process has taken.
   bool warned_of_no_directory_ = false;
   bool has_rehearsed_ = false;
   bool follows_pause_ = false;  ///< True if an earlier loop was paused, so that this one does not train.

@@ -14,7 +14,6 @@
 #include <lockstep/data/detail/step_reader.hpp>
 #include <lockstep/model/detail/modules.hpp>
 #include <lockstep/plan/progress.hpp>
-#include <lockstep/plan/sampling.hpp>
 #include <lockstep/random/detail/generators.hpp>
 #include <lockstep/random/determinism.hpp>
 #include <lockstep/random/seed.hpp>
@@ -27,6 +26,7 @@
 #include <lockstep/run/detail/rescue.hpp>
 #include <lockstep/run/detail/saves.hpp>
 #include <lockstep/run/detail/settings.hpp>
+#include <lockstep/run/detail/step_counter.hpp>
 #include <lockstep/run/options.hpp>
 #include <lockstep/train/detail/profile_span.hpp>
 #include <lockstep/train/detail/replicas.hpp>
@@ -51,7 +51,6 @@
 #include <optional>
 #include <string>
 #include <string_view>
-#include <tuple>
 #include <utility>
 
 namespace lockstep::detail {
@@ -60,6 +59,7 @@ LOCKSTEP_INLINE RunLoop::RunLoop(const Group& group, const RunOptions& options)
     : group_(group),
       options_(agreed_options(group, validated(options))),
       trainer_(group, update_settings_of(options_)),
+      counter_(std::make_unique<StepCounter>(options_, trainer_, state_)),
       interrupts_(std::make_unique<InterruptWatch>(group, options.stop)),
       saves_(std::make_unique<RunSaves>(group, options_)),
       reports_(std::make_unique<RunReports>(group)),
@@ -85,6 +85,10 @@ LOCKSTEP_INLINE RunLoop::RunLoop(const Group& group, const RunOptions& options)
 }
 
 LOCKSTEP_INLINE RunLoop::~RunLoop() = default;
+
+LOCKSTEP_INLINE const StepShare& RunLoop::share() const { return counter_->share(); }
+
+LOCKSTEP_INLINE EpochTotals RunLoop::epoch_totals() const { return counter_->epoch_totals(); }
 
 LOCKSTEP_INLINE void RunLoop::start(Feed& feed) {
   trainer_.state().require_outside_loop();
@@ -189,9 +193,10 @@ LOCKSTEP_INLINE bool RunLoop::end_step() {
     count_step();
     if (is_replica_check_due(options_.check_replicas_every, state_.progress.steps, steps_here_))
       check_models();
-    if (options_.max_idle_steps > 0 && state_.idle_steps >= options_.max_idle_steps &&
-        reason_to_end() == Ending::none)
-      give_up();
+    if (counter_->has_stalled() && reason_to_end() == Ending::none) {
+      end(Ending::none);
+      counter_->fail_as_stalled();
+    }
     if (reason_to_end() == Ending::none && !saves_->is_due()) rehearse_save();
   }
   if (trainer_.state().take_save_request()) saves_->set_due();
@@ -211,30 +216,14 @@ LOCKSTEP_INLINE bool RunLoop::next_step() {
       end(Ending::finished);
       return false;
     }
-    if (const auto& every = options_.checkpoints.every) periods_before_ = measure(every->unit) / every->count;
-    if (options_.length) length_before_ = measure(options_.length->unit);
     const auto holds_it = [&](const StepRange& range) { return range.contains(share->plan.after.steps); };
     if (std::ranges::none_of(options_.pass_over, holds_it)) {
-      begin_step(*share);
+      counter_->begin_step(*share);
       return true;
     }
     pass_over(share->plan);
   }
   return false;
-}
-
-LOCKSTEP_INLINE void RunLoop::begin_step(const StepShare& share) {
-  share_ = share;
-  record_ = {.global_batch = share.plan.size, .epoch = share.plan.before.epoch};
-  first_loss_ = {.weighted = true};
-  last_skip_ = Skip::none;
-  updates_before_ = measure(Unit::updates);
-  StepInfo step{.number = share.plan.after.steps,
-                .micro_batches = share.micro_batches,
-                .own = {share.own.begin, share.own.begin + share.local_micro_batches},
-                .samples = share.plan.size};
-  if (options_.tokens_per_sample) step.tokens = step.samples * *options_.tokens_per_sample;
-  trainer_.begin_step(step);
 }
 
 LOCKSTEP_INLINE UpdateResult RunLoop::reduce(TrainedModel* model) {
@@ -246,9 +235,7 @@ LOCKSTEP_INLINE UpdateResult RunLoop::update(TrainedModel* model) {
   auto& trained = trainer_.find(model);
   before_update();
   auto result = trainer_.update(trained);
-  if (&trained == trainer_.trained().front().get()) last_skip_ = result.skip;
-  if (trainer_.state().updates() == 1) first_loss_ = loss_of(result);
-  record_update(record_, trainer_, trained, result);
+  counter_->note_update(trained, result);
   if (host_loop_) host_loop_->note_update();
   return result;
 }
@@ -279,17 +266,9 @@ LOCKSTEP_INLINE void RunLoop::pass_over(const PlannedStep& step) {
   for (const auto& [first, last] : options_.pass_over) {
     if (first == step.after.steps) print(fmt::format("passing over steps {} to {}", first, last));
   }
-  advance(step, step.size * options_.tokens_per_sample.value_or(0));
+  counter_->pass_over(step);
+  if (counter_->has_ended_period()) saves_->set_due();
   if (constexpr std::int64_t period = 16; step.after.steps % period == 0) share_requests();
-}
-
-LOCKSTEP_INLINE void RunLoop::advance(const PlannedStep& step, std::int64_t tokens) {
-  state_.progress = step.after;
-  state_.tokens += tokens;
-  for (const auto& model : trainer_.trained()) model->scheduler().move_to(state_.progress);
-  if (const auto& every = options_.checkpoints.every;
-      every && measure(every->unit) / every->count > periods_before_)
-    saves_->set_due();
 }
 
 LOCKSTEP_INLINE void RunLoop::leave_loop() noexcept {
@@ -393,73 +372,16 @@ LOCKSTEP_INLINE void RunLoop::check_models() {
   for (const auto& [name, model] : trainer_.models()) check_replicas(group_, model);
 }
 
-LOCKSTEP_INLINE void RunLoop::give_up() {
-  constexpr const char* causes[] = {"had no update, or none that added to it",
-                                    "had no backward with any weight",
-                                    "had a loss or gradient that was not finite",
-                                    "was skipped by skip_update()", "had a backward that threw"};
-  end(Ending::none);
-  fail<UsageError>(
-      "Run: the length is {}, but {} steps in a row have added nothing to it, so the run would never end; "
-      "in the last, {} {}. Fix that, give the length in steps, or raise max_idle_steps",
-      text_of(options_.length), state_.idle_steps, trainer_.trained().front()->name(),
-      causes[static_cast<int>(last_skip_)]);
-}
-
-LOCKSTEP_INLINE std::int64_t RunLoop::measure(Unit unit) const {
-  switch (unit) {
-    case Unit::updates:
-      return trainer_.trained().front()->scheduler().applied().updates;
-    case Unit::samples:
-      return state_.progress.samples;
-    case Unit::tokens:
-      return state_.tokens;
-    case Unit::epochs:
-      return state_.progress.epoch;
-    default:
-      return state_.progress.steps;
-  }
-}
-
-LOCKSTEP_INLINE EpochTotals RunLoop::epoch_totals() const {
-  auto sums = state_.epoch_sums;
-  if (trainer_.state().in_step()) sums.add_step(record_.epoch, first_loss_, trainer_.state().metrics());
-  return {sums.loss.value(), metrics_of(sums.metrics)};
-}
-
 LOCKSTEP_INLINE void RunLoop::count_step() {
-  state_.epoch_sums.add_step(record_.epoch, first_loss_, trainer_.state().metrics());
-  trainer_.state().end_step();
-  // With a length in updates, the first model's are the run's measure.
-  const bool in_updates = options_.length && options_.length->unit == Unit::updates;
-  const auto ticks = in_updates ? std::max<std::int64_t>(measure(Unit::updates) - updates_before_, 1) : 1;
-  for (const auto& model : trainer_.trained())
-    model->scheduler().end_step(
-        {model == trainer_.trained().front() ? 1 : ticks, share_.plan.size, record_.tokens});
-  advance(share_.plan, record_.tokens);
-  state_.counts_tokens |= record_.tokens != 0 && record_.tokens != share_.plan.size;
+  const auto record = counter_->end_step();
   ++steps_here_;
-  const auto& length = options_.length;
-  const bool may_stall = length && (length->unit == Unit::updates || length->unit == Unit::tokens);
-  state_.idle_steps = may_stall && measure(length->unit) == length_before_ ? state_.idle_steps + 1 : 0;
-
-  if (share_.left_unused > 0) trainer_.log("left_unused", static_cast<double>(share_.left_unused));
-  auto record = record_;
-  record.step = state_.progress.steps;
-  record.samples = state_.progress.samples;
-  record.tokens = state_.counts_tokens ? state_.tokens : 0;
-  record.metrics = trainer_.state().logged();
-  if (const auto* mixture = std::get_if<Mixture>(&options_.loader.sampling)) record_sources(record, *mixture);
-  std::tie(state_.last_step, state_.last_lr, state_.last_loss) =
-      std::tuple(record.step, record.lr, record.loss);
+  if (counter_->has_ended_period()) saves_->set_due();
   reports_->write(record, trainer_.fingerprint());
   if (rescue_) rescue_->note_step(/*has_trained=*/true);
 }
 
 LOCKSTEP_INLINE Ending RunLoop::reason_to_end() const {
-  const auto& length = options_.length;
-  if (!state_.finished_at_length.empty() || (length && measure(length->unit) >= length->count))
-    return Ending::finished;
+  if (!state_.finished_at_length.empty() || counter_->has_reached_length()) return Ending::finished;
   if (options_.stop.after_steps && state_.progress.steps >= *options_.stop.after_steps)
     return Ending::stopped;
   const auto& agreed = trainer_.state().agreed();

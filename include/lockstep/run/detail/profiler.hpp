@@ -7,17 +7,17 @@
 #include <lockstep/core/error.hpp>
 #include <lockstep/model/detail/device.hpp>
 #include <lockstep/run/options.hpp>
+#include <lockstep/train/detail/profile_span.hpp>
 
 #include <ATen/Version.h>
-#include <fmt/format.h>
 #include <torch/csrc/autograd/profiler_kineto.h>
-#include <torch/csrc/autograd/record_function_ops.h>
 
 #include <cstdint>
 #include <exception>
 #include <filesystem>
 #include <optional>
 #include <set>
+#include <string>
 #include <string_view>
 #include <utility>
 
@@ -59,9 +59,8 @@ class RunProfiler {
     if (!window_) window_ = {number, number + default_steps - 1};
     if (!window_->contains(number)) return stop();
     if (!step_) start();
-    step_.reset();
     // Readers of PyTorch's traces find the steps by this name.
-    step_ = torch::autograd::profiler::record_function_enter_new(fmt::format("ProfilerStep#{}", number));
+    step_.emplace(std::to_string(number), "ProfilerStep#");
   }
 
   /// Writes the trace, if one is being recorded. A failure costs only the trace.
@@ -96,7 +95,7 @@ class RunProfiler {
   c10::Device device_;
   std::filesystem::path file_;  ///< Empty if there is nothing left to record.
   std::optional<StepRange> window_;
-  c10::intrusive_ptr<torch::CustomClassHolder> step_;  ///< Set while the profiler is on.
+  std::optional<ProfileSpan> step_;  ///< Set while the profiler is on.
 };
 
 }  // namespace lockstep::detail

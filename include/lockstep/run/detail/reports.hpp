@@ -3,12 +3,10 @@
 #include <lockstep/comm/detail/collectives.hpp>
 #include <lockstep/comm/detail/signals.hpp>
 #include <lockstep/comm/group.hpp>
-#include <lockstep/core/detail/math.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/detail/text.hpp>
 #include <lockstep/core/error.hpp>
 #include <lockstep/model/detail/modules.hpp>
-#include <lockstep/plan/sampling.hpp>
 #include <lockstep/report/detail/json_log.hpp>
 #include <lockstep/report/detail/missed_reports.hpp>
 #include <lockstep/report/detail/reclaim.hpp>
@@ -16,10 +14,7 @@
 #include <lockstep/report/reporter.hpp>
 #include <lockstep/run/options.hpp>
 #include <lockstep/train/detail/step_fingerprint.hpp>
-#include <lockstep/train/detail/step_state.hpp>
-#include <lockstep/train/detail/trained_model.hpp>
 #include <lockstep/train/detail/trainer.hpp>
-#include <lockstep/train/update.hpp>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -90,39 +85,6 @@ class FingerprintLines {
   LogJson options_ = LogJson::object();
   LogJson initial_;  ///< The weights before the first step, if this process takes that.
 };
-
-inline Total loss_of(const UpdateResult& result) {
-  return {result.loss * result.weight, result.weight, true};
-}
-
-/// Notes an update for its step's record. The step's first update gives the loss, the rate and the tokens.
-inline void record_update(StepRecord& record, Trainer& trainer, const TrainedModel& model,
-                          const UpdateResult& result) {
-  if (trainer.state().updates() == 1) {
-    record.loss = result.loss;
-    record.lr = result.lr;
-    record.tokens = TrainedModel::tokens_of(trainer.state().info(), result);
-  }
-  const bool several = trainer.trained().size() > 1;
-  if (several) {
-    trainer.state().count({{model.name() + "/loss", loss_of(result)}});
-    trainer.log(model.name() + "/loss", result.loss);
-    trainer.log(model.name() + "/lr", result.lr);
-  }
-  if (!result.applied()) trainer.log(several ? model.name() + "/skipped" : "skipped", 1);
-}
-
-/// Adds how far each source of a mixture has come: now and then, if there are many.
-inline void record_sources(StepRecord& record, const Mixture& mixture) {
-  if (record.step % divide_up(std::ssize(mixture.sources()), 16) != 0) return;
-  const auto counts = mixture.counts(record.samples);
-  for (std::size_t source = 0; source < counts.size(); ++source) {
-    const auto& [name, size, weight] = mixture.sources()[source];
-    record.metrics.emplace_back(name + "/samples", static_cast<double>(counts[source]));
-    record.metrics.emplace_back(name + "/epochs",
-                                static_cast<double>(counts[source]) / static_cast<double>(size));
-  }
-}
 
 /// A run's Reporter, on the main rank. Once it is open, no failure of it ends the run. The other ranks keep
 /// the latest records, in case one of them has to save a step that the main rank did not live to report.

@@ -2,7 +2,7 @@
 
 #include <lockstep/data/detail/contents.hpp>
 #include <lockstep/plan/progress.hpp>
-#include <lockstep/train/detail/control_message.hpp>
+#include <lockstep/train/detail/totals.hpp>
 
 #include <cstdint>
 #include <string>

@@ -8,6 +8,7 @@
 #include <lockstep/core/error.hpp>
 #include <lockstep/model/detail/tensors.hpp>
 #include <lockstep/train/detail/control_message.hpp>
+#include <lockstep/train/detail/totals.hpp>
 #include <lockstep/train/update.hpp>
 
 #include <ATen/core/Tensor.h>

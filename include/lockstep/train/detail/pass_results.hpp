@@ -4,7 +4,7 @@
 #include <lockstep/comm/group.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/train/detail/control.hpp>
-#include <lockstep/train/detail/control_message.hpp>
+#include <lockstep/train/detail/totals.hpp>
 #include <lockstep/train/update.hpp>
 
 #include <ATen/core/Tensor.h>

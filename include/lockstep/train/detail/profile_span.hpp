@@ -6,6 +6,7 @@
 #include <torch/csrc/autograd/record_function_ops.h>
 
 #include <string>
+#include <string_view>
 
 namespace lockstep::detail {
 
@@ -13,10 +14,10 @@ namespace lockstep::detail {
 class ProfileSpan {
  public:
   ProfileSpan() = default;
-  explicit ProfileSpan(const char* phase) {
+  explicit ProfileSpan(std::string_view phase, std::string_view prefix = "lockstep::") {
     // LibTorch makes the record itself, since the type's members depend on NDEBUG.
     if (at::hasCallbacks())
-      record_ = torch::autograd::profiler::record_function_enter_new(std::string("lockstep::") + phase);
+      record_ = torch::autograd::profiler::record_function_enter_new(std::string(prefix).append(phase));
   }
 
   void end() { record_.reset(); }

@@ -8,6 +8,7 @@
 #include <lockstep/random/detail/generators.hpp>
 #include <lockstep/train/detail/control_message.hpp>
 #include <lockstep/train/detail/pass_results.hpp>
+#include <lockstep/train/detail/totals.hpp>
 #include <lockstep/train/detail/update_settings.hpp>
 #include <lockstep/train/update.hpp>
 

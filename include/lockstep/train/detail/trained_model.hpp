@@ -22,6 +22,7 @@
 #include <lockstep/train/detail/replicas.hpp>
 #include <lockstep/train/detail/skip_watch.hpp>
 #include <lockstep/train/detail/step_fingerprint.hpp>
+#include <lockstep/train/detail/totals.hpp>
 #include <lockstep/train/detail/update_settings.hpp>
 #include <lockstep/train/scheduler.hpp>
 #include <lockstep/train/update.hpp>

@@ -7,6 +7,7 @@
 #include <lockstep/train/autocast.hpp>
 #include <lockstep/train/detail/control_message.hpp>
 #include <lockstep/train/detail/profile_span.hpp>
+#include <lockstep/train/detail/totals.hpp>
 #include <lockstep/train/detail/update_settings.hpp>
 #include <lockstep/train/update.hpp>
 
