@@ -50,6 +50,30 @@ TEST_CASE("a used stream is refused however it is passed", "[run][data]") {
   CHECK_THROWS_MATCHES(toy.run.steps(std::move(used)), UsageError, Says({"read before"}));
 }
 
+TEST_CASE("a copy of a used stream is refused whatever its padding holds, and a new one is not",
+          "[run][data]") {
+  Toy toy(Group::single(), {.batch = 2, .micro_batch = 2});
+  Counter used;
+  for (auto& step : toy.run.steps(used)) {
+    toy.train(step);
+    break;
+  }
+  Counter copy = used;
+  reinterpret_cast<unsigned char*>(&copy)[sizeof(Counter) - 1] =
+      reinterpret_cast<unsigned char*>(&used)[sizeof(Counter) - 1] ^ 1U;
+  // NOLINTNEXTLINE(performance-move-const-arg): only a temporary is taken a second time.
+  CHECK_THROWS_MATCHES(toy.run.steps(std::move(copy)), UsageError, Says({"read before"}));
+  CHECK_NOTHROW(toy.run.steps(Counter()));
+}
+
+TEST_CASE("a new run takes a stream that begins where an earlier one ended", "[run][data]") {
+  for (const float first : {0.0F, 4.0F}) {
+    Toy toy(Group::single(), {.batch = 2, .micro_batch = 2});
+    for (auto& step : toy.run.steps(Counter{.at = first, .end = first + 4})) toy.train(step);
+    CHECK(toy.run.progress().samples == 4);
+  }
+}
+
 /// Rank 0 has 2 samples, and rank 1 has 4 or 12.
 const RankProgram uneven_streams("uneven_streams", [](Group& group, const Json&) {
   const auto evaluate = [&](float count, const EvaluationOptions& options) {

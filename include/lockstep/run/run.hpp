@@ -120,6 +120,7 @@ class Run {
     }
     // Before a temporary is moved from.
     const detail::StreamUse check(loop_.group(), source, /*for_training=*/true);
+    if (loop_.has_started()) check.require_no_copy();
     return Steps<Source>(loop_, std::forward<Source>(source));
   }
 

@@ -26,9 +26,10 @@ struct UsedStream {
   const std::type_info* type = nullptr;
   bool for_training = false;
   bool in_use = true;
-  /// The object's own bytes as it was left, which tell it from a new stream at the same address.
+  /// The object's own bytes before it was read, and as it was left. They tell it from a new stream at the
+  /// same address, unless it keeps its position outside the object.
+  std::string first_bytes{};
   std::string bytes{};
-  bool bytes_changed = false;  ///< False if the stream keeps its position outside the object.
 };
 
 /// Refuses a stream whose position is not the reader's own: one that a run is training on, or that was read
@@ -47,6 +48,21 @@ class StreamUse {
     }
   }
 
+  /// Refuses a copy of the stream that was last trained on, by the words that the reading changed: a copy
+  /// need not have the same padding.
+  void require_no_copy() const {
+    if (address_ == nullptr || can_restart_) return;
+    const std::scoped_lock lock(mutex);
+    const auto last = std::ranges::find(streams.rbegin(), streams.rend(), true, &UsedStream::for_training);
+    if (last == streams.rend() || *last->type != *type_ || last->bytes == last->first_bytes) return;
+    constexpr std::size_t word = 4;
+    for (std::size_t at = 0; at < size_; at += word) {
+      const auto left = last->bytes.substr(at, word);
+      if (left != last->first_bytes.substr(at, word) && left != bytes().substr(at, word)) return;
+    }
+    fail_as_used("Run");
+  }
+
   /// Call before the first item is read.
   void begin() {
     if (address_ == nullptr) return;
@@ -55,8 +71,11 @@ class StreamUse {
     std::erase_if(streams, [&](const UsedStream& stream) { return is_this(stream); });
     const auto oldest = std::ranges::find(streams, false, &UsedStream::in_use);
     if (streams.size() >= remembered && oldest != streams.end()) streams.erase(oldest);
-    streams.push_back(
-        {.address = address_, .type = type_, .for_training = for_training_, .bytes = std::string(bytes())});
+    streams.push_back({.address = address_,
+                       .type = type_,
+                       .for_training = for_training_,
+                       .first_bytes = std::string(bytes()),
+                       .bytes = std::string(bytes())});
     begun_ = true;
   }
 
@@ -68,7 +87,6 @@ class StreamUse {
         std::ranges::find_if(streams, [&](const UsedStream& other) { return is_this(other); });
     if (stream == streams.end()) return;
     stream->in_use = false;
-    stream->bytes_changed = stream->bytes != bytes();
     std::ranges::copy(bytes(), stream->bytes.begin());
     if (can_restart_) streams.erase(stream);
   }
@@ -90,6 +108,13 @@ class StreamUse {
     return stream.address == address_ && *stream.type == *type_;
   }
 
+  [[noreturn]] static void fail_as_used(const char* who) {
+    fail<UsageError>(
+        "{}: the stream was read before and cannot restart, so its next item depends on the layout; give "
+        "it a reset(), or make a new one",
+        who);
+  }
+
   void require_unused() const {
     const char* who = for_training_ ? "Run" : "Evaluation";
     const std::scoped_lock lock(mutex);
@@ -100,11 +125,8 @@ class StreamUse {
                           who, stream.for_training ? "training" : "an evaluation");
       if (stream.in_use || *stream.type != *type_ || stream.bytes != bytes()) continue;
       // A run also refuses a copy of the stream that it read, since it would skip the consumed items again.
-      require<UsageError>(
-          !stream.bytes_changed || !(is_this(stream) || (for_training_ && stream.for_training)),
-          "{}: the stream was read before and cannot restart, so its next item depends on the layout; give "
-          "it a reset(), or make a new one",
-          who);
+      if (stream.bytes != stream.first_bytes && (is_this(stream) || (for_training_ && stream.for_training)))
+        fail_as_used(who);
       if (!is_this(stream) || !is_main_ || std::exchange(warned, true)) continue;
       warn(
           "{}: a stream that cannot restart was read at this address before; if it is the same one, its next "
