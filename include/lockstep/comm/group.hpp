@@ -1,6 +1,7 @@
 #pragma once
 
 #include <lockstep/comm/detail/channel.hpp>
+#include <lockstep/comm/detail/group_state.hpp>
 #include <lockstep/comm/detail/wire.hpp>
 #include <lockstep/comm/options.hpp>
 #include <lockstep/core/layout.hpp>

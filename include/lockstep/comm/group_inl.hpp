@@ -1,6 +1,7 @@
 #pragma once
 
 #include <lockstep/comm/detail/channel.hpp>
+#include <lockstep/comm/detail/group_state.hpp>
 #include <lockstep/comm/detail/payloads.hpp>
 #include <lockstep/comm/group.hpp>
 #include <lockstep/comm/options.hpp>

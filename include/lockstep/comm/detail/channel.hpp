@@ -1,22 +1,12 @@
 #pragma once
 
-#include <lockstep/comm/detail/hosts.hpp>
 #include <lockstep/comm/options.hpp>
 
 #include <ATen/core/Tensor.h>
 #include <c10/core/Device.h>
-#include <fmt/format.h>
 
-#include <atomic>
-#include <chrono>
 #include <cstdint>
 #include <functional>
-#include <map>
-#include <memory>
-#include <string>
-#include <string_view>
-#include <thread>
-#include <typeinfo>
 #include <utility>
 #include <vector>
 
@@ -77,83 +67,6 @@ class Channel {
   /// The splits count elements, by rank, and may be 0.
   virtual Pending all_to_all(const at::Tensor& out, const at::Tensor& in,
                              std::vector<std::int64_t> out_splits, std::vector<std::int64_t> in_splits) = 0;
-};
-
-/// The label of an update. Deadlock detection relies on a rank making no Group call in it while
-/// collectives of the step channel are pending.
-inline constexpr const char* update_activity = "update";
-
-/// The label of a wait for the OverlapVote.
-inline constexpr const char* vote_activity = "backward";
-
-inline constexpr const char* nccl_start_activity = "the start of NCCL";
-
-/// What a rank tells the launcher that has started it on its own host. All zeros at first.
-struct RankNotes {
-  std::atomic<std::int64_t> step;
-  std::atomic<std::int64_t>
-      beats;                   ///< Rises after a failure, for as long as the watchdog lets the rank live.
-  std::atomic<bool> is_final;  ///< True if its failure would only come again after a restart.
-};
-
-/// What a rank is doing, for failure reports. Its main thread writes this, and its watchdog reads it.
-struct Activity {
-  std::atomic<const char*> label{""};
-  std::atomic<std::int64_t> step{-1};
-  std::atomic<bool> waits_for_turn{false};  ///< In `main_first`.
-  /// How long the latest step took, in a loop that can save after a failure. Else 0.
-  std::atomic<std::chrono::milliseconds> step_time{std::chrono::milliseconds(0)};
-  std::atomic<int> exit_delays{0};
-  std::atomic<RankNotes*> notes{nullptr};
-};
-
-/// While this lives, a failure of the job does not make the watchdog end the process.
-class ExitDelay {
- public:
-  explicit ExitDelay(Activity& activity) : activity_(activity) { ++activity_.exit_delays; }
-  ExitDelay(const ExitDelay&) = delete;
-  ExitDelay& operator=(const ExitDelay&) = delete;
-  ~ExitDelay() { --activity_.exit_delays; }
-
- private:
-  Activity& activity_;
-};
-
-inline std::string describe_activity(std::string_view label, std::int64_t step) {
-  return fmt::format("in {}{}", label.empty() ? "the program's own code" : label,
-                     step >= 0 ? fmt::format(" at step {}", step) : "");
-}
-
-class OverlapVote;
-
-/// What the handles of one group share.
-struct GroupState {
-  int rank = 0;
-  int size = 1;
-  int local_rank = 0;
-  int local_size = 1;
-  Hosts hosts{};
-  c10::Device device = c10::kCPU;
-  std::shared_ptr<Activity> activity = std::make_shared<Activity>();
-  std::atomic<bool> interrupted = false;  ///< True if a run was paused, and has not gone on.
-  /// True if this rank has had a reason to pause. No later loop on the group trains.
-  std::atomic<bool> must_pause = false;
-  std::thread::id launch_thread{};  ///< The thread on which `launch` runs its function, if it does.
-  bool host_keeps_signals = false;
-  std::atomic<int> data_parallels = 0;  ///< Live `DataParallel`s, which share the step channel.
-  /// The step channel's collectives that dropped steps began. If ranks differ in this, later ones would pair
-  /// wrongly.
-  std::atomic<std::int64_t> abandoned_collectives = 0;
-  /// True if, at the latest collective call, some ranks had sent buckets that others had not.
-  bool step_channel_is_uneven = false;
-  /// True if the ranks' weights or optimizer options differed when they were last compared.
-  bool replicas_differ = false;
-
-  // A group of one has no channels.
-  std::shared_ptr<Channel> host_channel{};
-  std::shared_ptr<Channel> device_channel{};
-  std::shared_ptr<Channel> step_channel{};
-  std::shared_ptr<OverlapVote> overlap_vote{};  ///< Set on NCCL.
 };
 
 }  // namespace lockstep::detail

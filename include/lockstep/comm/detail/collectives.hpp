@@ -1,6 +1,8 @@
 #pragma once
 
+#include <lockstep/comm/detail/activity.hpp>
 #include <lockstep/comm/detail/channel.hpp>
+#include <lockstep/comm/detail/group_state.hpp>
 #include <lockstep/comm/detail/overlap_vote.hpp>
 #include <lockstep/comm/detail/wire.hpp>
 #include <lockstep/comm/group.hpp>

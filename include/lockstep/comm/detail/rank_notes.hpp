@@ -1,6 +1,6 @@
 #pragma once
 
-#include <lockstep/comm/detail/channel.hpp>
+#include <lockstep/comm/detail/activity.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/error.hpp>
 

@@ -1,11 +1,13 @@
 #pragma once
 
 #include <unistd.h>
+#include <lockstep/comm/detail/activity.hpp>
 #include <lockstep/comm/detail/backend_channel.hpp>
 #include <lockstep/comm/detail/c10d.hpp>
 #include <lockstep/comm/detail/channel.hpp>
 #include <lockstep/comm/detail/collectives.hpp>
 #include <lockstep/comm/detail/environment.hpp>
+#include <lockstep/comm/detail/group_state.hpp>
 #include <lockstep/comm/detail/job_store.hpp>
 #include <lockstep/comm/detail/overlap_vote.hpp>
 #include <lockstep/comm/detail/payloads.hpp>

@@ -1,7 +1,7 @@
 #pragma once
 
+#include <lockstep/comm/detail/activity.hpp>
 #include <lockstep/comm/detail/c10d.hpp>
-#include <lockstep/comm/detail/channel.hpp>
 #include <lockstep/comm/detail/environment.hpp>
 #include <lockstep/comm/detail/fences.hpp>
 #include <lockstep/comm/detail/job_store.hpp>

@@ -2,8 +2,10 @@
 
 #include <lockstep/checkpoint/detail/checkpoints.hpp>
 #include <lockstep/checkpoint/detail/saved_objects.hpp>
+#include <lockstep/comm/detail/activity.hpp>
 #include <lockstep/comm/detail/channel.hpp>
 #include <lockstep/comm/detail/collectives.hpp>
+#include <lockstep/comm/detail/group_state.hpp>
 #include <lockstep/comm/group.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/error.hpp>

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <lockstep/comm/detail/activity.hpp>
 #include <lockstep/comm/detail/channel.hpp>
 #include <lockstep/comm/detail/collectives.hpp>
+#include <lockstep/comm/detail/group_state.hpp>
 #include <lockstep/comm/detail/overlap_vote.hpp>
 #include <lockstep/comm/group.hpp>
 #include <lockstep/core/detail/math.hpp>

@@ -2,6 +2,7 @@
 
 #include <lockstep/comm/detail/channel.hpp>
 #include <lockstep/comm/detail/collectives.hpp>
+#include <lockstep/comm/detail/group_state.hpp>
 #include <lockstep/comm/group.hpp>
 #include <lockstep/core/detail/math.hpp>
 #include <lockstep/train/detail/gradient_stack.hpp>
