@@ -159,7 +159,9 @@ TEST_CASE("a split that is drawn before the run is the same on all ranks and at 
           "[run]") {
   const auto output = run_ok(splits.command({{"before_launch", false}}));
   CHECK_THAT(output, Says({"alike: true"}) && !Says({"warning"}));
-  CHECK(run_ok(splits.command({{"before_launch", false}})) == output);
+  // The Gloo of LibTorch 2.10 prints lines before it, in any order.
+  const auto split = output.substr(output.find("alike"));
+  CHECK_THAT(run_ok(splits.command({{"before_launch", false}})), Says({split}));
   const auto refused = run(splits.command({{"before_launch", true}}));
   CHECK(refused.status == 1);
   CHECK_THAT(refused.output, Says({"drawn before any seed", "set_seed"}));
