@@ -9,7 +9,6 @@
 #include <lockstep/plan/options.hpp>
 #include <lockstep/plan/sampler.hpp>
 #include <lockstep/random/seed.hpp>
-#include <type_traits>
 
 #include <ATen/core/Generator.h>
 #include <torch/data/dataloader.h>
@@ -27,6 +26,7 @@
 #include <string>
 #include <thread>
 #include <tuple>
+#include <type_traits>
 #include <utility>
 #include <vector>
 

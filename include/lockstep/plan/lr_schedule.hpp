@@ -7,10 +7,10 @@
 #include <lockstep/core/layout.hpp>
 #include <lockstep/core/units.hpp>
 #include <lockstep/plan/step_plan.hpp>
-#include <vector>
 
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 namespace lockstep {
 

@@ -2,12 +2,12 @@
 
 #include <ATen/core/Generator.h>
 #include <c10/core/Device.h>
+
 #include <array>
 #include <concepts>
+#include <cstdint>
 #include <optional>
 #include <random>
-
-#include <cstdint>
 #include <string>
 
 namespace lockstep {

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <compare>
-#include <iterator>
 #include <lockstep/core/detail/math.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/error.hpp>
@@ -11,8 +9,10 @@
 #include <lockstep/plan/detail/shares.hpp>
 #include <lockstep/run/detail/part_keys.hpp>
 
+#include <compare>
 #include <cstdint>
 #include <functional>
+#include <iterator>
 #include <memory>
 #include <optional>
 #include <utility>

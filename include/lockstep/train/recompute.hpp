@@ -1,18 +1,18 @@
 #pragma once
 
-#include <algorithm>
-#include <iterator>
 #include <lockstep/model/detail/tensors.hpp>
 #include <lockstep/model/model_ref.hpp>
-#include <tuple>
 
 #include <ATen/core/Tensor.h>
 #include <c10/core/GradMode.h>
 #include <c10/util/FunctionRef.h>
 
+#include <algorithm>
 #include <concepts>
 #include <functional>
+#include <iterator>
 #include <optional>
+#include <tuple>
 #include <utility>
 #include <vector>
 

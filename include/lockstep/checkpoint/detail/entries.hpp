@@ -20,7 +20,6 @@
 #include <lockstep/random/seed.hpp>
 #include <lockstep/train/detail/model_optimizers.hpp>
 #include <lockstep/train/detail/update_settings.hpp>
-#include <span>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -31,6 +30,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>

@@ -8,7 +8,6 @@
 #include <lockstep/core/detail/file.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/error.hpp>
-#include <map>
 
 #include <fmt/format.h>
 
@@ -24,6 +23,7 @@
 #include <exception>
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <optional>
 #include <set>
 #include <string>

@@ -1,7 +1,6 @@
 // Everything that names one of c10d's stores or backends, or differs between versions of LibTorch.
 #pragma once
 
-#include <algorithm>
 #include <lockstep/comm/detail/environment.hpp>
 #include <lockstep/comm/detail/sockets.hpp>
 #include <lockstep/core/detail/require.hpp>
@@ -14,6 +13,7 @@
 #include <sched.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 #include <cstdint>
 #include <cstdlib>

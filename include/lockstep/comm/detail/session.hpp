@@ -20,8 +20,6 @@
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/error.hpp>
 #include <lockstep/model/detail/device.hpp>
-#include <random>
-#include <set>
 
 #include <ATen/Parallel.h>
 #include <ATen/ops/zeros.h>
@@ -37,6 +35,8 @@
 #include <future>
 #include <memory>
 #include <optional>
+#include <random>
+#include <set>
 #include <string>
 #include <string_view>
 #include <utility>

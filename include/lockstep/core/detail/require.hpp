@@ -1,14 +1,14 @@
 #pragma once
 
-#include <cstddef>
 #include <lockstep/core/error.hpp>
 #include <lockstep/core/layout.hpp>
-#include <string>
 
 #include <fmt/format.h>
 
 #include <concepts>
+#include <cstddef>
 #include <cstdio>
+#include <string>
 #include <string_view>
 
 // A header `x.hpp` declares, and `x_inl.hpp` defines. By default the first includes the second, and the

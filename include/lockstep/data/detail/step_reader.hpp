@@ -7,13 +7,13 @@
 #include <lockstep/plan/detail/micro_batches.hpp>
 #include <lockstep/plan/progress.hpp>
 #include <lockstep/plan/step_plan.hpp>
-#include <utility>
 
 #include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 namespace lockstep::detail {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <filesystem>
 #include <lockstep/core/detail/file.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/detail/utf8.hpp>
@@ -15,6 +14,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <filesystem>
 #include <optional>
 #include <span>
 #include <string>

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <atomic>
 #include <lockstep/core/detail/crc32c.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/model/optimizers.hpp>
@@ -11,6 +10,7 @@
 #include <torch/optim/lbfgs.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 #include <map>
 #include <memory>

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <lockstep/core/detail/crc32c.hpp>
 #include <lockstep/core/detail/file.hpp>
 #include <lockstep/core/detail/json.hpp>
@@ -19,6 +18,7 @@
 #include <caffe2/serialize/inline_container.h>
 #include <sys/utsname.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>

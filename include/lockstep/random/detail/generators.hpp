@@ -3,11 +3,6 @@
 #include <lockstep/core/detail/math.hpp>
 #include <lockstep/core/detail/require.hpp>
 #include <lockstep/core/error.hpp>
-#include <memory>
-#include <string_view>
-#include <thread>
-#include <utility>
-#include <vector>
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
@@ -16,8 +11,13 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <mutex>
 #include <optional>
+#include <string_view>
+#include <thread>
+#include <utility>
+#include <vector>
 
 namespace lockstep::detail {
 

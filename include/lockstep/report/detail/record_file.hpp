@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <lockstep/core/detail/file.hpp>
 #include <lockstep/core/detail/json.hpp>
 #include <lockstep/core/detail/math.hpp>
@@ -8,6 +7,7 @@
 #include <lockstep/core/error.hpp>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <cstddef>
 #include <cstdint>

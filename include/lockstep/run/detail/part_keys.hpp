@@ -1,13 +1,13 @@
 #pragma once
 
 #include <lockstep/core/detail/require.hpp>
-#include <utility>
 
 #include <c10/core/Device.h>
 
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <utility>
 #include <vector>
 
 namespace lockstep::detail {

@@ -7,7 +7,6 @@
 #include <lockstep/train/detail/buffer_kinds.hpp>
 #include <lockstep/train/detail/reducer.hpp>
 #include <lockstep/train/detail/update_settings.hpp>
-#include <utility>
 
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/cat.h>
@@ -22,6 +21,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace lockstep::detail {

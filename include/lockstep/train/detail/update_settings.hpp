@@ -1,6 +1,5 @@
 #pragma once
 
-#include <functional>
 #include <lockstep/core/detail/math.hpp>
 #include <lockstep/core/detail/text.hpp>
 #include <lockstep/train/autocast.hpp>
@@ -9,6 +8,7 @@
 #include <fmt/format.h>
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 
