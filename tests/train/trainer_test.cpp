@@ -1,3 +1,4 @@
+#include <lockstep/comm/detail/collectives.hpp>
 #include <lockstep/train/data_parallel.hpp>
 
 #include "support/toy.hpp"
@@ -156,16 +157,17 @@ const RankProgram drops_step("drops_step", [](Group& group, const Json& argument
     if (arguments["new_run"]) toy.emplace(group, options);
     for (auto& step : toy->run.steps()) toy->train(step);
   });
-  return toy ? Json(toy->model.weight.item<double>()) : Json(error);
+  return Json{{"result", toy ? Json(toy->model.weight.item<double>()) : Json(error)},
+              {"nccl", lockstep::detail::step_channel(group).is_nccl()}};
 });
 
 TEST_CASE("gradients that were sent in a dropped step never reach a later one", "[run][device]") {
-  CHECK(agreed(drops_step.run(2, {{"new_run", false}})) == 1 - 3);
+  CHECK(agreed(drops_step.run(2, {{"new_run", false}}))["result"] == 1 - 3);
   const auto with_new_run = agreed(drops_step.run(2, {{"new_run", true}}));
-  if (device().is_cpu()) {
-    CHECK_THAT(with_new_run.get<std::string>(), Says({"sent by only some ranks"}));
+  if (with_new_run["nccl"]) {
+    CHECK(with_new_run["result"] == 1 - 3);  // On NCCL, a first update's gradients wait for that update.
   } else {
-    CHECK(with_new_run == 1 - 3);  // A GPU has not yet sent so small a gradient.
+    CHECK_THAT(with_new_run["result"].get<std::string>(), Says({"sent by only some ranks"}));
   }
 }
 
