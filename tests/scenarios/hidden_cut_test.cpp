@@ -136,15 +136,17 @@ TEST_CASE("no micro-batch is left with a single sample for BatchNorm", "[run]") 
   CHECK(sizes == last);
 }
 
+Indices sizes_in_an_epoch(auto&& loader) {
+  Indices sizes;
+  for (auto& step : loader) {
+    for (auto& batch : step) sizes.push_back(batch.size(0));
+  }
+  return sizes;
+}
+
 TEST_CASE("a Loader cuts for BatchNorm as a run does, and only then", "[data]") {
   const auto rows = numbers(9);
-  const auto sizes = [&] {
-    Indices seen;
-    for (auto& step : Loader(rows, {.batch = 32, .micro_batch = 8})) {
-      for (auto& batch : step) seen.push_back(batch.size(0));
-    }
-    return seen;
-  };
+  const auto sizes = [&] { return sizes_in_an_epoch(Loader(rows, {.batch = 32, .micro_batch = 8})); };
   CHECK(sizes() == Indices{8, 1});
   torch::nn::BatchNorm1d norm(2);
   const DataParallel parallel(Group::single(), norm);
@@ -155,20 +157,13 @@ TEST_CASE("a Loader's cut follows the model that is being trained, whatever the 
           "[data]") {
   const auto rows = numbers(9);
   Loader loader(rows, {.batch = 32, .micro_batch = 8});
-  const auto sizes = [&] {
-    Indices seen;
-    for (auto& step : loader) {
-      for (auto& batch : step) seen.push_back(batch.size(0));
-    }
-    return seen;
-  };
-  CHECK(sizes() == Indices{8, 1});
+  CHECK(sizes_in_an_epoch(loader) == Indices{8, 1});
   {
     torch::nn::BatchNorm1d norm(2);
     const DataParallel parallel(Group::single(), norm);
-    CHECK(sizes() == Indices{5, 4});
+    CHECK(sizes_in_an_epoch(loader) == Indices{5, 4});
   }
-  CHECK(sizes() == Indices{8, 1});
+  CHECK(sizes_in_an_epoch(loader) == Indices{8, 1});
   CHECK(loader.state().progress.epoch == 3);
 }
 
